@@ -1,0 +1,195 @@
+/* libattn: scaled dot-product attention on CPUs, with measured accuracy.
+ *
+ *     attn_request request = {.q = q, .k = k, .v = v, .options = attn_default_options()};
+ *     attn_plan_create(engine, &request, &plan, &error);    validates
+ *     attn_outputs outputs = attn_plan_outputs(plan);       shapes and dtypes
+ *     outputs.output.data = malloc(attn_tensor_bytes(&outputs.output));
+ *     attn_plan_run(plan, &outputs, &metrics, &error);
+ *     attn_plan_destroy(plan);
+ *
+ * Any number of threads may share an engine; a plan belongs to one thread at a time. The library
+ * never prints and never exits. Structs grow at their end, so fill them by field name.
+ * docs/api.md gives the meaning of every tensor, option and metric. */
+#ifndef ATTN_H
+#define ATTN_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define ATTN_VERSION "0.1.0"
+
+enum { ATTN_MAX_RANK = 4, ATTN_MAX_HEAD_DIM = 1024, ATTN_MAX_THREADS = 1024 };
+
+/* ---- Errors ---- */
+
+typedef enum attn_status {
+    ATTN_OK,
+    ATTN_INVALID,   /* the request breaks a rule */
+    ATTN_TOO_LARGE, /* the request is past a limit */
+    ATTN_NO_MEMORY, /* an allocation failed */
+    ATTN_DEADLINE,
+    ATTN_CANCELLED,
+    ATTN_NOT_FOUND,
+    /* The rest come from the server, not the library. */
+    ATTN_BAD_METHOD,
+} attn_status;
+
+typedef struct attn_error {
+    attn_status status;
+    char field[64]; /* the tensor or option at fault, or "" */
+    char message[640];
+} attn_error;
+
+/* Fills `error` and returns `status`. `field` may be NULL. */
+attn_status attn_fail(attn_error *error, attn_status status, const char *field, const char *format,
+                      ...) __attribute__((format(printf, 4, 5)));
+
+/* ---- Tensors ---- */
+
+typedef enum attn_dtype {
+    ATTN_NO_DTYPE,
+    ATTN_F64,
+    ATTN_F32,
+    ATTN_F16,
+    ATTN_BF16,
+    ATTN_BOOL,
+    ATTN_U8,
+    ATTN_I32,
+    ATTN_I64,
+    ATTN_I8,
+} attn_dtype;
+
+/* Dense, row-major and of any alignment. A tensor whose dtype is ATTN_NO_DTYPE is absent.
+ * The library never writes to a request's tensors. */
+typedef struct attn_tensor {
+    void *data;
+    attn_dtype dtype;
+    int rank;
+    int64_t shape[ATTN_MAX_RANK];
+} attn_tensor;
+
+const char *attn_dtype_name(attn_dtype dtype);
+size_t attn_dtype_size(attn_dtype dtype);
+bool attn_dtype_is_float(attn_dtype dtype);
+
+/* SIZE_MAX if a size is negative or the product overflows; 0 for an absent tensor. */
+size_t attn_tensor_bytes(const attn_tensor *tensor);
+
+/* One element of an array. A store rounds to nearest, once; integers must be in range. */
+double attn_load(const void *data, attn_dtype dtype, size_t index);
+void attn_store(void *data, attn_dtype dtype, size_t index, double value);
+
+/* ---- Engines ---- */
+
+typedef struct attn_engine attn_engine;
+
+typedef struct attn_engine_config {
+    int threads;         /* 0: attn_host_cpus() */
+    const char *backend; /* NULL or "auto": the fastest that this CPU runs */
+} attn_engine_config;
+
+typedef struct attn_engine_info {
+    const char *backend;
+    const char *simd;        /* the instruction set of the vector code */
+    const char *blas_kernel; /* the kernel that OpenBLAS chose */
+    int threads;
+} attn_engine_info;
+
+/* The backends that this CPU runs, fastest first; NULL past the last. */
+const char *attn_backend_name(int index);
+
+/* The cores and the bytes that affinity and cgroups allow this process. */
+int64_t attn_host_cpus(void);
+int64_t attn_host_memory(void);
+
+/* Sets OpenBLAS to one thread for the whole process: the engine's threads call it. */
+attn_status attn_engine_create(const attn_engine_config *config, attn_engine **engine,
+                               attn_error *error);
+attn_engine_info attn_engine_describe(const attn_engine *engine);
+void attn_engine_destroy(attn_engine *engine);
+
+/* ---- Requests ---- */
+
+typedef enum { ATTN_BHLD, ATTN_BLHD } attn_layout;
+typedef enum { ATTN_ALIGN_UNSET, ATTN_TOP_LEFT, ATTN_BOTTOM_RIGHT } attn_align;
+typedef enum { ATTN_ACCURATE, ATTN_FAST } attn_softmax;
+typedef enum { ATTN_VERIFY_DEFAULT, ATTN_SAMPLE, ATTN_FULL, ATTN_UNVERIFIED } attn_verify;
+
+/* Start from attn_default_options(). */
+typedef struct attn_options {
+    attn_layout layout;
+    double scale; /* NaN: 1/sqrt(D) */
+    bool causal;
+    attn_align align;
+    int64_t window_left, window_right; /* -1: unlimited */
+    double softcap;                    /* 0: off */
+    attn_softmax softmax;
+    attn_dtype precision; /* ATTN_F64, ATTN_F32, ATTN_BF16, or ATTN_NO_DTYPE for auto */
+    int64_t block_size;
+    attn_verify verify;
+    attn_dtype out_dtype; /* ATTN_NO_DTYPE: q's */
+    bool return_lse, return_block_mask;
+    double timeout_ms; /* from the start of attn_plan_run; 0: none */
+} attn_options;
+
+attn_options attn_default_options(void);
+
+typedef struct attn_request {
+    attn_tensor q, k, v, mask, block_mask, q_lens, kv_lens, sinks, alibi_slopes;
+    attn_options options;
+    /* If set, polled about once a millisecond, from any thread. True stops the run. */
+    bool (*cancelled)(void *context);
+    void *context;
+} attn_request;
+
+typedef struct attn_outputs {
+    attn_tensor output, lse, block_mask;
+} attn_outputs;
+
+/* The output as returned, against the f64 reference. */
+typedef struct attn_accuracy {
+    int64_t rows_checked, rows_total;
+    double pcc; /* NaN where undefined */
+    double rel_l2, max_abs;
+    int64_t nonfinite; /* NaN and infinite values in the whole output */
+} attn_accuracy;
+
+typedef struct attn_metrics {
+    const char *backend;
+    attn_dtype precision; /* the narrowest arithmetic that ran */
+    attn_softmax softmax;
+    int threads;
+    double queue_ms, compute_ms, verify_ms;
+    int64_t tokens;
+    double flops;    /* 2 (D + Dv) for each visible query-key pair */
+    double kv_bytes; /* of the keys and values that lengths, causal and windows leave */
+    int64_t blocks_total, blocks_computed;
+    int64_t rows_redone; /* in f64, because f32 gave them no finite result */
+    bool verified;
+    attn_accuracy accuracy;
+} attn_metrics;
+
+/* ---- Plans: validated requests ---- */
+
+typedef struct attn_plan attn_plan;
+
+/* The request's tensor data must outlive the plan; the struct itself need not. */
+attn_status attn_plan_create(attn_engine *engine, const attn_request *request, attn_plan **plan,
+                             attn_error *error);
+
+/* The dtype and shape of each output that the options ask for. The caller supplies `data`. */
+attn_outputs attn_plan_outputs(const attn_plan *plan);
+
+attn_status attn_plan_run(attn_plan *plan, const attn_outputs *outputs, attn_metrics *metrics,
+                          attn_error *error);
+void attn_plan_destroy(attn_plan *plan);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

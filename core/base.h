@@ -1,0 +1,68 @@
+/* Small helpers that every file of the project may use. */
+#ifndef ATTN_BASE_H
+#define ATTN_BASE_H
+
+#include "attn.h"
+
+#include <time.h>
+
+#define COUNT(array) (sizeof(array) / sizeof((array)[0]))
+
+/* Returns from the calling function unless `call` gives ATTN_OK. */
+#define TRY(call)                                                                                  \
+    do {                                                                                           \
+        attn_status try_status = (call);                                                           \
+        if (try_status != ATTN_OK)                                                                 \
+            return try_status;                                                                     \
+    } while (0)
+
+enum { CACHE_LINE = 64 };
+
+static inline int64_t min64(int64_t a, int64_t b)
+{
+    return a < b ? a : b;
+}
+static inline int64_t max64(int64_t a, int64_t b)
+{
+    return a > b ? a : b;
+}
+static inline int64_t clamp64(int64_t x, int64_t low, int64_t high)
+{
+    return min64(max64(x, low), high);
+}
+
+/* For a >= 0 and b > 0. */
+static inline int64_t ceil_div(int64_t a, int64_t b)
+{
+    return a / b + (a % b != 0);
+}
+static inline int64_t round_up(int64_t a, int64_t multiple)
+{
+    return ceil_div(a, multiple) * multiple;
+}
+
+/* A word whose lowest `count` bits are set; `count` is clamped to 0..64. */
+static inline uint64_t low_bits(int64_t count)
+{
+    return count >= 64 ? UINT64_MAX : (UINT64_C(1) << max64(count, 0)) - 1;
+}
+
+static inline int64_t now_ns(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
+static inline double ms_since(int64_t start_ns)
+{
+    return (double)(now_ns() - start_ns) * 1e-6;
+}
+
+static inline attn_status out_of_memory(attn_error *error)
+{
+    attn_fail(error, ATTN_NO_MEMORY, NULL, "out of memory");
+    return ATTN_NO_MEMORY;
+}
+
+#endif

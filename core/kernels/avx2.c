@@ -1,0 +1,9 @@
+/* The avx2 backend: 16 registers of 8 lanes. */
+#include "simd_avx2.h"
+
+#define TILE_VECTORS 2
+#define BLOCK_ROWS   2
+
+#include "fused.h"
+
+const struct backend avx2_backend = {"avx2", SIMD_NAME, &ops, &wide, NULL, &narrow};

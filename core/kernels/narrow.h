@@ -1,0 +1,79 @@
+/* The narrow layout, for tiles with too few rows to fill the lanes: channels and keys run along
+ * the lanes instead.
+ *
+ *   queries [row][padded(head_dim)]    scores [row][KEY_TILE]    output [row][padded(value_dim)] */
+#ifndef ATTN_NARROW_H
+#define ATTN_NARROW_H
+
+#include "rows.h"
+
+enum { KEY_VECTORS = KEY_TILE / LANES };
+
+INLINE size_t narrow_output_bytes(const struct tile *tile)
+{
+    return sizeof(float) * (size_t)tile->rows * (size_t)padded(tile->value_dim);
+}
+
+static void narrow_begin(struct tile *tile, const char *const queries[], attn_dtype dtype,
+                         float *spare)
+{
+    (void)spare;
+    for (ptrdiff_t r = 0; r < tile->rows; r++)
+        to_f32((float *)tile->queries + r * padded(tile->head_dim), queries[r], dtype,
+               tile->head_dim);
+    memset(tile->output, 0, narrow_output_bytes(tile));
+}
+
+static void narrow_end(const struct tile *tile, float *rows)
+{
+    memcpy(rows, tile->output, narrow_output_bytes(tile));
+}
+
+/* Applies the options and the masks to row `r` of the scores, and hides what lies past `count`. */
+static void narrow_adjust(const struct tile *tile, struct step *step, ptrdiff_t r)
+{
+    vec *scores = (vec *)step->scores + r * KEY_VECTORS;
+    struct adjustment by = adjustment_of(step);
+    vec distance = step->distance[r] - __builtin_convertvector((ivec)lane_numbers(), vec);
+    uint64_t visible = step->masked ? step->visible[r] : low_bits(step->count);
+    for (int v = 0; v < KEY_VECTORS; v++, visible >>= LANES, distance -= LANES) {
+        vec score = scores[v];
+        if (step->adjusted)
+            score = vec_adjust(by, score, vec_splat(tile->slope[r]), distance);
+        if (step->biased)
+            score += ((vec *)step->bias[r])[v];
+        scores[v] =
+            vec_keep(score, (uvec){0} + (uint32_t)visible, ((uvec){0} + 1) << lane_numbers());
+    }
+}
+
+INLINE void narrow_weigh(struct tile *tile, struct step *step, int degree)
+{
+    for (ptrdiff_t r = 0; r < tile->rows; r++) {
+        vec *scores = (vec *)step->scores + r * KEY_VECTORS;
+        vec old = vec_splat(tile->max[r]), max = old, sum = {0};
+        UNROLL
+        for (int v = 0; v < KEY_VECTORS; v++)
+            max = vec_max(scores[v], max);
+        max = vec_largest(max);
+        UNROLL
+        for (int v = 0; v < KEY_VECTORS; v++)
+            sum += scores[v] = vec_weight(scores[v], max, step->unit, degree);
+        step->decay[r] = vec_weight(old, max, step->unit, ACCURATE_DEGREE)[0];
+        tile->sum[r] = tile->sum[r] * step->decay[r] + vec_total(sum)[0];
+        tile->max[r] = max[0];
+    }
+}
+
+static void narrow_softmax(struct tile *tile, struct step *step)
+{
+    for (int r = 0; (step->adjusted || step->masked || step->count < KEY_TILE) && r < tile->rows;
+         r++)
+        narrow_adjust(tile, step, r);
+    if (step->fast)
+        narrow_weigh(tile, step, FAST_DEGREE);
+    else
+        narrow_weigh(tile, step, ACCURATE_DEGREE);
+}
+
+#endif

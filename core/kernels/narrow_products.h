@@ -1,0 +1,130 @@
+/* Both products of the narrow layout. Define BLOCK_ROWS first: 4 with 32 registers, 2 with 16.
+ *
+ * Decoding is bound by memory, so K and V are read where they lie, once for all rows of the tile,
+ * and widened in registers. For each cache line that a product consumes it prefetches one of the
+ * next tile, which keeps the memory busy at a steady rate. */
+#ifndef ATTN_NARROW_PRODUCTS_H
+#define ATTN_NARROW_PRODUCTS_H
+
+#include "narrow.h"
+
+enum { BLOCK_KEYS = 4, BLOCK_VECTORS = 4 };
+
+static void narrow_pack(struct rows *rows, void *buffer)
+{
+    if (rows->dtype == ATTN_F64 || rows->width % LANES)
+        pack_f32(rows, buffer);
+}
+
+/* The cache lines in four vectors of `dtype`, at least one. */
+INLINE int lines_in_four(attn_dtype dtype)
+{
+    return (int)ceil_div(size_of(dtype) * 4 * LANES, CACHE_LINE);
+}
+
+INLINE void score_rows(attn_dtype dtype, int rows, const struct tile *tile, struct step *step,
+                       ptrdiff_t first)
+{
+    ptrdiff_t query_stride = padded(tile->head_dim);
+    const float *queries = (const float *)tile->queries + first * query_stride;
+    const struct rows keys = step->keys;
+    struct prefetch next = step->next_keys;
+    for (int j = 0, count = step->count; j < count; j += BLOCK_KEYS) {
+        vec sums[BLOCK_ROWS][BLOCK_KEYS] = {0};
+        const char *key[BLOCK_KEYS];
+        UNROLL
+        for (int i = 0; i < BLOCK_KEYS; i++)
+            key[i] = keys.data + min64(j + i, count - 1) * keys.stride;
+        NO_UNROLL
+        for (int d = 0; d < keys.width; d += LANES) {
+            prefetch_lines(&next, lines_in_four(dtype));
+            UNROLL
+            for (int i = 0; i < BLOCK_KEYS; i++) {
+                vec channels = vec_load(dtype, key[i] + d * size_of(dtype));
+                UNROLL
+                for (int r = 0; r < rows; r++)
+                    sums[r][i] = vec_fma(channels, *(const vec *)(queries + r * query_stride + d),
+                                         sums[r][i]);
+            }
+        }
+        UNROLL
+        for (int r = 0; r < rows; r++)
+            *(quad *)(step->scores + (first + r) * KEY_TILE + j) =
+                vec_sum4(sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
+    }
+    step->next_keys = next;
+}
+
+INLINE void accumulate_block(attn_dtype dtype, int rows, int vectors, struct tile *tile,
+                             struct step *step, ptrdiff_t first, int d)
+{
+    vec sums[BLOCK_ROWS][BLOCK_VECTORS] = {0};
+    const float *weights = step->scores + first * KEY_TILE;
+    const char *value = step->values.data + d * size_of(dtype);
+    struct prefetch next = step->next_values;
+    NO_UNROLL
+    for (int j = 0; j < step->count; j++, value += step->values.stride) {
+        prefetch_lines(&next, vectors == 1 ? 1 : lines_in_four(dtype));
+        UNROLL
+        for (ptrdiff_t v = 0; v < vectors; v++) {
+            vec channels = vec_load(dtype, value + v * LANES * size_of(dtype));
+            UNROLL
+            for (int r = 0; r < rows; r++)
+                sums[r][v] = vec_fma(channels, vec_splat(weights[r * KEY_TILE + j]), sums[r][v]);
+        }
+    }
+    step->next_values = next;
+    UNROLL
+    for (int r = 0; r < rows; r++) {
+        vec *output = (vec *)(tile->output + (first + r) * padded(tile->value_dim) + d);
+        UNROLL
+        for (int v = 0; v < vectors; v++)
+            output[v] = vec_fma(output[v], vec_splat(step->decay[first + r]), sums[r][v]);
+    }
+}
+
+INLINE void accumulate_rows(attn_dtype dtype, int rows, struct tile *tile, struct step *step,
+                            ptrdiff_t first)
+{
+    int d = 0;
+    for (; d + BLOCK_VECTORS * LANES <= tile->value_dim; d += BLOCK_VECTORS * LANES)
+        accumulate_block(dtype, rows, BLOCK_VECTORS, tile, step, first, d);
+    for (; d < tile->value_dim; d += LANES)
+        accumulate_block(dtype, rows, 1, tile, step, first, d);
+}
+
+/* Runs a product over the tile's rows, BLOCK_ROWS at a time, with the row count a constant. */
+#define BY_ROWS(product, dtype, tile, step)                                                        \
+    for (int first = 0, left; (left = (tile)->rows - first) > 0; first += BLOCK_ROWS)              \
+    left >= BLOCK_ROWS ? product(dtype, BLOCK_ROWS, tile, step, first)                             \
+    : left == 1        ? product(dtype, 1, tile, step, first)                                      \
+    : left == 2        ? product(dtype, 2, tile, step, first)                                      \
+                       : product(dtype, BLOCK_ROWS - 1, tile, step, first)
+
+INLINE void score_as(attn_dtype dtype, const struct tile *tile, struct step *step)
+{
+    BY_ROWS(score_rows, dtype, tile, step);
+}
+
+INLINE void accumulate_as(attn_dtype dtype, struct tile *tile, struct step *step)
+{
+    BY_ROWS(accumulate_rows, dtype, tile, step);
+}
+
+/* The same as BY_DTYPE, for the dtypes that narrow_pack leaves. */
+#define BY_PACKED_DTYPE(dtype, function, ...)                                                      \
+    ((dtype) == ATTN_BF16  ? function(ATTN_BF16, __VA_ARGS__)                                      \
+     : (dtype) == ATTN_F16 ? function(ATTN_F16, __VA_ARGS__)                                       \
+                           : function(ATTN_F32, __VA_ARGS__))
+
+static void narrow_score(const struct tile *tile, struct step *step)
+{
+    BY_PACKED_DTYPE(step->keys.dtype, score_as, tile, step);
+}
+
+static void narrow_accumulate(struct tile *tile, struct step *step)
+{
+    BY_PACKED_DTYPE(step->values.dtype, accumulate_as, tile, step);
+}
+
+#endif

@@ -1,0 +1,216 @@
+/* Moving rows between dtypes and layouts. Include an instruction set's header first. */
+#ifndef ATTN_ROWS_H
+#define ATTN_ROWS_H
+
+#include "vector_math.h"
+
+/* Calls an inline function with `dtype` as a constant first argument, so that each dtype gets a
+ * loop of its own. */
+#define BY_DTYPE(dtype, function, ...)                                                             \
+    ((dtype) == ATTN_F32    ? function(ATTN_F32, __VA_ARGS__)                                      \
+     : (dtype) == ATTN_BF16 ? function(ATTN_BF16, __VA_ARGS__)                                     \
+     : (dtype) == ATTN_F16  ? function(ATTN_F16, __VA_ARGS__)                                      \
+                            : function(ATTN_F64, __VA_ARGS__))
+
+INLINE ptrdiff_t size_of(attn_dtype dtype)
+{
+    return dtype == ATTN_F64 ? 8 : dtype == ATTN_F32 ? 4 : dtype == ATTN_I8 ? 1 : 2;
+}
+
+INLINE vec vec_load(attn_dtype dtype, const void *from)
+{
+    vec floats;
+    double_vec doubles;
+    switch (dtype) {
+    case ATTN_F16: return vec_load_f16(from);
+    case ATTN_BF16: return vec_load_bf16(from);
+    case ATTN_I8: return vec_load_i8(from);
+    case ATTN_F64:
+        memcpy(&doubles, from, sizeof doubles);
+        return __builtin_convertvector(doubles, vec);
+    default: memcpy(&floats, from, sizeof floats); return floats;
+    }
+}
+
+/* The first `count` lanes, and zeros; it reads no further. */
+INLINE vec vec_load_part(attn_dtype dtype, const void *from, int count)
+{
+    char bytes[sizeof(double_vec)] = {0};
+    memcpy(bytes, from, (size_t)(count * size_of(dtype)));
+    return vec_load(dtype, bytes);
+}
+
+INLINE void vec_store(attn_dtype dtype, void *to, vec x)
+{
+    if (dtype == ATTN_F16) {
+        vec_store_f16(to, x);
+    } else if (dtype == ATTN_BF16) {
+        uvec rounded = (uvec)x + 0x7fff + ((uvec)x >> 16 & 1);
+        rounded = (uvec)vec_select(vec_abs(x) <= INFINITY, (vec)rounded, vec_splat(NAN));
+        half_vec halves = __builtin_convertvector(rounded >> 16, half_vec);
+        memcpy(to, &halves, sizeof halves);
+    } else if (dtype == ATTN_F64) {
+        double_vec doubles = __builtin_convertvector(x, double_vec);
+        memcpy(to, &doubles, sizeof doubles);
+    } else {
+        memcpy(to, &x, sizeof x);
+    }
+}
+
+INLINE void vec_store_part(attn_dtype dtype, void *to, vec x, int count)
+{
+    char bytes[sizeof(double_vec)];
+    vec_store(dtype, bytes, x);
+    memcpy(to, bytes, (size_t)(count * size_of(dtype)));
+}
+
+/* Converts a row to f32, and pads it with zeros to a whole vector. */
+INLINE void load_row(attn_dtype dtype, float *to, const char *from, int count)
+{
+    int i = 0;
+    for (; i + LANES <= count; i += LANES)
+        vec_store(ATTN_F32, to + i, vec_load(dtype, from + i * size_of(dtype)));
+    if (i < count)
+        vec_store(ATTN_F32, to + i, vec_load_part(dtype, from + i * size_of(dtype), count - i));
+}
+
+static void to_f32(float *to, const char *from, attn_dtype dtype, int count)
+{
+    BY_DTYPE(dtype, load_row, to, from, count);
+}
+
+INLINE void widen_row(attn_dtype dtype, double *to, const char *from, int count)
+{
+    int i = 0;
+    if (dtype == ATTN_F64) {
+        memcpy(to, from, (size_t)count * sizeof *to);
+        return;
+    }
+    for (; i + LANES <= count; i += LANES)
+        vec_store(ATTN_F64, to + i, vec_load(dtype, from + i * size_of(dtype)));
+    if (i < count)
+        vec_store_part(ATTN_F64, to + i, vec_load_part(dtype, from + i * size_of(dtype), count - i),
+                       count - i);
+}
+
+static inline void to_f64(double *to, const char *from, attn_dtype dtype, int count)
+{
+    BY_DTYPE(dtype, widen_row, to, from, count);
+}
+
+/* Magnitudes order as their bits do, with NaN above infinity. So adding what lies between a
+ * limit and the sign bit sets that bit in just the lanes at or past the limit. */
+INLINE uvec past_limit(attn_dtype dtype, vec x)
+{
+    uint32_t limit = dtype == ATTN_F16 ? 0x477ff000 : dtype == ATTN_BF16 ? 0x7f7f8000 : 0x7f800000;
+    return (uvec)vec_abs(x) + (0x80000000 - limit);
+}
+
+INLINE bool any_sign(uvec x)
+{
+    uint64_t words[LANES / 2], any = 0;
+    memcpy(words, &x, sizeof x);
+    for (int i = 0; i < LANES / 2; i++)
+        any |= words[i];
+    return any & UINT64_C(0x8000000080000000);
+}
+
+INLINE bool store_row_as(attn_dtype dtype, char *to, const float *from, float divisor, int count)
+{
+    uvec past = {0};
+    int i = 0;
+    for (; i + LANES <= count; i += LANES) {
+        vec x = vec_load(ATTN_F32, from + i) / divisor;
+        vec_store(dtype, to + i * size_of(dtype), x);
+        past |= past_limit(dtype, x);
+    }
+    if (i < count) {
+        vec x = vec_load_part(ATTN_F32, from + i, count - i) / divisor;
+        vec_store_part(dtype, to + i * size_of(dtype), x, count - i);
+        past |= past_limit(dtype, x);
+    }
+    return !any_sign(past);
+}
+
+static inline bool store_row(char *to, attn_dtype dtype, const float *from, float divisor,
+                             int count)
+{
+    return BY_DTYPE(dtype, store_row_as, to, from, divisor, count);
+}
+
+INLINE bool rows_finite_as(attn_dtype dtype, const struct rows *rows)
+{
+    uvec past = {0};
+    for (int j = 0; j < rows->count; j++) {
+        const char *row = rows->data + j * rows->stride;
+        int i = 0;
+        for (; i + LANES <= rows->width; i += LANES)
+            past |= past_limit(ATTN_F32, vec_load(dtype, row + i * size_of(dtype)));
+        if (i < rows->width)
+            past |= past_limit(ATTN_F32,
+                               vec_load_part(dtype, row + i * size_of(dtype), rows->width - i));
+    }
+    return !any_sign(past);
+}
+
+static inline bool rows_finite(const struct rows *rows)
+{
+    return BY_DTYPE(rows->dtype, rows_finite_as, rows);
+}
+
+#define ROW_OPS                                                                                    \
+    {                                                                                              \
+        to_f32, to_f64, store_row, rows_finite                                                     \
+    }
+
+/* An odd number of cache lines, so that a column of such rows spreads over the cache's sets. */
+INLINE ptrdiff_t packed_stride(ptrdiff_t row_bytes)
+{
+    return (ceil_div(row_bytes, CACHE_LINE) | 1) * CACHE_LINE;
+}
+
+INLINE void pack_rows_as(attn_dtype dtype, struct rows from, char *to, ptrdiff_t stride)
+{
+    for (int j = 0; j < from.count; j++)
+        load_row(dtype, (float *)(to + j * stride), from.data + j * from.stride, from.width);
+}
+
+/* Copies rows into `buffer` as f32, each padded with zeros to a whole vector. */
+static inline void pack_f32(struct rows *rows, void *buffer)
+{
+    ptrdiff_t stride = packed_stride(rows->width * size_of(ATTN_F32));
+    BY_DTYPE(rows->dtype, pack_rows_as, *rows, buffer, stride);
+    rows->data = buffer;
+    rows->stride = stride;
+    rows->dtype = ATTN_F32;
+}
+
+/* to[c][r] = from[r][c] for 32-bit words, in whole blocks of LANES by LANES. Strides count words.
+ */
+static void transpose(float *to, ptrdiff_t to_stride, const float *from, ptrdiff_t from_stride,
+                      int rows, int columns)
+{
+    for (int r = 0; r < rows; r += LANES)
+        for (int c = 0; c < columns; c += LANES) {
+            vec block[LANES], zipped[LANES];
+            UNROLL
+            for (int i = 0; i < LANES; i++)
+                block[i] = *(const vec *)(from + (r + i) * from_stride + c);
+            UNROLL
+            for (int round = 0; round < __builtin_ctz(LANES); round++) {
+                UNROLL
+                for (ptrdiff_t i = 0; i < LANES / 2; i++) {
+                    zipped[2 * i] = vec_zip_low(block[i], block[i + LANES / 2]);
+                    zipped[2 * i + 1] = vec_zip_high(block[i], block[i + LANES / 2]);
+                }
+                UNROLL
+                for (int i = 0; i < LANES; i++)
+                    block[i] = zipped[i];
+            }
+            UNROLL
+            for (int i = 0; i < LANES; i++)
+                *(vec *)(to + (c + i) * to_stride + r) = block[i];
+        }
+}
+
+#endif

@@ -1,0 +1,110 @@
+/* The wide layout: one query in each vector lane. Define TILE_VECTORS first.
+ *
+ *   queries [head_dim][TILE_ROWS]    scores [key][TILE_ROWS]    output [value_dim][TILE_ROWS]
+ *
+ * Both products then broadcast an element of K or V against vectors of queries, so K and V need
+ * no transposing, and each row's maximum and sum are plain vertical operations. A tile that is
+ * not full works on just the vectors that hold rows. */
+#ifndef ATTN_WIDE_H
+#define ATTN_WIDE_H
+
+#include "rows.h"
+
+enum { TILE_ROWS = TILE_VECTORS * LANES };
+
+typedef vec tile_line[TILE_VECTORS];
+
+INLINE int tile_vectors(const struct tile *tile)
+{
+    return (tile->rows + LANES - 1) / LANES;
+}
+
+/* Transposes the queries, which lie in `rows` as `words` 32-bit words each, padded. */
+static void wide_place(struct tile *tile, float *rows, int words)
+{
+    ptrdiff_t stride = padded(words);
+    memset(rows + tile->rows * stride, 0,
+           sizeof(float) * (size_t)((tile_vectors(tile) * LANES - tile->rows) * stride));
+    transpose(tile->queries, TILE_ROWS, rows, stride, tile->rows, words);
+    memset(tile->output, 0, sizeof(tile_line) * (size_t)tile->value_dim);
+}
+
+static inline void wide_begin(struct tile *tile, const char *const queries[], attn_dtype dtype,
+                              float *spare)
+{
+    for (ptrdiff_t r = 0; r < tile->rows; r++)
+        to_f32(spare + r * padded(tile->head_dim), queries[r], dtype, tile->head_dim);
+    wide_place(tile, spare, tile->head_dim);
+}
+
+static void wide_end(const struct tile *tile, float *rows)
+{
+    transpose(rows, padded(tile->value_dim), tile->output, TILE_ROWS, tile->value_dim, tile->rows);
+}
+
+/* Applies the options and the masks to vector `v` of the scores, and finds its peak. */
+static void wide_adjust(const struct tile *tile, struct step *step, ptrdiff_t v)
+{
+    tile_line *scores = (tile_line *)step->scores;
+    int count = step->count;
+    if (step->adjusted) {
+        struct adjustment by = adjustment_of(step);
+        vec slope = ((const vec *)tile->slope)[v], distance = ((vec *)step->distance)[v];
+        for (int j = 0; j < count; j++)
+            scores[j][v] = vec_adjust(by, scores[j][v], slope, distance - (float)j);
+    }
+    if (step->biased) {
+        vec bias[KEY_TILE];
+        transpose((float *)bias, LANES, step->bias[v * LANES], KEY_TILE, LANES, count);
+        for (int j = 0; j < count; j++)
+            scores[j][v] += bias[j];
+    }
+    for (int half = 0; step->masked && half < count; half += 32) {
+        uvec words = {0}, bit = words + 1;
+        for (int lane = 0; lane < LANES; lane++)
+            words[lane] = (uint32_t)(step->visible[v * LANES + lane] >> half);
+        for (int j = half; j < count && j < half + 32; j++, bit += bit)
+            scores[j][v] = vec_keep(scores[j][v], words, bit);
+    }
+    vec even = scores[count - 1][v], odd = even;
+    for (int j = 0; j + 1 < count; j += 2) {
+        even = vec_max(scores[j][v], even);
+        odd = vec_max(scores[j + 1][v], odd);
+    }
+    ((vec *)step->peak)[v] = vec_max(even, odd);
+}
+
+/* Raises vector `v` of the running maximum to the step's peak, and returns it. */
+INLINE vec wide_raise_max(struct tile *tile, struct step *step, int v)
+{
+    vec old = ((vec *)tile->max)[v], max = vec_max(((vec *)step->peak)[v], old);
+    vec decay = vec_weight(old, max, step->unit, ACCURATE_DEGREE);
+    ((vec *)tile->max)[v] = max;
+    ((vec *)tile->sum)[v] *= decay;
+    ((vec *)step->decay)[v] = decay;
+    return max;
+}
+
+INLINE void wide_weigh(struct tile *tile, struct step *step, int degree)
+{
+    tile_line *scores = (tile_line *)step->scores;
+    int count = step->count;
+    float unit = step->unit;
+    for (int v = 0; v < tile_vectors(tile); v++) {
+        vec max = wide_raise_max(tile, step, v), sum = {0};
+        for (int j = 0; j < count; j++)
+            sum += scores[j][v] = vec_weight(scores[j][v], max, unit, degree);
+        ((vec *)tile->sum)[v] += sum;
+    }
+}
+
+/* Turns scores, whose peak is known, into f32 weights. */
+static inline void wide_softmax(struct tile *tile, struct step *step)
+{
+    if (step->fast)
+        wide_weigh(tile, step, FAST_DEGREE);
+    else
+        wide_weigh(tile, step, ACCURATE_DEGREE);
+}
+
+#endif

@@ -1,0 +1,304 @@
+/* The attention loop.
+ *
+ * A task walks the key tiles that any query tile of its panel can see. It fetches and packs each
+ * once, and steps every query tile that sees it. Hidden tiles are never touched, and wholly
+ * visible ones pay nothing for masking.
+ *
+ * The walk is optimistic: a matrix product turns a hidden NaN into 0 * NaN, and f32 can overflow.
+ * Either shows as a row that is not finite. The task then walks again with non-finite values
+ * blanked, which gives the rows that do not see them the bits they would have had. Rows that are
+ * still not finite go to the f64 reference. */
+#include "loop.h"
+
+#include "finish.h"
+#include "schedule.h"
+#include "sight.h"
+
+#include <float.h>
+#include <math.h>
+#include <string.h>
+
+enum { STEPS_PER_CHECK = 16 };
+
+struct loop {
+    struct run *run;
+    struct schedule schedule;
+};
+
+struct query_tile {
+    struct tile state;
+    struct sight sight;
+    const struct row_id *ids;
+    /* Bit r is for row r. */
+    uint64_t seeing;  /* the row sees some key */
+    uint64_t spoiled; /* the row sees a value that was blanked */
+};
+
+struct walk {
+    struct step step;
+    struct run *run;
+    const struct problem *problem;
+    const struct panel *panel;
+    const struct kernel *kernel;
+    struct worker *worker;
+    struct query_tile *tiles, *tiles_end;
+    void *packed_keys, *packed_values;
+    float *spare;
+    char *blanked_values; /* on the second walk only */
+    uint64_t blanked;     /* bit j: value j of this key tile was not finite */
+    bool masked;          /* some step hid a key from a row */
+    int64_t pairs;
+};
+
+/* Scores stay bare dot products, unless something must be added to them or the scale cannot
+ * serve as their unit: the largest score must also be the largest logit. */
+static bool scores_are_adjusted(const struct problem *problem)
+{
+    return problem->softcap || problem->slopes.data || attn_dtype_is_float(problem->mask.dtype) ||
+           problem->scale < 1e-30;
+}
+
+static struct walk *open_walk(struct run *run, const struct panel *panel, struct worker *worker)
+{
+    const struct problem *problem = run->problem;
+    int tile_rows = panel->kernel->tile_rows, tiles = (int)ceil_div(panel->rows, tile_rows);
+    size_t query_bytes = sizeof(float) * (size_t)tile_rows * (size_t)padded(problem->head_dim);
+    size_t output_bytes = sizeof(float) * (size_t)tile_rows * (size_t)padded(problem->value_dim);
+
+    struct walk *walk = worker_scratch(worker, sizeof *walk);
+    walk->run = run;
+    walk->problem = problem;
+    walk->panel = panel;
+    walk->kernel = panel->kernel;
+    walk->worker = worker;
+    walk->packed_keys = worker_scratch(worker, packed_bytes(problem->head_dim));
+    walk->packed_values = worker_scratch(worker, packed_bytes(problem->value_dim));
+    walk->spare = worker_scratch(worker, query_bytes > output_bytes ? query_bytes : output_bytes);
+    walk->tiles = worker_scratch(worker, (size_t)tiles * sizeof *walk->tiles);
+    walk->tiles_end = walk->tiles + tiles;
+    walk->blanked_values = NULL;
+    walk->blanked = 0;
+    walk->masked = false;
+
+    struct step *step = &walk->step;
+    step->fast = problem->fast;
+    step->alibi = problem->slopes.data;
+    step->adjusted = scores_are_adjusted(problem);
+    step->scale = (float)problem->scale;
+    step->softcap = (float)problem->softcap;
+    step->unit = step->adjusted ? 1 : step->scale;
+
+    for (int t = 0; t < tiles; t++) {
+        struct query_tile *tile = &walk->tiles[t];
+        tile->ids = panel->ids + (ptrdiff_t)t * tile_rows;
+        tile->state.rows = (int)min64(panel->rows - t * tile_rows, tile_rows);
+        tile->state.head_dim = problem->head_dim;
+        tile->state.value_dim = problem->value_dim;
+        tile->state.queries = worker_scratch(worker, query_bytes);
+        tile->state.output = worker_scratch(worker, output_bytes);
+        sight_init(&tile->sight, problem, &run->summary, panel->batch, tile->ids, tile->state.rows);
+    }
+    return walk;
+}
+
+static void begin_tile(struct walk *walk, struct query_tile *tile)
+{
+    const struct problem *problem = walk->problem;
+    struct tile *state = &tile->state;
+    const char *queries[MAX_TILE_ROWS];
+    for (int r = 0; r < MAX_TILE_ROWS; r++) {
+        state->max[r] = -FLT_MAX; /* no finite score is lower, and -inf would give inf - inf */
+        state->sum[r] = 0;
+    }
+    for (int r = 0; r < state->rows; r++) {
+        queries[r] =
+            view_row(&problem->q, walk->panel->batch, tile->ids[r].head, tile->ids[r].index);
+        state->slope[r] = (float)head_value(&problem->slopes, tile->ids[r].head, 0);
+    }
+    walk->kernel->begin(state, queries, problem->q.dtype, walk->spare);
+    tile->seeing = tile->spoiled = 0;
+}
+
+/* Works out which keys each row sees. False if none sees any. */
+static bool mask_step(struct walk *walk, struct query_tile *tile, int64_t first, unsigned content)
+{
+    struct step *step = &walk->step;
+    int rows = tile->state.rows;
+    step->count = sight_keys(&tile->sight, first);
+    step->masked = content & SOME_HIDDEN;
+    if (!step->masked) {
+        tile->seeing = low_bits(rows);
+        if (walk->blanked & low_bits(step->count))
+            tile->spoiled = low_bits(rows);
+        walk->pairs += (int64_t)rows * step->count;
+        walk->masked |= step->count < step->keys.count;
+        return true;
+    }
+    sight_visible(&tile->sight, first, step->visible);
+    uint64_t any = 0;
+    for (int r = 0; r < rows; r++) {
+        any |= step->visible[r];
+        tile->seeing |= (uint64_t)(step->visible[r] != 0) << r;
+        tile->spoiled |= (uint64_t)((step->visible[r] & walk->blanked) != 0) << r;
+        walk->pairs += __builtin_popcountll(step->visible[r]);
+    }
+    if (!any)
+        return false;
+    step->count = KEY_TILE - __builtin_clzll(any);
+    walk->masked = true;
+    return true;
+}
+
+static void step_tile(struct walk *walk, struct query_tile *tile, int64_t first)
+{
+    const struct problem *problem = walk->problem;
+    struct step *step = &walk->step;
+    unsigned content = sight_survey(&tile->sight, first);
+    if (!(content & SOME_VISIBLE) || !mask_step(walk, tile, first, content))
+        return;
+    step->biased = content & SOME_BIASED;
+    for (int r = 0; step->biased && r < tile->state.rows; r++)
+        mask_bias(&problem->mask, tile->sight.mask[r], first, step->count, walk->run->backend->ops,
+                  step->bias[r]);
+    int64_t shift = problem->sequences[walk->panel->batch].shift;
+    for (int r = 0; step->alibi && r < tile->state.rows; r++)
+        step->distance[r] = (float)(tile->ids[r].index + shift - first);
+
+    walk->kernel->score(&tile->state, step);
+    walk->kernel->softmax(&tile->state, step);
+    walk->kernel->accumulate(&tile->state, step);
+}
+
+/* Points `values` at a copy in which rows that are not finite are zero, and returns their bits. */
+static uint64_t blank_nonfinite(const struct row_ops *ops, struct rows *values, char *copy)
+{
+    size_t bytes = (size_t)values->width * attn_dtype_size(values->dtype);
+    uint64_t blanked = 0;
+    struct rows one = *values;
+    one.count = 1;
+    for (int j = 0; j < values->count; j++, one.data += values->stride) {
+        if (ops->finite(&one)) {
+            memcpy(copy + (size_t)j * bytes, one.data, bytes);
+        } else {
+            memset(copy + (size_t)j * bytes, 0, bytes);
+            blanked |= UINT64_C(1) << j;
+        }
+    }
+    values->data = copy;
+    values->stride = (ptrdiff_t)bytes;
+    return blanked;
+}
+
+/* Finds the first key tile from `first` on that some query tile sees, and makes it the next. */
+static int64_t look_ahead(struct walk *walk, int64_t first)
+{
+    const struct panel *panel = walk->panel;
+    struct step *step = &walk->step;
+    for (; first < panel->keys.end; first += KEY_TILE)
+        for (const struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++)
+            if (sight_survey(&tile->sight, first) & SOME_VISIBLE) {
+                struct rows keys, values;
+                problem_fetch(walk->problem, panel->batch, panel->kv_head,
+                              (struct span){first, panel->keys.end}, &keys, &values);
+                step->next_keys = prefetch_of(&keys);
+                step->next_values = prefetch_of(&values);
+                return first;
+            }
+    step->next_keys.lines = step->next_values.lines = 0;
+    return panel->keys.end;
+}
+
+/* False if the request has stopped. */
+static bool walk_keys(struct walk *walk)
+{
+    const struct panel *panel = walk->panel;
+    struct step *step = &walk->step;
+    walk->pairs = 0;
+    for (struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++)
+        begin_tile(walk, tile);
+
+    int64_t unchecked = 0;
+    for (int64_t first = look_ahead(walk, panel->keys.first), next; first < panel->keys.end;
+         first = next) {
+        problem_fetch(walk->problem, panel->batch, panel->kv_head,
+                      (struct span){first, panel->keys.end}, &step->keys, &step->values);
+        next = look_ahead(walk, first + KEY_TILE);
+        if (walk->blanked_values)
+            walk->blanked =
+                blank_nonfinite(walk->run->backend->ops, &step->values, walk->blanked_values);
+        walk->kernel->pack_keys(&step->keys, walk->packed_keys);
+        walk->kernel->pack_values(&step->values, walk->packed_values);
+        for (struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++)
+            step_tile(walk, tile, first);
+
+        unchecked += walk->tiles_end - walk->tiles;
+        if (unchecked >= STEPS_PER_CHECK) {
+            unchecked = 0;
+            if (!worker_proceed(walk->worker))
+                return false;
+        }
+    }
+    return true;
+}
+
+/* Hands every row of the panel to `finisher`. */
+static void deliver(struct walk *walk, struct finisher *finisher)
+{
+    finisher_reset(finisher);
+    for (struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++) {
+        const struct tile *state = &tile->state;
+        walk->kernel->end(state, walk->spare);
+        for (int r = 0; r < state->rows; r++) {
+            /* Weights that add up to nothing come from scores that overflowed to -inf. */
+            bool lost = (tile->spoiled >> r & 1) || (state->sum[r] == 0 && (tile->seeing >> r & 1));
+            finisher_take(finisher, (int)(tile->ids - walk->panel->ids) + r,
+                          walk->spare + (ptrdiff_t)r * padded(state->value_dim), state->max[r],
+                          lost ? NAN : state->sum[r]);
+        }
+    }
+}
+
+static void run_task(void *context, int64_t task, struct worker *worker)
+{
+    struct loop *loop = context;
+    struct run *run = loop->run;
+    const struct problem *problem = run->problem;
+    struct panel *panel = worker_scratch(worker, sizeof *panel);
+    schedule_panel(&loop->schedule, task, panel);
+    finish_padding(problem, panel);
+    if (panel->rows == 0)
+        return;
+    if (!panel->kernel) {
+        run->tally.pairs += finish_exactly(run, panel->batch, panel->ids, panel->rows, worker);
+        return;
+    }
+
+    struct walk *walk = open_walk(run, panel, worker);
+    struct finisher *finisher = worker_scratch(worker, sizeof *finisher);
+    finisher_init(finisher, run, panel, walk->step.adjusted ? 1 : problem->scale);
+    if (!walk_keys(walk))
+        return;
+    deliver(walk, finisher);
+    if (finisher->failures && walk->masked) {
+        walk->blanked_values =
+            worker_scratch(worker, sizeof(double) * KEY_TILE * (size_t)problem->value_dim);
+        if (!walk_keys(walk))
+            return;
+        deliver(walk, finisher);
+    }
+    run->tally.pairs += walk->pairs;
+    finisher_close(finisher, worker);
+}
+
+attn_status loop_run(struct run *run)
+{
+    struct loop loop = {.run = run};
+    attn_status status = schedule_init(&loop.schedule, run->problem, run->backend, run->threads);
+    if (status == ATTN_OK) {
+        struct job job = {run_task, &loop, loop.schedule.tasks, loop.schedule.cost_ns};
+        run->tally.precision = loop.schedule.precision;
+        status = pool_run(run->pool, &job, run->control);
+    }
+    schedule_free(&loop.schedule);
+    return status;
+}

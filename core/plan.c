@@ -1,0 +1,127 @@
+/* Plans: a request's way through the library. Validate, summarise the mask, run the loop, count,
+ * verify. */
+#include "census.h"
+#include "engine.h"
+#include "mask.h"
+#include "verify.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+struct attn_plan {
+    attn_engine *engine;
+    attn_request request;
+    struct problem problem;
+    attn_outputs outputs; /* without data */
+};
+
+attn_status attn_plan_create(attn_engine *engine, const attn_request *request, attn_plan **plan,
+                             attn_error *error)
+{
+    *plan = malloc(sizeof **plan);
+    if (!*plan)
+        return out_of_memory(error);
+    (*plan)->engine = engine;
+    (*plan)->request = *request;
+    attn_status status = problem_init(&(*plan)->problem, request, &(*plan)->outputs, error);
+    if (status != ATTN_OK) {
+        attn_plan_destroy(*plan);
+        *plan = NULL;
+    }
+    return status;
+}
+
+attn_outputs attn_plan_outputs(const attn_plan *plan)
+{
+    return plan->outputs;
+}
+
+void attn_plan_destroy(attn_plan *plan)
+{
+    if (!plan)
+        return;
+    problem_free(&plan->problem);
+    free(plan);
+}
+
+/* Gives a planned output the caller's memory. */
+static attn_status bind_output(attn_tensor *planned, const attn_tensor *given, const char *name,
+                               attn_error *error)
+{
+    if (planned->dtype && (!given->data || attn_tensor_bytes(given) != attn_tensor_bytes(planned)))
+        return attn_fail(error, ATTN_INVALID, name, "%s needs %zu bytes of data", name,
+                         attn_tensor_bytes(planned));
+    planned->data = given->data;
+    return ATTN_OK;
+}
+
+/* The time since the last lap, less what was spent in the queue. */
+static double lap_ms(const struct control *control, int64_t *busy_ns)
+{
+    int64_t before = *busy_ns;
+    *busy_ns = now_ns() - control->queued_ns;
+    return (double)(*busy_ns - before) * 1e-6;
+}
+
+static attn_status run_stages(const attn_plan *plan, struct run *run, const attn_outputs *outputs,
+                              attn_metrics *metrics)
+{
+    attn_verify verify = plan->request.options.verify;
+    int64_t busy_ns = now_ns();
+    TRY(mask_summarise(run->problem, run->pool, run->control, &run->summary));
+    TRY(loop_run(run));
+    census_take(run, metrics, &outputs->block_mask);
+    metrics->precision = run->tally.precision;
+    metrics->softmax =
+        run->problem->fast && metrics->precision != ATTN_F64 ? ATTN_FAST : ATTN_ACCURATE;
+    metrics->rows_redone = run->tally.rows_redone;
+    metrics->compute_ms = lap_ms(run->control, &busy_ns);
+    metrics->verified = verify != ATTN_UNVERIFIED;
+    if (metrics->verified) {
+        TRY(verify_run(run, verify == ATTN_FULL, &metrics->accuracy));
+        metrics->verify_ms = lap_ms(run->control, &busy_ns);
+    }
+    return ATTN_OK;
+}
+
+static attn_status explain(attn_status status, const attn_options *options, attn_error *error)
+{
+    switch (status) {
+    case ATTN_OK: return ATTN_OK;
+    case ATTN_DEADLINE:
+        return attn_fail(error, status, "timeout_ms", "the deadline of %g ms passed",
+                         options->timeout_ms);
+    case ATTN_CANCELLED: return attn_fail(error, status, NULL, "the request was cancelled");
+    default: return out_of_memory(error);
+    }
+}
+
+attn_status attn_plan_run(attn_plan *plan, const attn_outputs *outputs, attn_metrics *metrics,
+                          attn_error *error)
+{
+    const attn_options *options = &plan->request.options;
+    const attn_engine *engine = plan->engine;
+    attn_outputs bound = plan->outputs;
+    TRY(bind_output(&bound.output, &outputs->output, "output", error));
+    TRY(bind_output(&bound.lse, &outputs->lse, "lse", error));
+    TRY(bind_output(&bound.block_mask, &outputs->block_mask, "block_mask", error));
+    plan->problem.output = view_of(&bound.output, options->layout);
+    if (bound.lse.dtype)
+        bound.lse.shape[bound.lse.rank++] = 1; /* rows of one element */
+    plan->problem.lse = view_of(&bound.lse, ATTN_BHLD);
+
+    struct control control = {.cancelled = plan->request.cancelled,
+                              .context = plan->request.context};
+    if (options->timeout_ms > 0)
+        control.deadline_ns = now_ns() + (int64_t)fmin(options->timeout_ms * 1e6, 0x1p62);
+    struct run run = {.problem = &plan->problem,
+                      .backend = engine->backend,
+                      .pool = engine->pool,
+                      .threads = engine->threads,
+                      .control = &control};
+    *metrics = (attn_metrics){.backend = engine->backend->name, .threads = engine->threads};
+    attn_status status = run_stages(plan, &run, &bound, metrics);
+    metrics->queue_ms = (double)control.queued_ns * 1e-6;
+    free(run.summary.data);
+    return explain(status, options, error);
+}

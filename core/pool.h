@@ -1,0 +1,50 @@
+/* The thread pool: runs the tasks of any number of concurrent jobs on a fixed number of cores. */
+#ifndef ATTN_POOL_H
+#define ATTN_POOL_H
+
+#include "base.h"
+
+#include <stdatomic.h>
+
+struct pool;
+struct worker;
+
+/* What all jobs of one request share: the reasons to stop, and the time spent waiting. */
+struct control {
+    int64_t deadline_ns; /* 0: none */
+    bool (*cancelled)(void *context);
+    void *context;
+    _Atomic attn_status status;
+    _Atomic int64_t next_poll_ns;
+    int64_t queued_ns;
+};
+
+struct job {
+    void (*run)(void *context, int64_t task, struct worker *worker);
+    void *context;
+    int64_t tasks;
+    double cost_ns; /* of all tasks on one core, within a small factor */
+};
+
+/* The most scratch memory that one task may take. */
+enum { TASK_SCRATCH_BYTES = 6 << 20 };
+
+/* Below this cost, waking a second thread loses more than it gains. */
+enum { PARALLEL_COST_NS = 60000 };
+
+struct pool *pool_create(int threads); /* NULL on failure */
+void pool_destroy(struct pool *pool);
+
+/* Returns when every task has run, or when `control` says stop and no task is running. */
+attn_status pool_run(struct pool *pool, const struct job *job, struct control *control);
+
+/* Scratch memory, aligned to a cache line. It is free again when the task ends, or when it is
+ * released along with all that was taken after it. */
+void *worker_scratch(struct worker *worker, size_t bytes);
+void worker_release(struct worker *worker, void *scratch);
+
+/* A long task calls this every few tiles. It may run other jobs' tasks meanwhile.
+ * False means that the request has stopped, and the task should return. */
+bool worker_proceed(struct worker *worker);
+
+#endif

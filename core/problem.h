@@ -1,0 +1,86 @@
+/* A validated request, in the form that the loop and the reference read. */
+#ifndef ATTN_PROBLEM_H
+#define ATTN_PROBLEM_H
+
+#include "kernel.h"
+
+/* A tensor as [batch, head, row, column], whatever its layout. An axis that is broadcast has
+ * stride 0. `data` is NULL if the tensor is absent. */
+struct view {
+    char *data;
+    attn_dtype dtype;
+    int64_t stride[4]; /* bytes */
+};
+
+struct sequence {
+    int64_t q_len, kv_len;
+    int64_t shift; /* query i stands at position i + shift */
+};
+
+/* A query row within a sequence. */
+struct row_id {
+    int64_t head, index;
+};
+
+/* Keys first to end - 1. */
+struct span {
+    int64_t first, end;
+};
+
+#define UNLIMITED (INT64_C(1) << 60)
+
+struct problem {
+    int64_t batch, q_heads, kv_heads, group; /* group = q_heads / kv_heads */
+    int64_t q_rows, kv_rows;                 /* with padding */
+    int head_dim, value_dim;
+    struct view q, k, v, mask, block_mask, sinks, slopes, output, lse;
+    struct sequence *sequences;      /* [batch], owned */
+    int64_t reach_left, reach_right; /* causal and the window in one; or UNLIMITED */
+    int64_t block_size;
+    double scale, softcap;
+    attn_dtype precision; /* the narrowest allowed */
+    bool fast;
+};
+
+/* Checks every rule of the request. Call problem_free afterwards, whatever it returns. */
+attn_status problem_init(struct problem *problem, const attn_request *request,
+                         attn_outputs *outputs, attn_error *error);
+void problem_free(struct problem *problem);
+
+/* Views a tensor of up to four axes, with missing leading axes taken as 1. */
+struct view view_of(const attn_tensor *tensor, attn_layout layout);
+
+/* Up to KEY_TILE keys and values, from `first`, a multiple of KEY_TILE, up to `end`. */
+void problem_fetch(const struct problem *problem, int64_t batch, int64_t kv_head, struct span keys,
+                   struct rows *key_rows, struct rows *value_rows);
+
+static inline char *view_row(const struct view *view, int64_t batch, int64_t head, int64_t row)
+{
+    return view->data + batch * view->stride[0] + head * view->stride[1] + row * view->stride[2];
+}
+
+/* One element of a per-head tensor, or `otherwise` if the tensor is absent. */
+static inline double head_value(const struct view *view, int64_t head, double otherwise)
+{
+    return view->data ? attn_load(view->data + head * view->stride[3], view->dtype, 0) : otherwise;
+}
+
+/* The keys that lengths, causal and the window leave to query `index`. Both ends grow with
+ * `index`, and end >= first. */
+static inline struct span problem_span(const struct problem *problem, int64_t batch, int64_t index)
+{
+    const struct sequence *sequence = &problem->sequences[batch];
+    int64_t position = index + sequence->shift;
+    return (struct span){clamp64(position - problem->reach_left, 0, sequence->kv_len),
+                         clamp64(position + problem->reach_right + 1, 0, sequence->kv_len)};
+}
+
+/* The same for queries `first` to `end` - 1 together, of which there is at least one. */
+static inline struct span problem_union(const struct problem *problem, int64_t batch, int64_t first,
+                                        int64_t end)
+{
+    return (struct span){problem_span(problem, batch, first).first,
+                         problem_span(problem, batch, end - 1).end};
+}
+
+#endif

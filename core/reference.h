@@ -1,0 +1,28 @@
+/* Attention in f64: the oracle for `verify`, and the path for rows that f32 cannot serve. */
+#ifndef ATTN_REFERENCE_H
+#define ATTN_REFERENCE_H
+
+#include "pool.h"
+#include "problem.h"
+
+enum { REFERENCE_ROWS = 64 };
+
+struct reference {
+    double *output; /* [rows][value_dim], the caller's */
+    double lse[REFERENCE_ROWS];
+    int64_t pairs; /* visible */
+};
+
+/* Computes up to REFERENCE_ROWS unpadded rows that read the same key head.
+ * False if the request has stopped. */
+bool reference_rows(const struct problem *problem, const struct row_ops *ops, int64_t batch,
+                    const struct row_id *ids, int rows, struct worker *worker,
+                    struct reference *result);
+
+/* Of one row that sees this many keys. */
+static inline double reference_cost_ns(const struct problem *problem, double keys)
+{
+    return (keys + 8) * (8 + 0.04 * (problem->head_dim + problem->value_dim));
+}
+
+#endif
