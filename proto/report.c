@@ -1,0 +1,69 @@
+#include "report.h"
+
+#include "values.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+
+struct number_text {
+    char text[32];
+};
+
+static struct number_text measurement(double value, int digits)
+{
+    struct number_text out;
+    if (isfinite(value))
+        snprintf(out.text, sizeof out.text, "%.*g", digits, value);
+    else
+        snprintf(out.text, sizeof out.text, "\"%s\"", nonfinite_name(value));
+    return out;
+}
+
+/* Every string here is the server's own, and a decode step cannot spare the time of building and
+ * dumping a tree, so the text is printed directly. */
+void report_metrics(struct metrics_text *out, const attn_metrics *metrics, double parse_ms)
+{
+    double seconds = fmax(metrics->compute_ms, 1e-6) * 1e-3;
+    char *text = out->text;
+    text += sprintf(text,
+                    "{\"backend\":\"%s\",\"precision\":\"%s\",\"softmax\":\"%s\",\"threads\":%d,"
+                    "\"time_ms\":{\"parse\":%.4f,\"queue\":%.4f,\"compute\":%.4f,\"verify\":%.4f},"
+                    "\"throughput\":{\"tokens_per_s\":%.7g,\"gflops\":%.5g,\"kv_gb_per_s\":%.5g},"
+                    "\"sparsity\":{\"blocks_total\":%" PRId64 ",\"blocks_computed\":%" PRId64 "},"
+                    "\"rows_redone\":%" PRId64,
+                    metrics->backend, attn_dtype_name(metrics->precision),
+                    metrics->softmax == ATTN_FAST ? "fast" : "accurate", metrics->threads, parse_ms,
+                    metrics->queue_ms, metrics->compute_ms, metrics->verify_ms,
+                    (double)metrics->tokens / seconds, metrics->flops / seconds * 1e-9,
+                    metrics->kv_bytes / seconds * 1e-9, metrics->blocks_total,
+                    metrics->blocks_computed, metrics->rows_redone);
+    const attn_accuracy *accuracy = &metrics->accuracy;
+    if (metrics->verified)
+        text += sprintf(text,
+                        ",\"accuracy\":{\"rows_checked\":%" PRId64 ",\"rows_total\":%" PRId64
+                        ",\"pcc\":%s,\"rel_l2\":%s,\"max_abs\":%s,\"nonfinite\":%" PRId64 "}",
+                        accuracy->rows_checked, accuracy->rows_total,
+                        isnan(accuracy->pcc) ? "null" : measurement(accuracy->pcc, 16).text,
+                        measurement(accuracy->rel_l2, 7).text,
+                        measurement(accuracy->max_abs, 7).text, accuracy->nonfinite);
+    sprintf(text, "}");
+}
+
+json_t *json_client_text(const char *text)
+{
+    json_t *string = json_string(text);
+    if (string)
+        return string;
+    char ascii[sizeof(attn_error)] = "";
+    for (size_t i = 0; text[i] && i + 1 < sizeof ascii; i++)
+        ascii[i] = (char)(text[i] & 0x80 ? '?' : text[i]);
+    return json_string(ascii);
+}
+
+json_t *report_error(const attn_error *error, const char *code)
+{
+    return json_pack("{s{ss so so}}", "error", "code", code, "message",
+                     json_client_text(error->message), "field",
+                     error->field[0] ? json_client_text(error->field) : json_null());
+}

@@ -1,0 +1,25 @@
+/* Metrics and errors as JSON. */
+#ifndef PROTO_REPORT_H
+#define PROTO_REPORT_H
+
+#include "core/base.h"
+
+#include <jansson.h>
+
+/* Flags for dumping JSON that holds measurements. */
+#define REPORT_FORMAT (JSON_COMPACT | JSON_REAL_PRECISION(15))
+
+struct metrics_text {
+    char text[1536];
+};
+
+/* One line of ASCII, so it also serves as a header's value. */
+void report_metrics(struct metrics_text *out, const attn_metrics *metrics, double parse_ms);
+
+/* A JSON string of text that a client may have had a hand in, and so need not be UTF-8. */
+json_t *json_client_text(const char *text);
+
+/* NULL if memory ran out. */
+json_t *report_error(const attn_error *error, const char *code);
+
+#endif

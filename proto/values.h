@@ -1,0 +1,48 @@
+/* Small values that several encodings share: dtypes, shapes, numbers, and their names in errors. */
+#ifndef PROTO_VALUES_H
+#define PROTO_VALUES_H
+
+#include "core/base.h"
+
+#include <jansson.h>
+
+struct name_list {
+    char text[448];
+};
+
+void name_list_add(struct name_list *list, const char *name);
+
+/* A JSON value in a few words, for an error message. */
+struct description {
+    char text[72];
+};
+
+struct description describe_json(const json_t *value);
+
+/* Parses JSON text in which every number becomes a double. `what` names the text in errors. */
+attn_status parse_json(const char *text, size_t size, const char *what, json_t **value,
+                       attn_error *error);
+
+/* Fails on a member of `object` that is not among `keys`, which end with NULL. */
+attn_status check_keys(json_t *object, const char *const keys[], const char *what,
+                       attn_error *error);
+
+/* False unless `value` is a whole number that a double holds exactly. */
+bool read_integer(const json_t *value, int64_t *integer);
+
+/* Takes the spellings of NumPy, PyTorch, safetensors and KServe. ATTN_NO_DTYPE if unknown. */
+attn_dtype dtype_from_name(const char *name);
+
+/* Fills a tensor's dtype, rank and shape, and checks that its size does not overflow. */
+attn_status read_tensor_type(const json_t *dtype, const json_t *shape, const char *name,
+                             attn_tensor *tensor, attn_error *error);
+
+json_t *json_shape(const attn_tensor *tensor);
+
+/* "NaN", "Infinity" or "-Infinity". */
+const char *nonfinite_name(double value);
+
+/* A JSON number, or one of those strings. */
+json_t *json_any_number(double value);
+
+#endif

@@ -1,0 +1,56 @@
+/* The attention route: decode, validate, compute, encode. */
+#include "proto/decode.h"
+#include "routes.h"
+
+static attn_status read_call(struct exchange *exchange, struct call *call)
+{
+    TRY(call_decode(call, exchange->body.data, exchange->body.size, &exchange->error));
+    TRY(exchange_query(exchange, call));
+    if (call->request.options.timeout_ms == 0)
+        call->request.options.timeout_ms = (double)exchange->service->settings->timeout_ms;
+    call->request.cancelled = exchange_abandoned;
+    call->request.context = exchange;
+    return ATTN_OK;
+}
+
+static enum encoding reply_encoding(const struct exchange *exchange, const struct call *call)
+{
+    if (exchange_prefers(exchange, MEDIA_JSON, MEDIA_SAFETENSORS))
+        return ENCODING_JSON;
+    return exchange_prefers(exchange, MEDIA_SAFETENSORS, MEDIA_JSON) ? ENCODING_SAFETENSORS
+                                                                     : call->encoding;
+}
+
+static attn_status answer(struct exchange *exchange, const struct call *call, attn_plan *plan,
+                          double parse_ms)
+{
+    struct reply reply;
+    attn_outputs outputs = attn_plan_outputs(plan);
+    TRY(exchange_reserve_reply(
+        exchange, reply_plan(&reply, &outputs, reply_encoding(exchange, call), call->base64)));
+    reply_place(&reply, &outputs, exchange->reply_buffer.data);
+
+    attn_metrics metrics;
+    TRY(attn_plan_run(plan, &outputs, &metrics, &exchange->error));
+    report_metrics(&exchange->metrics, &metrics, parse_ms);
+    exchange->reply = reply_finish(&reply, exchange->reply_buffer.data, exchange->metrics.text);
+    exchange->media_type = reply.encoding == ENCODING_JSON ? MEDIA_JSON : MEDIA_SAFETENSORS;
+    return exchange->reply.data ? ATTN_OK : out_of_memory(&exchange->error);
+}
+
+attn_status serve_attention(struct exchange *exchange)
+{
+    int64_t start = now_ns();
+    struct call call;
+    attn_plan *plan = NULL;
+    call_init(&call, CALL_ATTENTION);
+    attn_status status = read_call(exchange, &call);
+    if (status == ATTN_OK)
+        status =
+            attn_plan_create(exchange->service->engine, &call.request, &plan, &exchange->error);
+    if (status == ATTN_OK)
+        status = answer(exchange, &call, plan, ms_since(start));
+    attn_plan_destroy(plan);
+    call_free(&call);
+    return status;
+}

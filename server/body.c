@@ -1,0 +1,86 @@
+#include "body.h"
+
+#include <inttypes.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <sys/socket.h>
+
+enum { LINGER_MS = 10000, LINGER_SILENCE_MS = 1000 };
+
+size_t body_declared(const struct exchange *exchange)
+{
+    const char *length = exchange_header(exchange, "Content-Length");
+    return length && !exchange_header(exchange, "Transfer-Encoding") ? strtoull(length, NULL, 10)
+                                                                     : 0;
+}
+
+static attn_status check_size(struct exchange *exchange, size_t size, bool json)
+{
+    const struct settings *settings = exchange->service->settings;
+    if (size > (size_t)settings->max_body)
+        return attn_fail(&exchange->error, ATTN_TOO_LARGE, NULL,
+                         "the body has %zu bytes, but the limit is %" PRId64 " (--max-body)", size,
+                         settings->max_body);
+    if (json && size > (size_t)settings->max_json)
+        return attn_fail(&exchange->error, ATTN_TOO_LARGE, NULL,
+                         "the JSON body has %zu bytes, but the limit is %" PRId64
+                         " (--max-json); send large tensors as safetensors",
+                         size, settings->max_json);
+    return ATTN_OK;
+}
+
+attn_status body_begin(struct exchange *exchange)
+{
+    const char *encoding = exchange_header(exchange, "Content-Encoding");
+    if (encoding && strcasecmp(encoding, "identity") != 0)
+        return attn_fail(&exchange->error, ATTN_INVALID, NULL,
+                         "Content-Encoding is '%.32s', but bodies must not be compressed",
+                         encoding);
+    return check_size(exchange, body_declared(exchange), false);
+}
+
+/* Moves the body to a buffer for `size` bytes, placed so that its tensors start on a cache line.
+ * `start` is the first bytes of the body. */
+static attn_status make_room(struct exchange *exchange, size_t size, struct bytes start)
+{
+    struct buffers *buffers = &exchange->service->buffers;
+    size_t header =
+        safetensors_detect(start.data, start.size) ? safetensors_data_offset(start.data) : 0;
+    struct buffer larger;
+    TRY(buffers_take(buffers, size + CACHE_LINE, &larger, &exchange->error));
+    char *body = larger.data + -header % CACHE_LINE;
+    if (exchange->body.size)
+        memcpy(body, exchange->body.data, exchange->body.size);
+    buffers_give(buffers, &exchange->body_buffer);
+    exchange->body_buffer = larger;
+    exchange->body.data = body;
+    return ATTN_OK;
+}
+
+attn_status body_append(struct exchange *exchange, const char *data, size_t size)
+{
+    struct bytes *body = &exchange->body;
+    size_t needed = body->size + size, declared = body_declared(exchange);
+    if (needed + CACHE_LINE > exchange->body_buffer.capacity) {
+        TRY(check_size(exchange, needed, false));
+        TRY(make_room(exchange, declared ? declared : 2 * needed,
+                      body->size ? *body : (struct bytes){(char *)data, size}));
+    }
+    memcpy(body->data + body->size, data, size);
+    body->size = needed;
+    bool json = body->size >= 8 && !safetensors_detect(body->data, body->size);
+    return check_size(exchange, declared ? declared : needed, json);
+}
+
+void body_linger(const struct exchange *exchange)
+{
+    struct pollfd socket = {.fd = exchange_socket(exchange), .events = POLLIN};
+    int64_t start = now_ns();
+    shutdown(socket.fd, SHUT_WR);
+    /* With MSG_TRUNC, TCP discards the bytes instead of copying them. */
+    while (ms_since(start) < LINGER_MS && poll(&socket, 1, LINGER_SILENCE_MS) > 0)
+        if (recv(socket.fd, NULL, INT32_MAX, MSG_TRUNC) <= 0)
+            return;
+}

@@ -1,0 +1,96 @@
+#include "exchange.h"
+
+#include <inttypes.h>
+#include <microhttpd.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+
+const char *exchange_header(const struct exchange *exchange, const char *name)
+{
+    return MHD_lookup_connection_value(exchange->connection, MHD_HEADER_KIND, name);
+}
+
+struct query {
+    struct exchange *exchange;
+    struct call *call;
+};
+
+static enum MHD_Result read_argument(void *context, enum MHD_ValueKind kind, const char *name,
+                                     size_t name_size, const char *text, size_t text_size)
+{
+    struct query *query = context;
+    attn_error *error = &query->exchange->error;
+    const char *last = MHD_lookup_connection_value(query->exchange->connection, kind, name);
+    if (name_size == 0 && !text) /* a stray & */
+        return MHD_YES;
+    if (strlen(name) != name_size || (text && strlen(text) != text_size))
+        attn_fail(error, ATTN_INVALID, name, "the query string holds a zero byte");
+    else if (strcmp(last ? last : "", text ? text : "") != 0)
+        attn_fail(error, ATTN_INVALID, name,
+                  "the query string gives %.64s twice, with different values", name);
+    else
+        call_set_option(query->call, name, text, error);
+    return error->status == ATTN_OK ? MHD_YES : MHD_NO;
+}
+
+attn_status exchange_query(struct exchange *exchange, struct call *call)
+{
+    MHD_get_connection_values_n(exchange->connection, MHD_GET_ARGUMENT_KIND, read_argument,
+                                &(struct query){exchange, call});
+    return exchange->error.status;
+}
+
+static double rating(const char *accept, const char *media_type)
+{
+    const char *entry = accept ? strcasestr(accept, media_type) : NULL;
+    if (!entry)
+        return 0;
+    const char *quality = strcasestr(entry, "q=");
+    return quality && quality < strchrnul(entry, ',') ? strtod(quality + 2, NULL) : 1;
+}
+
+bool exchange_prefers(const struct exchange *exchange, const char *a, const char *b)
+{
+    const char *accept = exchange_header(exchange, MHD_HTTP_HEADER_ACCEPT);
+    return rating(accept, a) > rating(accept, b);
+}
+
+int exchange_socket(const struct exchange *exchange)
+{
+    return MHD_get_connection_info(exchange->connection, MHD_CONNECTION_INFO_CONNECTION_FD)
+        ->connect_fd;
+}
+
+bool exchange_abandoned(void *exchange)
+{
+    return poll(&(struct pollfd){.fd = exchange_socket(exchange), .events = POLLRDHUP}, 1, 0) > 0;
+}
+
+attn_status exchange_reserve_reply(struct exchange *exchange, size_t size)
+{
+    struct service *service = exchange->service;
+    if (size > (size_t)service->settings->max_reply)
+        return attn_fail(&exchange->error, ATTN_TOO_LARGE, NULL,
+                         "the reply needs %zu bytes, but the limit is %" PRId64 " (--max-reply)",
+                         size, service->settings->max_reply);
+    return buffers_take(&service->buffers, size, &exchange->reply_buffer, &exchange->error);
+}
+
+attn_status exchange_reply_json(struct exchange *exchange, json_t *value)
+{
+    struct buffers *buffers = &exchange->service->buffers;
+    size_t size = value ? json_dumpb(value, NULL, 0, REPORT_FORMAT) : 0;
+    buffers_give(buffers, &exchange->reply_buffer);
+    bool done =
+        size &&
+        buffers_take(buffers, size + 1, &exchange->reply_buffer, &exchange->error) == ATTN_OK &&
+        json_dumpb(value, exchange->reply_buffer.data, size, REPORT_FORMAT) == size;
+    json_decref(value);
+    if (!done)
+        return out_of_memory(&exchange->error);
+    exchange->reply_buffer.data[size] = '\n';
+    exchange->reply = (struct bytes){exchange->reply_buffer.data, size + 1};
+    exchange->media_type = MEDIA_JSON;
+    return ATTN_OK;
+}

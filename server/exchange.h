@@ -1,0 +1,60 @@
+/* One request and its reply, as a route's handler sees them. */
+#ifndef SERVER_EXCHANGE_H
+#define SERVER_EXCHANGE_H
+
+#include "buffers.h"
+#include "proto/reply.h"
+#include "proto/report.h"
+#include "settings.h"
+
+/* What all exchanges share. */
+struct service {
+    const struct settings *settings;
+    attn_engine *engine;
+    struct buffers buffers;
+};
+
+#define MEDIA_JSON        "application/json"
+#define MEDIA_SAFETENSORS "application/x-safetensors"
+
+enum { MAX_PATH_PARTS = 2, MAX_NAME_LENGTH = 128 };
+
+struct exchange {
+    struct service *service;
+    struct MHD_Connection *connection;
+    const struct route *route;
+    char parts[MAX_PATH_PARTS][MAX_NAME_LENGTH + 2]; /* what the route's {placeholders} matched */
+    attn_error error;                                /* the reply, if its status is not ATTN_OK */
+
+    struct bytes body; /* within body_buffer */
+    struct buffer body_buffer;
+    bool body_unread; /* the reply went out before the body came in */
+
+    struct bytes reply; /* within reply_buffer, or static */
+    struct buffer reply_buffer;
+    const char *media_type;
+    struct metrics_text metrics; /* for the Attnd-Metrics header, if not empty */
+    char allow[32];              /* for the Allow header, likewise */
+};
+
+/* NULL if the request has no such header. */
+const char *exchange_header(const struct exchange *exchange, const char *name);
+
+/* Sets the call's options from the query string. */
+attn_status exchange_query(struct exchange *exchange, struct call *call);
+
+/* Whether the Accept header rates media type `a` above `b`. Wildcards rate neither. */
+bool exchange_prefers(const struct exchange *exchange, const char *a, const char *b);
+
+/* Whether the client has closed its connection. Takes an exchange; any thread may call it. */
+bool exchange_abandoned(void *exchange);
+
+/* Gives the exchange a reply buffer of this size, if the limits allow. */
+attn_status exchange_reserve_reply(struct exchange *exchange, size_t size);
+
+/* Makes `value` the reply, and releases it. NULL stands for a failed allocation. */
+attn_status exchange_reply_json(struct exchange *exchange, json_t *value);
+
+int exchange_socket(const struct exchange *exchange);
+
+#endif

@@ -1,0 +1,15 @@
+/* The HTTP front: libmicrohttpd, with a thread for each connection. */
+#ifndef SERVER_HTTP_H
+#define SERVER_HTTP_H
+
+#include "exchange.h"
+
+struct http {
+    struct MHD_Daemon *daemon;
+    char url[128];
+};
+
+attn_status http_start(struct http *http, struct service *service, attn_error *error);
+void http_stop(struct http *http);
+
+#endif

@@ -1,0 +1,141 @@
+#include "settings.h"
+
+#include <ctype.h>
+#include <err.h>
+#include <getopt.h>
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+enum { USAGE_ERROR = 2 };
+enum type { TEXT, NUMBER, BYTES };
+
+#define AT(member) offsetof(struct settings, member)
+#define ANY        (INT64_C(1) << 60)
+
+static const struct setting {
+    const char *name;
+    size_t offset;
+    enum type type;
+    const char *preset;
+    int64_t least, most;
+    const char *help;
+} table[] = {
+    {"host", AT(host), TEXT, "127.0.0.1", 0, 0, "address to listen on"},
+    {"port", AT(port), NUMBER, "8080", 0, 65535, "port to listen on; 0 takes a free one"},
+    {"threads", AT(threads), NUMBER, "0", 0, ATTN_MAX_THREADS,
+     "compute threads; 0 follows affinity and cgroups"},
+    {"backend", AT(backend), TEXT, "auto", 0, 0, "auto, avx512, avx2, neon or openblas"},
+    {"max-body", AT(max_body), BYTES, "4G", 1, ANY, "largest request body"},
+    {"max-json", AT(max_json), BYTES, "64M", 1, INT32_MAX, "largest JSON body"},
+    {"max-reply", AT(max_reply), BYTES, "4G", 1, ANY, "largest reply"},
+    {"timeout-ms", AT(timeout_ms), NUMBER, "600000", 1, ANY,
+     "deadline of a request that sets none"},
+    {"idle-timeout-s", AT(idle_timeout_s), NUMBER, "120", 1, 1000000, "closes a silent connection"},
+};
+
+/* 1 for no suffix; 1024 for K, KB or KiB, and so on; NaN for anything else. */
+static double unit_of(const char *suffix)
+{
+    static const char prefixes[] = "KMGT";
+    const char *prefix = *suffix ? strchr(prefixes, toupper((unsigned char)*suffix)) : NULL;
+    const char *rest = prefix ? suffix + 1 : suffix;
+    if (*rest && strcasecmp(rest, "B") != 0 && !(prefix && strcasecmp(rest, "iB") == 0))
+        return NAN;
+    return prefix ? ldexp(1, 10 * (int)(prefix - prefixes + 1)) : 1;
+}
+
+/* `source` is the flag or the variable that gave the text. */
+static void assign(struct settings *settings, const struct setting *setting, const char *source,
+                   const char *text)
+{
+    void *place = (char *)settings + setting->offset;
+    if (setting->type == TEXT) {
+        *(const char **)place = text;
+        return;
+    }
+    char *end;
+    double value = strtod(text, &end);
+    value = setting->type == BYTES ? floor(value * unit_of(end)) : *end ? NAN : value;
+    if (end == text || value != floor(value) || value < (double)setting->least ||
+        value > (double)setting->most)
+        errx(USAGE_ERROR, "%s is '%s', but must be %s from %" PRId64 " to %" PRId64, source, text,
+             setting->type == BYTES ? "a size such as 512M or 2G," : "a whole number",
+             setting->least, setting->most);
+    *(int64_t *)place = (int64_t)value;
+}
+
+static void print_help(void)
+{
+    static const char *const placeholders[] = {[TEXT] = "TEXT", [NUMBER] = "N", [BYTES] = "SIZE"};
+    puts("Usage: attnd [OPTION]...\n"
+         "Serve scaled dot-product attention over HTTP, with measured accuracy.\n\n"
+         "Options:");
+    for (const struct setting *setting = table; setting < table + COUNT(table); setting++) {
+        char flag[48];
+        snprintf(flag, sizeof flag, "--%s %s", setting->name, placeholders[setting->type]);
+        printf("  %-24s%s", flag, setting->help);
+        if (setting->preset)
+            printf(" (default %s)", setting->preset);
+        putchar('\n');
+    }
+    printf("  %-24s%s\n  %-24s%s\n", "--help", "print this and exit", "--version",
+           "print the version and exit");
+    puts("\nEach option is also an environment variable: --max-body is ATTND_MAX_BODY. A flag "
+         "wins.\n"
+         "A SIZE is in bytes, or ends in K, M, G or T for powers of 1024.");
+}
+
+static void read_environment(struct settings *settings, const struct setting *setting)
+{
+    char variable[48];
+    snprintf(variable, sizeof variable, "ATTND_%s", setting->name);
+    for (char *c = variable; *c; c++)
+        *c = (char)(*c == '-' ? '_' : toupper(*c));
+    const char *text = getenv(variable);
+    if (!text || !*text)
+        text = setting->preset;
+    if (text)
+        assign(settings, setting, variable, text);
+}
+
+void settings_read(struct settings *settings, int argc, char **argv)
+{
+    enum { FIRST_SETTING = 256 };
+    struct option flags[COUNT(table) + 3] = {{"help", no_argument, NULL, 'h'},
+                                             {"version", no_argument, NULL, 'V'}};
+    const char *given[COUNT(table)] = {0};
+    for (size_t i = 0; i < COUNT(table); i++)
+        flags[i + 2] =
+            (struct option){table[i].name, required_argument, NULL, FIRST_SETTING + (int)i};
+
+    for (int flag; (flag = getopt_long(argc, argv, ":hV", flags, NULL)) != -1;) {
+        if (flag == 'h') {
+            print_help();
+            exit(0);
+        }
+        if (flag == 'V') {
+            puts("attnd " ATTN_VERSION);
+            exit(0);
+        }
+        if (flag < FIRST_SETTING)
+            errx(USAGE_ERROR, "%s %s; see --help", argv[optind - 1],
+                 flag == ':' ? "needs a value" : "is not an option");
+        given[flag - FIRST_SETTING] = optarg;
+    }
+    if (optind < argc)
+        errx(USAGE_ERROR, "%s is not an option; see --help", argv[optind]);
+
+    *settings = (struct settings){0};
+    for (size_t i = 0; i < COUNT(table); i++) {
+        char flag[48];
+        snprintf(flag, sizeof flag, "--%s", table[i].name);
+        if (given[i])
+            assign(settings, &table[i], flag, given[i]);
+        else
+            read_environment(settings, &table[i]);
+    }
+}
