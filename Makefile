@@ -1,0 +1,128 @@
+# `make help` lists the targets.
+BUILD      ?= build
+CFLAGS     ?= -O3 -g
+PKG_CONFIG ?= pkg-config
+PYTHON     ?= python3
+VENV       ?= .venv
+ARCH       := $(firstword $(subst -, ,$(shell $(CC) -dumpmachine)))
+
+# Asked late, so that a target can install the libraries first.
+library_cflags = $(patsubst -I%,-isystem %,$(shell $(PKG_CONFIG) --silence-errors --cflags $(1)))
+library_libs   = $(shell $(PKG_CONFIG) --libs $(1))
+CORE_LIBRARIES   = openblas
+PROTO_LIBRARIES  = $(CORE_LIBRARIES) jansson nettle
+SERVER_LIBRARIES = $(PROTO_LIBRARIES) libmicrohttpd
+
+WARNINGS = -Wall -Wextra -Wpedantic -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla \
+           -Wformat=2 -Wno-psabi $(if $(WERROR),-Werror)
+LANGUAGE = -std=c11 -D_GNU_SOURCE -I. $(call library_cflags,$(CORE_LIBRARIES))
+SANITIZERS = $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all)
+LINK = $(CC) $(CFLAGS) $(SANITIZERS) $(LDFLAGS) -pthread -o $@ $^ -lm
+
+# A file whose name ends in an instruction set is built for that set, and runs only after a check.
+AVX2   = -mavx2 -mfma -mf16c
+AVX512 = $(AVX2) -mavx512f -mavx512bw -mavx512dq -mavx512vl
+target_flags = $(if $(filter %avx2.c,$(1)),$(AVX2)) $(if $(filter %avx512.c,$(1)),$(AVX512)) \
+               $(if $(filter %avx512_bf16.c,$(1)),$(AVX512) -mavx512bf16)
+FOREIGN = $(if $(filter x86_64,$(ARCH)),,%avx2.c %avx512.c %avx512_bf16.c) \
+          $(if $(filter aarch64,$(ARCH)),,%neon.c)
+sources = $(filter-out $(FOREIGN),$(wildcard $(addsuffix /*.c,$(1))))
+objects = $(patsubst %.c,$(BUILD)/%.o,$(call sources,$(1)))
+
+CORE   = $(call objects,core core/kernels)
+PROTO  = $(call objects,proto)
+SERVER = $(call objects,server)
+
+.PHONY: all help run test test-c test-e2e sanitize lint format bench clean
+.DELETE_ON_ERROR:
+
+all: $(BUILD)/attnd ## Build the server; installs nothing
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "%-14s %s\n", $$1, $$2}' Makefile
+
+$(BUILD)/%.o: %.c Makefile | $(BUILD)/libraries-found
+	@mkdir -p $(@D)
+	$(CC) $(LANGUAGE) $(WARNINGS) $(CPPFLAGS) $(CFLAGS) $(SANITIZERS) \
+	    $(call target_flags,$<) -pthread -MMD -MP -c -o $@ $<
+
+$(BUILD)/libraries-found:
+	@scripts/packages check build
+	@mkdir -p $(@D) && touch $@
+
+$(BUILD)/attnd: $(SERVER) $(PROTO) $(CORE)
+	$(LINK) $(call library_libs,$(SERVER_LIBRARIES))
+
+$(BUILD)/check-core: $(call objects,tests tests/core) $(CORE)
+	$(LINK) $(call library_libs,$(CORE_LIBRARIES) check)
+
+$(BUILD)/check-proto: $(call objects,tests tests/proto) $(PROTO) $(CORE)
+	$(LINK) $(call library_libs,$(PROTO_LIBRARIES) check)
+
+$(BUILD)/attn-bench: $(call objects,bench/kernel bench/kernel/limits) $(CORE)
+	$(LINK) $(call library_libs,$(CORE_LIBRARIES))
+
+# $(VENV)/NAME.installed stands for the Python packages of requirements/NAME.txt.
+$(VENV)/%.installed: requirements/%.txt
+	@scripts/packages install python
+	@echo "Installing the Python packages of $< into $(VENV)"
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet -r $<
+	@touch $@
+
+# These targets install first and then start make afresh, which finds the new compiler.
+SUBMAKE = $(MAKE) --no-print-directory $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
+
+run: ## Install what is missing, build, and serve; ARGS='--port 9000' passes flags
+	@scripts/packages install build
+	@$(SUBMAKE) -s all
+	@$(BUILD)/attnd $(ARGS)
+
+test: ## Install what is missing, and run the C and the end-to-end tests
+	@scripts/packages install build test python
+	@$(SUBMAKE) -s test-c
+	@$(SUBMAKE) -s test-e2e
+
+test-c: $(BUILD)/check-core $(BUILD)/check-proto
+	$(BUILD)/check-core
+	$(BUILD)/check-proto
+
+test-e2e: $(BUILD)/attnd $(VENV)/test.installed
+	ATTND_BINARY=$(BUILD)/attnd $(VENV)/bin/pytest $(PYTEST_ARGS)
+
+sanitize: ## Run the tests under ASan with UBSan, and under TSan
+	@scripts/packages install build test python
+	@$(SUBMAKE) -s BUILD=$(BUILD)/asan SANITIZE=address,undefined CFLAGS='-O1 -g' $(SANITIZED)
+	@$(SUBMAKE) -s BUILD=$(BUILD)/tsan SANITIZE=thread CFLAGS='-O1 -g' $(SANITIZED)
+SANITIZED = test-c test-e2e PYTEST_ARGS='-m "not native"'
+
+C_FILES = $(shell find core proto server tests bench -name '*.[ch]')
+TIDY    = $(addprefix tidy/,$(filter-out $(FOREIGN),$(filter %.c,$(C_FILES))))
+
+lint: $(VENV)/test.installed $(VENV)/lint.installed ## Run clang-format, clang-tidy, ruff and mypy
+	@scripts/packages install build test lint
+	@clang-format --dry-run --Werror $(C_FILES)
+	@$(SUBMAKE) -s $(TIDY)
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/mypy
+
+tidy/%:
+	clang-tidy --quiet $* -- $(LANGUAGE) $(WARNINGS) $(call target_flags,$*) -fno-caret-diagnostics
+
+format: $(VENV)/lint.installed ## Format the C and Python sources
+	@clang-format -i $(C_FILES)
+	$(VENV)/bin/ruff format
+
+# These variables pin OpenBLAS to an older kernel, which would flatter everything beside it.
+BEST_BLAS = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
+
+bench: ## Measure the machine's limits, and attnd against them; ARGS=llama picks rows
+	@scripts/packages install build
+	@$(SUBMAKE) -s $(BUILD)/attn-bench
+	@$(BEST_BLAS) $(BUILD)/attn-bench $(ARGS)
+
+clean: ## Remove what was built
+	rm -rf $(BUILD)
+
+-include $(shell find $(BUILD) -name '*.d' 2>/dev/null)

@@ -1,0 +1,9 @@
+/* The test files of the core suite. */
+#ifndef TESTS_CORE_FILES_H
+#define TESTS_CORE_FILES_H
+
+#include "tester.h"
+
+test_file case_tests, random_tests, accuracy_tests, engine_tests;
+
+#endif

@@ -1,0 +1,12 @@
+#include "files.h"
+
+int main(void)
+{
+    static const struct named_file files[] = {
+        {"cases", case_tests},
+        {"random", random_tests},
+        {"accuracy", accuracy_tests},
+        {"engine", engine_tests},
+    };
+    return run_suite("core", files, COUNT(files));
+}

@@ -1,0 +1,150 @@
+/* Threads, deadlines, cancellation and the host's limits. */
+#include "core/host.h"
+#include "core/pool.h"
+#include "files.h"
+
+#include <pthread.h>
+
+enum { CALLERS = 6, REPEATS = 8 };
+
+struct caller {
+    pthread_t thread;
+    attn_plan *plan;
+    attn_outputs expected, got;
+    bool same;
+};
+
+static void *call_repeatedly(void *argument)
+{
+    struct caller *caller = argument;
+    attn_metrics metrics;
+    attn_error error;
+    caller->same = true;
+    for (int i = 0; i < REPEATS; i++)
+        caller->same &= attn_plan_run(caller->plan, &caller->got, &metrics, &error) == ATTN_OK &&
+                        same_bits(caller->got.output, caller->expected.output);
+    return NULL;
+}
+
+START_TEST(concurrent_requests_give_the_bits_that_they_give_alone)
+{
+    attn_engine *engine = engine_new(_i, 3);
+    struct random random = random_seeded(3);
+    attn_tensor keys = normal(TENSOR(ATTN_BF16, 3000, 32), &random);
+    struct caller callers[CALLERS];
+    for (int64_t i = 0; i < CALLERS; i++) {
+        attn_error error;
+        attn_request request =
+            request_of(normal(TENSOR(ATTN_F32, 1 + i * i * 3, 32), &random), keys, keys);
+        callers[i].expected = run_request(engine, &request).outputs;
+        callers[i].got = run_request(engine, &request).outputs;
+        ck_assert_int_eq(attn_plan_create(engine, &request, &callers[i].plan, &error), ATTN_OK);
+    }
+    for (int i = 0; i < CALLERS; i++)
+        pthread_create(&callers[i].thread, NULL, call_repeatedly, &callers[i]);
+    for (int i = 0; i < CALLERS; i++) {
+        pthread_join(callers[i].thread, NULL);
+        ck_assert(callers[i].same);
+        attn_plan_destroy(callers[i].plan);
+    }
+    attn_engine_destroy(engine);
+}
+END_TEST
+
+static bool on_third_poll(void *polls)
+{
+    return atomic_fetch_add((atomic_int *)polls, 1) >= 2;
+}
+
+START_TEST(a_deadline_or_a_callback_stops_a_run)
+{
+    attn_engine *engine = engine_new(0, 2);
+    attn_tensor rows = filled(TENSOR(ATTN_F32, 1 << 20, 1), 0); /* a trillion pairs */
+    attn_request request = request_of(rows, rows, rows);
+    request.options.precision = _i ? ATTN_F64 : ATTN_F32;
+    request.options.timeout_ms = 5;
+    ck_assert_int_eq(try_request(engine, &request).error.status, ATTN_DEADLINE);
+    atomic_int polls = 0;
+    request.options.timeout_ms = 0;
+    request.cancelled = on_third_poll;
+    request.context = &polls;
+    ck_assert_int_eq(try_request(engine, &request).error.status, ATTN_CANCELLED);
+    attn_engine_destroy(engine);
+}
+END_TEST
+
+/* A heavy job that holds the only thread until a light one has run. */
+struct hog {
+    struct pool *pool;
+    atomic_bool started, released;
+};
+
+static void hold(void *context, int64_t task, struct worker *worker)
+{
+    (void)task;
+    struct hog *hog = context;
+    hog->started = true;
+    while (!hog->released && worker_proceed(worker))
+        sched_yield();
+}
+
+static void release(void *context, int64_t task, struct worker *worker)
+{
+    (void)task;
+    (void)worker;
+    ((struct hog *)context)->released = true;
+}
+
+static void *run_hog(void *context)
+{
+    pool_run(((struct hog *)context)->pool, &(struct job){hold, context, 1, 1e12},
+             &(struct control){0});
+    return NULL;
+}
+
+START_TEST(a_light_job_overtakes_a_heavy_task_and_a_heavy_one_times_out_behind_it)
+{
+    struct hog hog = {.pool = pool_create(1)};
+    pthread_t thread;
+    pthread_create(&thread, NULL, run_hog, &hog);
+    while (!hog.started)
+        sched_yield();
+    struct control hurried = {.deadline_ns = now_ns() + 1000000};
+    ck_assert_int_eq(pool_run(hog.pool, &(struct job){release, &hog, 1, 1e12}, &hurried),
+                     ATTN_DEADLINE);
+    ck_assert(!hog.released);
+    ck_assert_int_eq(pool_run(hog.pool, &(struct job){release, &hog, 1, 1e3}, &(struct control){0}),
+                     ATTN_OK);
+    pthread_join(thread, NULL);
+    pool_destroy(hog.pool);
+}
+END_TEST
+
+START_TEST(an_unknown_backend_is_refused_with_the_known_ones)
+{
+    attn_engine *engine;
+    attn_error error;
+    ck_assert_int_eq(attn_engine_create(&(attn_engine_config){.backend = "cuda"}, &engine, &error),
+                     ATTN_INVALID);
+    assert_contains(error.message, "openblas");
+}
+END_TEST
+
+START_TEST(cgroup_limits_bound_cpus_and_memory)
+{
+    static const char *const roots[] = {"tests/fixtures/cgroup-v1", "tests/fixtures/cgroup-v2"};
+    ck_assert_int_eq(host_cpus(roots[_i]), 1);
+    ck_assert_int_eq(host_memory(roots[_i]), 64 << 20);
+    ck_assert_int_gt(host_memory("tests/fixtures/no-cgroup"), 64 << 20);
+}
+END_TEST
+
+void engine_tests(TCase *tests)
+{
+    tcase_add_loop_test(tests, concurrent_requests_give_the_bits_that_they_give_alone, 0,
+                        backend_count());
+    tcase_add_loop_test(tests, a_deadline_or_a_callback_stops_a_run, 0, 2);
+    tcase_add_test(tests, a_light_job_overtakes_a_heavy_task_and_a_heavy_one_times_out_behind_it);
+    tcase_add_test(tests, an_unknown_backend_is_refused_with_the_known_ones);
+    tcase_add_loop_test(tests, cgroup_limits_bound_cpus_and_memory, 0, 2);
+}

@@ -1,0 +1,151 @@
+#include "tester.h"
+
+#include "core/kernel.h"
+#include "naive.h"
+
+#include <stdio.h>
+
+int backend_count(void)
+{
+    int count = 0;
+    while (backend_at(count))
+        count++;
+    return count;
+}
+
+const char *backend_label(int index)
+{
+    static char label[64];
+    snprintf(label, sizeof label, "%s:%s", backend_at(index)->name, backend_at(index)->simd);
+    return label;
+}
+
+attn_engine *engine_new(int backend, int threads)
+{
+    attn_engine *engine;
+    attn_error error;
+    ck_assert_int_eq(
+        attn_engine_create(&(attn_engine_config){threads, backend_label(backend)}, &engine, &error),
+        ATTN_OK);
+    return engine;
+}
+
+struct result try_request(attn_engine *engine, const attn_request *request)
+{
+    struct result result = {0};
+    attn_plan *plan;
+    if (attn_plan_create(engine, request, &plan, &result.error) != ATTN_OK)
+        return result;
+    attn_outputs shapes = attn_plan_outputs(plan);
+    result.outputs =
+        (attn_outputs){tensor_allocate(shapes.output, 0), tensor_allocate(shapes.lse, 0),
+                       tensor_allocate(shapes.block_mask, 0)};
+    attn_plan_run(plan, &result.outputs, &result.metrics, &result.error);
+    attn_plan_destroy(plan);
+    return result;
+}
+
+struct result run_request(attn_engine *engine, const attn_request *request)
+{
+    struct result result = try_request(engine, request);
+    ck_assert_msg(result.error.status == ATTN_OK, "%s", result.error.message);
+    return result;
+}
+
+struct result run_in_mode(int mode, attn_request request)
+{
+    attn_engine *engine = engine_new(mode / 2, 2);
+    request.options.softmax = mode % 2 ? ATTN_FAST : ATTN_ACCURATE;
+    struct result result = run_request(engine, &request);
+    attn_engine_destroy(engine);
+    return result;
+}
+
+attn_request request_of(attn_tensor q, attn_tensor k, attn_tensor v)
+{
+    attn_request request = {.q = q, .k = k, .v = v, .options = attn_default_options()};
+    request.options.scale = 1;
+    request.options.return_lse = true;
+    return request;
+}
+
+/* The largest relative error of rounding to a dtype. */
+static double roundoff(attn_dtype dtype)
+{
+    return dtype == ATTN_F64   ? 0x1p-53
+           : dtype == ATTN_F32 ? 0x1p-24
+           : dtype == ATTN_F16 ? 0x1p-11
+                               : 0x1p-8;
+}
+
+/* A relative error of e in each weight moves an output by at most 2 e times the weighted mean of
+ * |v|. An error in a logit is a relative error in its weight. */
+struct tolerance {
+    double logit; /* relative to the sum of its terms' magnitudes */
+    double exponential;
+    double product; /* rounding of weights and values, and of their sums */
+};
+
+static struct tolerance tolerance_of(const attn_request *request, const attn_metrics *metrics)
+{
+    bool bf16 = metrics->precision == ATTN_BF16, fast = metrics->softmax == ATTN_FAST;
+    if (metrics->precision == ATTN_F64)
+        return (struct tolerance){8 * 0x1p-53, 0x1p-52, 64 * 0x1p-53};
+    struct tolerance tolerance = {4 * 0x1p-24, fast ? 1e-4 : 4 * 0x1p-24, 16 * 0x1p-24};
+    if (bf16) {
+        tolerance.logit +=
+            0x1p-8 * ((request->q.dtype != ATTN_BF16) + (request->k.dtype != ATTN_BF16));
+        tolerance.exponential = fast ? 2.1e-3 : 3.2e-6;
+        tolerance.product += 0x1p-8 * (1 + (request->v.dtype != ATTN_BF16));
+    }
+    return tolerance;
+}
+
+static void assert_close(double got, double expected, double bound, const char *label,
+                         const char *what, const struct naive_row *row)
+{
+    if (got == expected || fabs(got - expected) <= bound || (isnan(got) && isnan(expected)))
+        return; /* a passing ck_assert costs a system call */
+    ck_abort_msg("%s: %s of batch %d, head %d, row %d is %.9g, not %.9g within %.3g", label, what,
+                 (int)row->batch, (int)row->head, (int)row->index, got, expected, bound);
+}
+
+static void assert_row(const attn_request *request, const struct result *result,
+                       const struct naive_row *row, const char *label)
+{
+    attn_tensor output = result->outputs.output, lse = result->outputs.lse;
+    struct tolerance tolerance = tolerance_of(request, &result->metrics);
+    double weight_error = expm1(tolerance.logit * row->logit_size + tolerance.exponential);
+    for (int64_t d = 0; d < output.shape[output.rank - 1]; d++) {
+        double bound = (2 * weight_error + tolerance.product) * row->magnitude[d];
+        bound += roundoff(output.dtype) * (fabs(row->output[d]) + bound);
+        bound += output.dtype == ATTN_F16 && row->keys ? 0x1p-25 : 0; /* subnormal results */
+        size_t at =
+            tensor_index(output, request->options.layout, row->batch, row->head, row->index, d);
+        assert_close(tensor_get(output, at), row->output[d], bound, label, "output", row);
+    }
+    if (lse.dtype)
+        assert_close(
+            tensor_get(lse, tensor_index(lse, ATTN_BHLD, 0, row->batch, row->head, row->index)),
+            row->lse, row->keys ? weight_error + 16 * 0x1p-24 * (1 + fabs(row->lse)) : 0, label,
+            "lse", row);
+}
+
+void assert_matches_naive(const attn_request *request, const struct result *result,
+                          const char *label)
+{
+    struct naive naive = naive_of(request);
+    struct naive_row row;
+    int64_t pairs = 0;
+    for (row.batch = 0; row.batch < naive.batch; row.batch++)
+        for (row.head = 0; row.head < naive.q_heads; row.head++)
+            for (row.index = 0; row.index < naive.q_rows; row.index++) {
+                naive_attend(&naive, &row);
+                assert_row(request, result, &row, label);
+                pairs += row.keys;
+            }
+    ck_assert_msg(result->metrics.flops ==
+                      2.0 * (double)(pairs * (naive.head_dim + naive.value_dim)),
+                  "%s: %g FLOP for %g pairs", label, result->metrics.flops, (double)pairs);
+    naive_free(&naive);
+}

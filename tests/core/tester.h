@@ -1,0 +1,38 @@
+/* One tester for every backend: runs a request, and holds it against naive attention. */
+#ifndef TESTS_TESTER_H
+#define TESTS_TESTER_H
+
+#include "tests/suite.h"
+#include "tests/tensors.h"
+
+/* Every entry of the backend table that this CPU runs, as "name:simd". */
+int backend_count(void);
+const char *backend_label(int index);
+
+/* A loop test over modes covers each backend with both softmaxes. */
+#define add_mode_test(tests, test) tcase_add_loop_test(tests, test, 0, 2 * backend_count())
+
+attn_engine *engine_new(int backend, int threads);
+
+struct result {
+    attn_outputs outputs;
+    attn_metrics metrics;
+    attn_error error;
+};
+
+/* The outputs live until tensors_release. */
+struct result try_request(attn_engine *engine, const attn_request *request);
+struct result run_request(attn_engine *engine, const attn_request *request); /* must succeed */
+struct result run_in_mode(int mode, attn_request request);
+
+/* With scale 1 and lse. */
+attn_request request_of(attn_tensor q, attn_tensor k, attn_tensor v);
+
+/* A seeded mix of shapes, dtypes and options. */
+attn_request random_request(struct random *random);
+
+/* Fails on the first element that is further from naive attention than rounding explains. */
+void assert_matches_naive(const attn_request *request, const struct result *result,
+                          const char *label);
+
+#endif

@@ -1,0 +1,9 @@
+import pytest
+
+from bench.launch import Server
+
+
+@pytest.fixture(scope="session")
+def server():
+    with Server() as running:
+        yield running
