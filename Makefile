@@ -33,7 +33,7 @@ CORE   = $(call objects,core core/kernels)
 PROTO  = $(call objects,proto)
 SERVER = $(call objects,server)
 
-.PHONY: all help run test test-c test-e2e sanitize lint format bench clean
+.PHONY: all help run test test-c test-e2e sanitize lint format bench bench-peers clean
 .DELETE_ON_ERROR:
 
 all: $(BUILD)/attnd ## Build the server; installs nothing
@@ -121,6 +121,11 @@ bench: ## Measure the machine's limits, and attnd against them; ARGS=llama picks
 	@scripts/packages install build
 	@$(SUBMAKE) -s $(BUILD)/attn-bench
 	@$(BEST_BLAS) $(BUILD)/attn-bench $(ARGS)
+
+bench-peers: $(VENV)/peers.installed ## Compare with PyTorch, OpenVINO and ONNX Runtime
+	@scripts/packages install build
+	@$(SUBMAKE) -s all
+	@$(BEST_BLAS) $(VENV)/bin/python -m bench.peers $(ARGS)
 
 clean: ## Remove what was built
 	rm -rf $(BUILD)

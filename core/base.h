@@ -16,6 +16,16 @@
             return try_status;                                                                     \
     } while (0)
 
+/* Tells the static analyzer, which sees one file at a time, what attn_fail returns. */
+#ifdef __clang_analyzer__
+static inline attn_status second(attn_status ignored, attn_status status)
+{
+    (void)ignored;
+    return status;
+}
+#define attn_fail(error, status, ...) second(attn_fail(error, status, __VA_ARGS__), status)
+#endif
+
 enum { CACHE_LINE = 64 };
 
 static inline int64_t min64(int64_t a, int64_t b)
@@ -61,8 +71,7 @@ static inline double ms_since(int64_t start_ns)
 
 static inline attn_status out_of_memory(attn_error *error)
 {
-    attn_fail(error, ATTN_NO_MEMORY, NULL, "out of memory");
-    return ATTN_NO_MEMORY;
+    return attn_fail(error, ATTN_NO_MEMORY, NULL, "out of memory");
 }
 
 #endif

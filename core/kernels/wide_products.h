@@ -29,7 +29,7 @@ struct product {
 INLINE void multiply_block(const struct product *product, bool scoring, ptrdiff_t first, int lines,
                            int vectors)
 {
-    vec sums[BLOCK_LINES][TILE_VECTORS] = {0};
+    vec sums[BLOCK_LINES][4] = {0};
     const char *a = product->a + first * product->line_stride;
     const vec *b = product->b, *b_end = b + (ptrdiff_t)product->depth * TILE_VECTORS;
     prefetch_lines(product->next, PREFETCH_LINES);
@@ -82,7 +82,7 @@ INLINE void multiply(struct product product, bool scoring, int vectors)
     else if (TILE_VECTORS > 2 && vectors == 2)
         multiply_lines(product, scoring, 2);
     else if (TILE_VECTORS > 3 && vectors == 3)
-        multiply_lines(product, scoring, TILE_VECTORS - 1);
+        multiply_lines(product, scoring, 3);
     else
         multiply_lines(product, scoring, TILE_VECTORS);
 }
