@@ -11,5 +11,7 @@ app = FastAPI()
 async def attention(request: Request) -> Response:
     tensors = safetensors.torch.load(await request.body())
     with torch.inference_mode():
-        output = torch.nn.functional.scaled_dot_product_attention(*(tensors[name] for name in "qkv"))
+        output = torch.nn.functional.scaled_dot_product_attention(
+            *(tensors[name] for name in "qkv")
+        )
     return Response(safetensors.torch.save({"output": output.contiguous()}))

@@ -47,7 +47,9 @@ def open_vino(problem: Problem, threads: int) -> Kernel | None:
         return None
     dtype = openvino.Type.bf16 if problem.q.dtype == torch.bfloat16 else openvino.Type.f32
     inputs = [opset.parameter(list(tensor.shape), dtype) for tensor in problem[:3]]
-    model = openvino.Model([opset.scaled_dot_product_attention(*inputs, causal=problem.causal)], inputs)
+    model = openvino.Model(
+        [opset.scaled_dot_product_attention(*inputs, causal=problem.causal)], inputs
+    )
     config = {
         "INFERENCE_NUM_THREADS": threads,
         "INFERENCE_PRECISION_HINT": dtype.get_type_name(),
@@ -79,18 +81,27 @@ def onnx_runtime(problem: Problem, threads: int, contrib: bool = False) -> Kerne
     if contrib:
         feed["q"] = problem.q.transpose(1, 2).reshape(batch, queries, -1).contiguous().numpy()
         node = onnx.helper.make_node(
-            "MultiHeadAttention", list(feed), ["y"], domain="com.microsoft", num_heads=heads, unidirectional=int(problem.causal)
+            "MultiHeadAttention",
+            list(feed),
+            ["y"],
+            domain="com.microsoft",
+            num_heads=heads,
+            unidirectional=int(problem.causal),
         )
     else:
         node = onnx.helper.make_node("Attention", list(feed), ["y"], is_causal=int(problem.causal))
     dtype = onnx.helper.np_dtype_to_tensor_dtype(feed["q"].dtype)
     inputs = [onnx.helper.make_tensor_value_info(name, dtype, feed[name].shape) for name in feed]
-    graph = onnx.helper.make_graph([node], "attention", inputs, [onnx.helper.make_tensor_value_info("y", dtype, None)])
+    graph = onnx.helper.make_graph(
+        [node], "attention", inputs, [onnx.helper.make_tensor_value_info("y", dtype, None)]
+    )
     opsets = [onnx.helper.make_opsetid("", 23), onnx.helper.make_opsetid("com.microsoft", 1)]
     model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=11)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, ["CPUExecutionProvider"]
+    )
 
     def run() -> torch.Tensor:
         output = torch.from_numpy(session.run(None, feed)[0])

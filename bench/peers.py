@@ -80,10 +80,20 @@ def race(server: Server, problem: Problem) -> dict[str, float]:
 def draw(results: dict[str, dict[str, float]]) -> None:
     names = ["attnd", *PEERS]
     figure, axes = plt.subplots(figsize=(10, 3.6), layout="constrained")
-    for place, (name, colour) in enumerate(zip(names, ["#0b5cad", "#e08a1e", "#5aa469", "#999999"], strict=True)):
+    for place, (name, colour) in enumerate(
+        zip(names, ["#0b5cad", "#e08a1e", "#5aa469", "#999999"], strict=True)
+    ):
         speeds = [times["attnd"] / times.get(name, float("inf")) for times in results.values()]
-        axes.bar([i + (place - 1.5) / 5 for i in range(len(results))], speeds, 0.19, label=name, color=colour)
-    axes.set_xticks(range(len(results)), [label.replace(" ", "\n") for label in results], fontsize=8)
+        axes.bar(
+            [i + (place - 1.5) / 5 for i in range(len(results))],
+            speeds,
+            0.19,
+            label=name,
+            color=colour,
+        )
+    axes.set_xticks(
+        range(len(results)), [label.replace(" ", "\n") for label in results], fontsize=8
+    )
     axes.set_ylabel("speed, as a share of attnd's")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=len(names), frameon=False)
@@ -105,7 +115,11 @@ def kernels(server: Server) -> None:
         for label, times in results.items()
     ]
     header = ["Workload", "attnd", *PEERS, "Fastest peer / attnd"]
-    publish(PAGE, "peers", f"Milliseconds on {THREADS} threads of {cpu_name()}.\n\n{table(header, rows)}")
+    publish(
+        PAGE,
+        "peers",
+        f"Milliseconds on {THREADS} threads of {cpu_name()}.\n\n{table(header, rows)}",
+    )
     draw(results)
 
 
@@ -115,7 +129,13 @@ def fastapi_peer() -> Iterator[int]:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         command = [sys.executable, "-m", "uvicorn", "bench.fastapi_peer:app", "--log-level=error"]
         process = subprocess.Popen(
-            [*command, f"--fd={listener.fileno()}", "--loop=uvloop", "--http=httptools", "--timeout-keep-alive=600"],
+            [
+                *command,
+                f"--fd={listener.fileno()}",
+                "--loop=uvloop",
+                "--http=httptools",
+                "--timeout-keep-alive=600",
+            ],
             pass_fds=[listener.fileno()],
             env={**os.environ, "OMP_NUM_THREADS": str(THREADS)},
         )
@@ -134,7 +154,9 @@ def service(server: Server) -> None:
             ours, theirs = prepare(server.port, problem, query), prepare(port, problem)
             check_agreement("FastAPI", output_of(theirs), output_of(ours))
             mine, peer = in_turns({1: timed(ours), 2: timed(theirs)}, turn_s=0.5).values()
-            rows.append([f"{name} f32, `{query}`", f"{mine:.3g}", f"{peer:.3g}", f"{peer / mine:.1f}"])
+            rows.append(
+                [f"{name} f32, `{query}`", f"{mine:.3g}", f"{peer:.3g}", f"{peer / mine:.1f}"]
+            )
     publish(PAGE, "service", table(["Round trip, ms", "attnd", "FastAPI + PyTorch", "Ratio"], rows))
 
 
@@ -145,15 +167,28 @@ def softmax(server: Server) -> None:
         total, worst = {"accurate": 0.0, "fast": 0.0}, 1.0
         for layer in layers:
             q, k, v = (tensor.to(DTYPES[label]) for tensor in layer[:3])
-            modes = {mode: prepare(server.port, Problem(q, k, v, True), f"verify=none&softmax={mode}") for mode in total}
+            modes = {
+                mode: prepare(server.port, Problem(q, k, v, True), f"verify=none&softmax={mode}")
+                for mode in total
+            }
             turns = [{mode: modes[mode].compute_ms() for mode in modes} for _ in range(3)]
             for mode in total:
                 total[mode] += sorted(turn[mode] for turn in turns)[1]
-            pair = torch.stack([output_of(modes["fast"]).flatten().double(), layer.output.flatten().double()])
+            pair = torch.stack(
+                [output_of(modes["fast"]).flatten().double(), layer.output.flatten().double()]
+            )
             worst = min(worst, torch.corrcoef(pair)[0, 1].item())
         accurate, fast = total.values()
-        rows.append([label, f"{accurate:.0f}", f"{fast:.0f}", f"{accurate / fast:.3f}", f"{worst:.6f}"])
-    header = ["SmolLM2-135M, 8192 tokens, 30 layers", "`accurate`, ms", "`fast`, ms", "Ratio", "Worst layer's PCC"]
+        rows.append(
+            [label, f"{accurate:.0f}", f"{fast:.0f}", f"{accurate / fast:.3f}", f"{worst:.6f}"]
+        )
+    header = [
+        "SmolLM2-135M, 8192 tokens, 30 layers",
+        "`accurate`, ms",
+        "`fast`, ms",
+        "Ratio",
+        "Worst layer's PCC",
+    ]
     publish(PAGE, "softmax", table(header, rows))
 
 

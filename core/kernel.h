@@ -43,6 +43,12 @@ static inline struct prefetch prefetch_of(const struct rows *rows)
 
 static inline void prefetch_lines(struct prefetch *next, int lines)
 {
+    if (next->lines > 0 && next->at + (uintptr_t)lines * CACHE_LINE < next->row_end) {
+        for (int i = 0; i < lines; i++, next->at += CACHE_LINE)
+            __builtin_prefetch((const void *)next->at, 0, 2);
+        next->lines -= lines;
+        return;
+    }
     for (; lines > 0 && next->lines > 0; lines--, next->lines--) {
         __builtin_prefetch((const void *)next->at, 0, 2);
         next->at += CACHE_LINE;
@@ -62,6 +68,10 @@ struct tile {
     void *queries;              /* [tile_rows * padded(head_dim)] floats, in the kernel's layout */
     float *output;              /* [tile_rows * padded(value_dim)], likewise; not yet divided */
     int rows, head_dim, value_dim;
+    /* The fast softmax may drop a key whose weight is, for every row, below this share of the row's
+     * sum so far, not counting the row's heaviest key. */
+    float negligible;
+    int rest; /* steps until it next looks for such keys */
 };
 
 /* One query tile against one key tile. */
@@ -70,6 +80,10 @@ struct step {
     _Alignas(CACHE_LINE) float scores[MAX_TILE_ROWS * KEY_TILE];
     float peak[MAX_TILE_ROWS];  /* each row's largest score in this step */
     float decay[MAX_TILE_ROWS]; /* what this step multiplies earlier weights by */
+
+    uint8_t live[KEY_TILE]; /* the keys, or pairs of keys, whose weights are in `scores` */
+    int live_count;
+    bool dropped; /* some keys were left out, and their values never read */
 
     /* The loop's. */
     float bias[MAX_TILE_ROWS][KEY_TILE]; /* if `biased`: the float mask */
@@ -104,7 +118,8 @@ struct kernel {
 /* Vectorised conversions of `count` elements between a float dtype and f32 or f64. */
 struct row_ops {
     void (*to_f32)(float *to, const char *from, attn_dtype dtype, int count);
-    void (*to_f64)(double *to, const char *from, attn_dtype dtype, int count);
+    /* Writes [count][width]. False if some element may not be finite. */
+    bool (*to_f64)(double *to, const struct rows *rows);
     /* Stores from[i] / divisor. False if a result is not finite in `dtype`. */
     bool (*store)(char *to, attn_dtype dtype, const float *from, float divisor, int count);
     bool (*finite)(const struct rows *rows);
@@ -123,11 +138,9 @@ static inline int padded(int width)
     return (width + PAD - 1) / PAD * PAD;
 }
 
-/* The size of the buffer that pack_keys and pack_values get. */
-static inline size_t packed_bytes(int width)
-{
-    return KEY_TILE * ((size_t)padded(width) * sizeof(float) + CACHE_LINE);
-}
+/* The buffer that pack_keys or pack_values gets has KEY_TILE rows of this many bytes: enough for
+ * any head, and an odd number of cache lines, so that a column spreads over the cache's sets. */
+enum { PACKED_STRIDE = ATTN_MAX_HEAD_DIM * sizeof(float) + CACHE_LINE };
 
 /* The backends that this CPU runs, fastest first; NULL past the last. */
 const struct backend *backend_at(int index);

@@ -2,7 +2,8 @@
  *
  * A task walks the key tiles that any query tile of its panel can see. It fetches and packs each
  * once, and steps every query tile that sees it. Hidden tiles are never touched, and wholly
- * visible ones pay nothing for masking.
+ * visible ones pay nothing for masking. It walks from the last key to the first: near keys weigh
+ * most, and the sooner the fast softmax has seen them, the more of the far ones it can drop.
  *
  * The walk is optimistic: a matrix product turns a hidden NaN into 0 * NaN, and f32 can overflow.
  * Either shows as a row that is not finite. The task then walks again with non-finite values
@@ -19,6 +20,9 @@
 #include <string.h>
 
 enum { STEPS_PER_CHECK = 16 };
+
+/* The most that the fast softmax may drop of a row's weight, its heaviest key aside. */
+static const float DROPPED_SHARE = 1.0f / 8;
 
 struct loop {
     struct run *run;
@@ -47,6 +51,7 @@ struct walk {
     char *blanked_values; /* on the second walk only */
     uint64_t blanked;     /* bit j: value j of this key tile was not finite */
     bool masked;          /* some step hid a key from a row */
+    bool missed; /* the fast softmax dropped keys from a tile with a value that is not finite */
     int64_t pairs;
 };
 
@@ -71,14 +76,14 @@ static struct walk *open_walk(struct run *run, const struct panel *panel, struct
     walk->panel = panel;
     walk->kernel = panel->kernel;
     walk->worker = worker;
-    walk->packed_keys = worker_scratch(worker, packed_bytes(problem->head_dim));
-    walk->packed_values = worker_scratch(worker, packed_bytes(problem->value_dim));
+    walk->packed_keys = worker_scratch(worker, (size_t)KEY_TILE * PACKED_STRIDE);
+    walk->packed_values = worker_scratch(worker, (size_t)KEY_TILE * PACKED_STRIDE);
     walk->spare = worker_scratch(worker, query_bytes > output_bytes ? query_bytes : output_bytes);
     walk->tiles = worker_scratch(worker, (size_t)tiles * sizeof *walk->tiles);
     walk->tiles_end = walk->tiles + tiles;
     walk->blanked_values = NULL;
     walk->blanked = 0;
-    walk->masked = false;
+    walk->masked = walk->missed = false;
 
     struct step *step = &walk->step;
     step->fast = problem->fast;
@@ -116,6 +121,9 @@ static void begin_tile(struct walk *walk, struct query_tile *tile)
         state->slope[r] = (float)head_value(&problem->slopes, tile->ids[r].head, 0);
     }
     walk->kernel->begin(state, queries, problem->q.dtype, walk->spare);
+    state->negligible =
+        DROPPED_SHARE / (float)max64(tile->sight.any.end - tile->sight.any.first, 1);
+    state->rest = 1; /* the first step has no sum to go by */
     tile->seeing = tile->spoiled = 0;
 }
 
@@ -189,12 +197,13 @@ static uint64_t blank_nonfinite(const struct row_ops *ops, struct rows *values, 
     return blanked;
 }
 
-/* Finds the first key tile from `first` on that some query tile sees, and makes it the next. */
-static int64_t look_ahead(struct walk *walk, int64_t first)
+/* Finds the last key tile before `end` that some query tile sees, and has it prefetched.
+ * Returns its first key, or -1. */
+static int64_t look_ahead(struct walk *walk, int64_t end)
 {
     const struct panel *panel = walk->panel;
     struct step *step = &walk->step;
-    for (; first < panel->keys.end; first += KEY_TILE)
+    for (int64_t first = end - KEY_TILE; first >= panel->keys.first; first -= KEY_TILE)
         for (const struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++)
             if (sight_survey(&tile->sight, first) & SOME_VISIBLE) {
                 struct rows keys, values;
@@ -205,32 +214,39 @@ static int64_t look_ahead(struct walk *walk, int64_t first)
                 return first;
             }
     step->next_keys.lines = step->next_values.lines = 0;
-    return panel->keys.end;
+    return -1;
+}
+
+static void visit_key_tile(struct walk *walk, int64_t first)
+{
+    const struct panel *panel = walk->panel;
+    const struct row_ops *ops = walk->run->backend->ops;
+    struct step *step = &walk->step;
+    struct rows values;
+    problem_fetch(walk->problem, panel->batch, panel->kv_head,
+                  (struct span){first, panel->keys.end}, &step->keys, &values);
+    if (walk->blanked_values)
+        walk->blanked = blank_nonfinite(ops, &values, walk->blanked_values);
+    step->values = values;
+    walk->kernel->pack_keys(&step->keys, walk->packed_keys);
+    walk->kernel->pack_values(&step->values, walk->packed_values);
+    step->dropped = false;
+    for (struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++)
+        step_tile(walk, tile, first);
+    walk->missed |= step->dropped && !ops->finite(&values);
 }
 
 /* False if the request has stopped. */
 static bool walk_keys(struct walk *walk)
 {
-    const struct panel *panel = walk->panel;
-    struct step *step = &walk->step;
+    int64_t next = look_ahead(walk, round_up(walk->panel->keys.end, KEY_TILE)), unchecked = 0;
     walk->pairs = 0;
     for (struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++)
         begin_tile(walk, tile);
-
-    int64_t unchecked = 0;
-    for (int64_t first = look_ahead(walk, panel->keys.first), next; first < panel->keys.end;
-         first = next) {
-        problem_fetch(walk->problem, panel->batch, panel->kv_head,
-                      (struct span){first, panel->keys.end}, &step->keys, &step->values);
-        next = look_ahead(walk, first + KEY_TILE);
-        if (walk->blanked_values)
-            walk->blanked =
-                blank_nonfinite(walk->run->backend->ops, &step->values, walk->blanked_values);
-        walk->kernel->pack_keys(&step->keys, walk->packed_keys);
-        walk->kernel->pack_values(&step->values, walk->packed_values);
-        for (struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++)
-            step_tile(walk, tile, first);
-
+    while (next >= 0) {
+        int64_t first = next;
+        next = look_ahead(walk, first);
+        visit_key_tile(walk, first);
         unchecked += walk->tiles_end - walk->tiles;
         if (unchecked >= STEPS_PER_CHECK) {
             unchecked = 0;
@@ -279,7 +295,7 @@ static void run_task(void *context, int64_t task, struct worker *worker)
     if (!walk_keys(walk))
         return;
     deliver(walk, finisher);
-    if (finisher->failures && walk->masked) {
+    if ((finisher->failures && walk->masked) || walk->missed) {
         walk->blanked_values =
             worker_scratch(worker, sizeof(double) * KEY_TILE * (size_t)problem->value_dim);
         if (!walk_keys(walk))

@@ -59,6 +59,15 @@ static inline char *view_row(const struct view *view, int64_t batch, int64_t hea
     return view->data + batch * view->stride[0] + head * view->stride[1] + row * view->stride[2];
 }
 
+static inline struct rows view_one_row(const struct view *view, int64_t batch, struct row_id id,
+                                       int width)
+{
+    return (struct rows){.data = view_row(view, batch, id.head, id.index),
+                         .dtype = view->dtype,
+                         .count = 1,
+                         .width = width};
+}
+
 /* One element of a per-head tensor, or `otherwise` if the tensor is absent. */
 static inline double head_value(const struct view *view, int64_t head, double otherwise)
 {

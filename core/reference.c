@@ -53,9 +53,8 @@ static void open_row(struct pass *pass, int r, struct row_id id)
             view_row(&problem->block_mask, pass->batch, id.head, id.index / problem->block_size);
     pass->span.first = min64(pass->span.first, row->span.first / KEY_TILE * KEY_TILE);
     pass->span.end = max64(pass->span.end, row->span.end);
-    pass->ops->to_f64(pass->queries + (ptrdiff_t)r * problem->head_dim,
-                      view_row(&problem->q, pass->batch, id.head, id.index), problem->q.dtype,
-                      problem->head_dim);
+    struct rows query = view_one_row(&problem->q, pass->batch, id, problem->head_dim);
+    pass->ops->to_f64(pass->queries + (ptrdiff_t)r * problem->head_dim, &query);
 }
 
 /* Fills the row's bias for the key tile at `first`, and returns the keys that it sees there. */
@@ -85,13 +84,6 @@ static uint64_t look(struct pass *pass, int r, int64_t first)
     return visible;
 }
 
-static void widen(const struct pass *pass, const struct rows *rows, double *to)
-{
-    for (int j = 0; j < rows->count; j++)
-        pass->ops->to_f64(to + (ptrdiff_t)j * rows->width, rows->data + j * rows->stride,
-                          rows->dtype, rows->width);
-}
-
 /* Returns false if some value may not be finite. */
 static bool fetch(struct pass *pass, int64_t first)
 {
@@ -99,9 +91,8 @@ static bool fetch(struct pass *pass, int64_t first)
     problem_fetch(pass->problem, pass->batch, pass->kv_head, (struct span){first, pass->span.end},
                   &keys, &values);
     pass->count = keys.count;
-    widen(pass, &keys, pass->keys);
-    widen(pass, &values, pass->values);
-    return pass->ops->finite(&values);
+    pass->ops->to_f64(pass->keys, &keys);
+    return pass->ops->to_f64(pass->values, &values);
 }
 
 /* Turns the row's dot products into weights, and brings its earlier sums to the new maximum. */

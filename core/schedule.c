@@ -7,7 +7,7 @@
 #include <stdlib.h>
 
 enum {
-    PANEL_BYTES = 384 << 10, /* a panel's queries and output should stay in the L2 cache */
+    PANEL_BYTES = 512 << 10, /* a panel's queries and output should stay in the L2 cache */
     TASKS_PER_THREAD = 8,
     LEAST_SPLIT_KEYS = 4 * KEY_TILE,
 };

@@ -13,7 +13,7 @@
 
 #include <stdatomic.h>
 
-enum { MAX_PANEL_ROWS = 256 };
+enum { MAX_PANEL_ROWS = 512 };
 
 struct schedule {
     const struct problem *problem;

@@ -53,9 +53,8 @@ static void compare(const struct run *run, int64_t batch, const struct row_id *i
     struct reference reference = {.output = candidate + width};
     if (reference_rows(problem, run->backend->ops, batch, ids, rows, worker, &reference))
         for (int r = 0; r < rows; r++) {
-            run->backend->ops->to_f64(candidate,
-                                      view_row(&problem->output, batch, ids[r].head, ids[r].index),
-                                      problem->output.dtype, width);
+            struct rows output = view_one_row(&problem->output, batch, ids[r], width);
+            run->backend->ops->to_f64(candidate, &output);
             moments_add(moments, candidate, reference.output + (ptrdiff_t)r * width, width);
         }
     worker_release(worker, candidate);

@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_ROWS = 8, LEAST_ROUNDS = 5, MOST_ROUNDS = 64, GROUP_MS = 2000, VERIFY_ROUNDS = 3 };
+enum { MOST_ROWS = 8, LEAST_ROUNDS = 7, MOST_ROUNDS = 64, GROUP_MS = 2000, VERIFY_ROUNDS = 3 };
 
 #define BERT                                                                                       \
     {                                                                                              \
@@ -128,15 +128,23 @@ static void run_round(struct entry *entry, int round)
     entry->limit[round] = limit_trial(limit, metrics.threads);
 }
 
-static void print_entry(const char *label, struct entry *entry, int rounds, double first_ms)
+/* Ratios are taken within a round. */
+static void print_entry(const char *label, const struct entry *entry, const struct entry *first, int rounds)
 {
     bool memory = entry->workload.memory_bound;
-    double ms = median(entry->ms, rounds);
-    double rate = (memory ? entry->metrics.kv_bytes : entry->metrics.flops) / (ms * 1e-3);
+    double work = memory ? entry->metrics.kv_bytes : entry->metrics.flops;
+    double times[MOST_ROUNDS], speeds[MOST_ROUNDS], shares[MOST_ROUNDS], verifying[VERIFY_ROUNDS];
+    for (int round = 0; round < rounds; round++) {
+        times[round] = entry->ms[round];
+        speeds[round] = first->ms[round] / entry->ms[round];
+        shares[round] = work / (entry->ms[round] * 1e-3) / entry->limit[round];
+    }
+    for (int round = 0; round < VERIFY_ROUNDS; round++)
+        verifying[round] = entry->verify_ms[round] / entry->ms[round];
+    double ms = median(times, rounds);
     printf("%-28s %-18s %9.2f %6.2fx %7.1f %-7s %5.0f%% %6.1f%% %9.1e\n", label, entry->name, ms,
-           first_ms / ms, rate * 1e-9, memory ? "GB/s" : "GFLOP/s",
-           100 * rate / median(entry->limit, rounds),
-           100 * median(entry->verify_ms, VERIFY_ROUNDS) / ms, entry->metrics.accuracy.rel_l2);
+           median(speeds, rounds), work / ms * 1e-6, memory ? "GB/s" : "GFLOP/s", 100 * median(shares, rounds),
+           100 * median(verifying, VERIFY_ROUNDS), entry->metrics.accuracy.rel_l2);
     fflush(stdout);
 }
 
@@ -159,9 +167,8 @@ static void run_group(const char *label, const struct group *group, attn_dtype d
     for (; rounds < LEAST_ROUNDS || (rounds < MOST_ROUNDS && ms_since(start) < GROUP_MS); rounds++)
         for (struct entry *entry = entries; entry < end; entry++)
             run_round(entry, rounds);
-    double first_ms = median(entries->ms, rounds);
     for (struct entry *entry = entries; entry < end; entry++) {
-        print_entry(label, entry, rounds, first_ms);
+        print_entry(label, entry, entries, rounds);
         workload_destroy(&entry->workload);
     }
 }

@@ -13,6 +13,7 @@ INLINE vec multiply_add(vec a, vec b, vec sum)
     return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 }
 
+#include "wide_dropping.h"
 #include "wide_products.h"
 
 enum { HALVES = 2 * LANES };
@@ -53,24 +54,21 @@ static void begin(struct tile *tile, const char *const queries[], attn_dtype dty
     wide_place(tile, spare, words);
 }
 
-INLINE void pack_keys_as(attn_dtype dtype, struct rows keys, char *to, ptrdiff_t stride)
+INLINE void pack_keys_as(attn_dtype dtype, struct rows keys, char *to)
 {
-    for (int j = 0; j < keys.count; j++)
-        pack_row(dtype, to + j * stride, keys.data + j * keys.stride, keys.width);
+    for (ptrdiff_t j = 0; j < keys.count; j++)
+        pack_row(dtype, to + j * PACKED_STRIDE, keys.data + j * keys.stride, keys.width);
 }
 
 static void pack_keys(struct rows *keys, void *buffer)
 {
-    ptrdiff_t stride = packed_stride(keys->width * size_of(ATTN_BF16));
-    BY_DTYPE(keys->dtype, pack_keys_as, *keys, buffer, stride);
-    keys->data = buffer;
-    keys->stride = stride;
-    keys->dtype = ATTN_BF16;
+    BY_DTYPE(keys->dtype, pack_keys_as, *keys, buffer);
+    *keys = (struct rows){buffer, PACKED_STRIDE, ATTN_BF16, keys->count, keys->width};
 }
 
-INLINE void pack_values_as(attn_dtype dtype, struct rows values, char *to, ptrdiff_t stride)
+INLINE void pack_values_as(attn_dtype dtype, struct rows values, char *to)
 {
-    for (int j = 0; j < values.count; j += 2, to += stride)
+    for (int j = 0; j < values.count; j += 2, to += PACKED_STRIDE)
         for (int i = 0; i < values.width; i += HALVES) {
             const char *from = values.data + j * values.stride + i * size_of(dtype);
             __m512i even = load_bf16(dtype, from, values.width - i), odd = _mm512_setzero_si512();
@@ -85,40 +83,104 @@ INLINE void pack_values_as(attn_dtype dtype, struct rows values, char *to, ptrdi
 /* A packed row holds two keys' values. */
 static void pack_values(struct rows *values, void *buffer)
 {
-    ptrdiff_t stride = packed_stride(padded(values->width) * size_of(ATTN_F32));
-    BY_DTYPE(values->dtype, pack_values_as, *values, buffer, stride);
-    values->data = buffer;
-    values->stride = stride;
-    values->dtype = ATTN_BF16;
+    BY_DTYPE(values->dtype, pack_values_as, *values, buffer);
+    *values =
+        (struct rows){buffer, PACKED_STRIDE, ATTN_BF16, words_of(values->count), 2 * values->width};
 }
 
-INLINE void weigh(struct tile *tile, struct step *step, int degree)
+/* The weights of one vector of rows, as they are made. */
+struct weighing {
+    vec max, sum;
+    float unit;
+    __mmask16 ordered; /* rows that have met no NaN */
+};
+
+/* Turns pairs of scores into words of two bf16 weights, in scores[0] to scores[pairs - 1].
+ * The weights lose all but 8 bits, so a shorter polynomial than f32's serves. */
+INLINE void weigh_accurately(struct weighing *rows, vec scores[], ptrdiff_t pairs)
 {
-    tile_line *scores = (tile_line *)step->scores;
-    ptrdiff_t pairs = words_of(step->count);
-    float unit = step->unit;
-    for (int v = 0; v < tile_vectors(tile); v++) {
-        vec max = wide_raise_max(tile, step, v), sum = {0};
-        if (step->count % 2)
-            scores[step->count][v] = vec_splat(-INFINITY);
-        for (ptrdiff_t j = 0; j < pairs; j++) {
-            vec even = vec_weight(scores[2 * j][v], max, unit, degree);
-            vec odd = vec_weight(scores[2 * j + 1][v], max, unit, degree);
-            sum += even + odd;
-            scores[j][v] = (vec)_mm512_permutexvar_epi16(pair_indices(0, LANES),
-                                                         (__m512i)_mm512_cvtne2ps_pbh(odd, even));
-        }
-        ((vec *)tile->sum)[v] += sum;
+    vec_weights(scores, 2 * pairs, rows->max, rows->unit, ACCURATE_DEGREE - 1);
+    UNROLL
+    for (ptrdiff_t i = 0; i < pairs; i++) {
+        rows->sum += scores[2 * i] + scores[2 * i + 1];
+        scores[i] = (vec)_mm512_permutexvar_epi16(
+            pair_indices(0, LANES), (__m512i)_mm512_cvtne2ps_pbh(scores[2 * i + 1], scores[2 * i]));
     }
 }
 
-/* Weights are about to lose all but 8 bits, so a shorter polynomial serves. */
+/* The same without an exponential, and within 0.8%. The whole number 128 (127 + t), read as a
+ * bf16, is 2^t with a straight line between powers of two; a table bends the line. */
+INLINE void weigh_fast(struct weighing *rows, vec scores[], ptrdiff_t pairs)
+{
+    /* f - 128 (2^(f / 128) - 1), for the fraction f in steps of 2. */
+    static const _Alignas(CACHE_LINE) uint16_t bend[64] = {
+        0,  1,  1,  2,  2,  3,  4,  4,  5,  5,  5,  6,  6,  7,  7,  8,  8,  8,  9,  9,  9,  9,
+        10, 10, 10, 10, 10, 11, 11, 11, 11, 11, 11, 11, 11, 11, 11, 11, 11, 11, 11, 10, 10, 10,
+        10, 10, 9,  9,  9,  8,  8,  8,  7,  7,  6,  6,  5,  5,  4,  3,  3,  2,  1,  1};
+    const float whole = 0x1p23f; /* adding it leaves a whole number in a float's low bits */
+    const __m512i low_halves = _mm512_slli_epi16(pair_indices(0, LANES), 1);
+    const vec ones = (vec)_mm512_set1_epi16(0x3f80);
+    UNROLL
+    for (ptrdiff_t i = 0; i < 2 * pairs; i++)
+        scores[i] = vec_fma(scores[i] - rows->max, vec_splat(rows->unit * (128 * LOG2_E)),
+                            vec_splat(whole + 128 * 127));
+    UNROLL
+    for (ptrdiff_t i = 0; i < pairs; i++) {
+        vec even = scores[2 * i], odd = scores[2 * i + 1];
+        rows->ordered = _mm512_mask_cmp_ps_mask(rows->ordered, even, odd, _CMP_ORD_Q);
+        __m512i line =
+            _mm512_permutex2var_epi16((__m512i)vec_max(even, vec_splat(whole)), low_halves,
+                                      (__m512i)vec_max(odd, vec_splat(whole)));
+        __m512i excess = _mm512_permutex2var_epi16(
+            _mm512_load_si512(bend), _mm512_srli_epi16(line, 1), _mm512_load_si512(bend + HALVES));
+        scores[i] = (vec)_mm512_sub_epi16(line, excess);
+    }
+    vec sum = {0};
+    UNROLL
+    for (ptrdiff_t i = 0; i < pairs; i++)
+        sum = multiply_add(scores[i], ones, sum);
+    rows->sum += sum;
+}
+
+INLINE void weigh_pairs(struct step *step, struct weighing *rows, int v, int j, int pairs,
+                        bool fast)
+{
+    tile_line *scores = (tile_line *)step->scores;
+    vec batch[MAX_BATCH];
+    UNROLL
+    for (int i = 0; i < 2 * pairs; i++)
+        batch[i] = scores[2 * step->live[j + i / 2] + i % 2][v];
+    if (fast)
+        weigh_fast(rows, batch, pairs);
+    else
+        weigh_accurately(rows, batch, pairs);
+    UNROLL
+    for (int i = 0; i < pairs; i++)
+        scores[j + i][v] = batch[i];
+}
+
+INLINE void weigh(struct tile *tile, struct step *step, bool fast)
+{
+    int pairs = step->live_count;
+    for (int v = 0; v < tile_vectors(tile); v++) {
+        struct weighing rows = {
+            .max = wide_raise_max(tile, step, v), .unit = step->unit, .ordered = 0xffff};
+        int j = 0;
+        for (; j + MAX_BATCH / 2 <= pairs; j += MAX_BATCH / 2)
+            weigh_pairs(step, &rows, v, j, MAX_BATCH / 2, fast);
+        for (; j < pairs; j++)
+            weigh_pairs(step, &rows, v, j, 1, fast);
+        ((vec *)tile->sum)[v] += _mm512_mask_mov_ps(vec_splat(NAN), rows.ordered, rows.sum);
+    }
+}
+
 static void softmax(struct tile *tile, struct step *step)
 {
+    choose_keys(tile, step);
     if (step->fast)
-        weigh(tile, step, FAST_DEGREE - 1);
+        weigh(tile, step, true);
     else
-        weigh(tile, step, ACCURATE_DEGREE - 1);
+        weigh(tile, step, false);
 }
 
 const struct kernel avx512_wide_bf16 = {

@@ -7,7 +7,14 @@
 #define multiply_add  vec_fma
 
 #include "narrow_products.h"
+#include "wide_dropping.h"
 #include "wide_products.h"
+
+static void wide_softmax(struct tile *tile, struct step *step)
+{
+    choose_keys(tile, step);
+    wide_weigh_f32(tile, step);
+}
 
 static const struct row_ops ops = ROW_OPS;
 

@@ -57,9 +57,12 @@ INLINE void narrow_weigh(struct tile *tile, struct step *step, int degree)
             max = vec_max(scores[v], max);
         max = vec_largest(max);
         UNROLL
+        for (int v = 0; v < KEY_VECTORS; v += 4)
+            vec_weights(scores + v, 4, max, step->unit, degree);
+        UNROLL
         for (int v = 0; v < KEY_VECTORS; v++)
-            sum += scores[v] = vec_weight(scores[v], max, step->unit, degree);
-        step->decay[r] = vec_weight(old, max, step->unit, ACCURATE_DEGREE)[0];
+            sum += scores[v];
+        step->decay[r] = vec_decay(old, max, step->unit)[0];
         tile->sum[r] = tile->sum[r] * step->decay[r] + vec_total(sum)[0];
         tile->max[r] = max[0];
     }

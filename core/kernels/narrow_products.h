@@ -16,6 +16,25 @@ static void narrow_pack(struct rows *rows, void *buffer)
         pack_f32(rows, buffer);
 }
 
+/* Each block of rows passes over the key tile, and takes its share of the prefetching. */
+struct pacer {
+    struct prefetch next;
+    int passes, wait;
+};
+
+INLINE struct pacer pacer_of(const struct tile *tile, struct prefetch next)
+{
+    return (struct pacer){next, (tile->rows + BLOCK_ROWS - 1) / BLOCK_ROWS, 1};
+}
+
+INLINE void pace(struct pacer *pacer, int lines)
+{
+    if (--pacer->wait == 0) {
+        pacer->wait = pacer->passes;
+        prefetch_lines(&pacer->next, lines);
+    }
+}
+
 /* The cache lines in four vectors of `dtype`, at least one. */
 INLINE int lines_in_four(attn_dtype dtype)
 {
@@ -28,7 +47,7 @@ INLINE void score_rows(attn_dtype dtype, int rows, const struct tile *tile, stru
     ptrdiff_t query_stride = padded(tile->head_dim);
     const float *queries = (const float *)tile->queries + first * query_stride;
     const struct rows keys = step->keys;
-    struct prefetch next = step->next_keys;
+    struct pacer pacer = pacer_of(tile, step->next_keys);
     for (int j = 0, count = step->count; j < count; j += BLOCK_KEYS) {
         vec sums[BLOCK_ROWS][BLOCK_KEYS] = {0};
         const char *key[BLOCK_KEYS];
@@ -37,7 +56,7 @@ INLINE void score_rows(attn_dtype dtype, int rows, const struct tile *tile, stru
             key[i] = keys.data + min64(j + i, count - 1) * keys.stride;
         NO_UNROLL
         for (int d = 0; d < keys.width; d += LANES) {
-            prefetch_lines(&next, lines_in_four(dtype));
+            pace(&pacer, lines_in_four(dtype));
             UNROLL
             for (int i = 0; i < BLOCK_KEYS; i++) {
                 vec channels = vec_load(dtype, key[i] + d * size_of(dtype));
@@ -52,7 +71,7 @@ INLINE void score_rows(attn_dtype dtype, int rows, const struct tile *tile, stru
             *(quad *)(step->scores + (first + r) * KEY_TILE + j) =
                 vec_sum4(sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
     }
-    step->next_keys = next;
+    step->next_keys = pacer.next;
 }
 
 INLINE void accumulate_block(attn_dtype dtype, int rows, int vectors, struct tile *tile,
@@ -61,10 +80,10 @@ INLINE void accumulate_block(attn_dtype dtype, int rows, int vectors, struct til
     vec sums[BLOCK_ROWS][BLOCK_VECTORS] = {0};
     const float *weights = step->scores + first * KEY_TILE;
     const char *value = step->values.data + d * size_of(dtype);
-    struct prefetch next = step->next_values;
+    struct pacer pacer = pacer_of(tile, step->next_values);
     NO_UNROLL
     for (int j = 0; j < step->count; j++, value += step->values.stride) {
-        prefetch_lines(&next, vectors == 1 ? 1 : lines_in_four(dtype));
+        pace(&pacer, vectors == 1 ? 1 : lines_in_four(dtype));
         UNROLL
         for (ptrdiff_t v = 0; v < vectors; v++) {
             vec channels = vec_load(dtype, value + v * LANES * size_of(dtype));
@@ -73,7 +92,7 @@ INLINE void accumulate_block(attn_dtype dtype, int rows, int vectors, struct til
                 sums[r][v] = vec_fma(channels, vec_splat(weights[r * KEY_TILE + j]), sums[r][v]);
         }
     }
-    step->next_values = next;
+    step->next_values = pacer.next;
     UNROLL
     for (int r = 0; r < rows; r++) {
         vec *output = (vec *)(tile->output + (first + r) * padded(tile->value_dim) + d);

@@ -40,6 +40,12 @@ static void sgemm_wide_score(const struct tile *tile, struct step *step)
         wide_adjust(tile, step, v);
 }
 
+static void sgemm_wide_softmax(struct tile *tile, struct step *step)
+{
+    keep_every_key(step, step->count);
+    wide_weigh_f32(tile, step);
+}
+
 static void sgemm_wide_accumulate(struct tile *tile, struct step *step)
 {
     tile_line *output = (tile_line *)tile->output;
@@ -82,7 +88,7 @@ static const struct kernel wide = {
     .pack_keys = pack_f32,
     .pack_values = pack_f32,
     .score = sgemm_wide_score,
-    .softmax = wide_softmax,
+    .softmax = sgemm_wide_softmax,
     .accumulate = sgemm_wide_accumulate,
     .end = wide_end,
 };

@@ -50,8 +50,7 @@ INLINE void vec_store(attn_dtype dtype, void *to, vec x)
         half_vec halves = __builtin_convertvector(rounded >> 16, half_vec);
         memcpy(to, &halves, sizeof halves);
     } else if (dtype == ATTN_F64) {
-        double_vec doubles = __builtin_convertvector(x, double_vec);
-        memcpy(to, &doubles, sizeof doubles);
+        vec_store_f64(to, x);
     } else {
         memcpy(to, &x, sizeof x);
     }
@@ -77,25 +76,6 @@ INLINE void load_row(attn_dtype dtype, float *to, const char *from, int count)
 static void to_f32(float *to, const char *from, attn_dtype dtype, int count)
 {
     BY_DTYPE(dtype, load_row, to, from, count);
-}
-
-INLINE void widen_row(attn_dtype dtype, double *to, const char *from, int count)
-{
-    int i = 0;
-    if (dtype == ATTN_F64) {
-        memcpy(to, from, (size_t)count * sizeof *to);
-        return;
-    }
-    for (; i + LANES <= count; i += LANES)
-        vec_store(ATTN_F64, to + i, vec_load(dtype, from + i * size_of(dtype)));
-    if (i < count)
-        vec_store_part(ATTN_F64, to + i, vec_load_part(dtype, from + i * size_of(dtype), count - i),
-                       count - i);
-}
-
-static inline void to_f64(double *to, const char *from, attn_dtype dtype, int count)
-{
-    BY_DTYPE(dtype, widen_row, to, from, count);
 }
 
 /* Magnitudes order as their bits do, with NaN above infinity. So adding what lies between a
@@ -158,31 +138,51 @@ static inline bool rows_finite(const struct rows *rows)
     return BY_DTYPE(rows->dtype, rows_finite_as, rows);
 }
 
+INLINE bool widen_rows_as(attn_dtype dtype, double *to, struct rows rows)
+{
+    enum { ROWS_AHEAD = 16 };
+    uvec past = {0};
+    for (int j = 0; j < rows.count; j++, rows.data += rows.stride, to += rows.width) {
+        int i = 0;
+        for (; i + LANES <= rows.width; i += LANES) {
+            const char *from = rows.data + i * size_of(dtype);
+            __builtin_prefetch((const void *)((uintptr_t)from + ROWS_AHEAD * rows.stride));
+            vec x = vec_load(dtype, from);
+            vec_store(ATTN_F64, to + i, x);
+            past |= past_limit(ATTN_F32, x);
+        }
+        if (i < rows.width) {
+            vec x = vec_load_part(dtype, rows.data + i * size_of(dtype), rows.width - i);
+            vec_store_part(ATTN_F64, to + i, x, rows.width - i);
+            past |= past_limit(ATTN_F32, x);
+        }
+        if (dtype == ATTN_F64) /* which went through f32 above */
+            memcpy(to, rows.data, (size_t)rows.width * sizeof *to);
+    }
+    return !any_sign(past);
+}
+
+static inline bool to_f64(double *to, const struct rows *rows)
+{
+    return BY_DTYPE(rows->dtype, widen_rows_as, to, *rows);
+}
+
 #define ROW_OPS                                                                                    \
     {                                                                                              \
         to_f32, to_f64, store_row, rows_finite                                                     \
     }
 
-/* An odd number of cache lines, so that a column of such rows spreads over the cache's sets. */
-INLINE ptrdiff_t packed_stride(ptrdiff_t row_bytes)
+INLINE void pack_rows_as(attn_dtype dtype, struct rows from, char *to)
 {
-    return (ceil_div(row_bytes, CACHE_LINE) | 1) * CACHE_LINE;
-}
-
-INLINE void pack_rows_as(attn_dtype dtype, struct rows from, char *to, ptrdiff_t stride)
-{
-    for (int j = 0; j < from.count; j++)
-        load_row(dtype, (float *)(to + j * stride), from.data + j * from.stride, from.width);
+    for (ptrdiff_t j = 0; j < from.count; j++)
+        load_row(dtype, (float *)(to + j * PACKED_STRIDE), from.data + j * from.stride, from.width);
 }
 
 /* Copies rows into `buffer` as f32, each padded with zeros to a whole vector. */
 static inline void pack_f32(struct rows *rows, void *buffer)
 {
-    ptrdiff_t stride = packed_stride(rows->width * size_of(ATTN_F32));
-    BY_DTYPE(rows->dtype, pack_rows_as, *rows, buffer, stride);
-    rows->data = buffer;
-    rows->stride = stride;
-    rows->dtype = ATTN_F32;
+    BY_DTYPE(rows->dtype, pack_rows_as, *rows, buffer);
+    *rows = (struct rows){buffer, PACKED_STRIDE, ATTN_F32, rows->count, rows->width};
 }
 
 /* to[c][r] = from[r][c] for 32-bit words, in whole blocks of LANES by LANES. Strides count words.

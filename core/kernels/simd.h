@@ -5,11 +5,12 @@
  *   vec_fma(a, b, c)            a b + c
  *   vec_max(a, b), vec_min      b or NaN if a is NaN; NaN if b is
  *   vec_keep(x, words, bits)    x in lanes where words & bits, else -inf
+ *   vec_reaches(x, floor)       nonzero unless x < floor in every lane (fused backends only)
  *   vec_zip_low(a, b), _high    a0 b0 a1 b1 ... from the low or the high halves
  *   vec_sum4(a, b, c, d)        the sums of their lanes
  *   vec_exp2_split(&t)          t - floor(t); readies t, which may be -inf, for:
  *   vec_exp2_join(x, t)         x 2^floor(t), which is zero below f32's range
- *   vec_load_f16, _bf16, _i8; vec_store_f16     at any alignment */
+ *   vec_load_f16, _bf16, _i8; vec_store_f16, _f64     at any alignment */
 #ifndef ATTN_SIMD_H
 #define ATTN_SIMD_H
 

@@ -31,6 +31,11 @@ INLINE vec vec_keep(vec x, uvec words, uvec bits)
     return _mm256_blendv_ps(x, vec_splat(-INFINITY), (vec)((words & bits) == 0));
 }
 
+INLINE unsigned vec_reaches(vec x, vec floor)
+{
+    return (unsigned)_mm256_movemask_ps(_mm256_cmp_ps(x, floor, _CMP_NLT_UQ));
+}
+
 INLINE vec vec_zip_low(vec a, vec b)
 {
     return _mm256_permute2f128_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b), 0x20);
@@ -73,6 +78,12 @@ INLINE vec vec_load_i8(const void *from)
 INLINE void vec_store_f16(void *to, vec x)
 {
     _mm_storeu_si128(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE void vec_store_f64(void *to, vec x)
+{
+    _mm256_storeu_pd(to, _mm256_cvtps_pd(_mm256_castps256_ps128(x)));
+    _mm256_storeu_pd((void *)((char *)to + sizeof x), _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1)));
 }
 
 #endif

@@ -32,6 +32,11 @@ INLINE vec vec_keep(vec x, uvec words, uvec bits)
                               _mm512_test_epi32_mask((__m512i)words, (__m512i)bits), x);
 }
 
+INLINE unsigned vec_reaches(vec x, vec floor)
+{
+    return _mm512_cmp_ps_mask(x, floor, _CMP_NLT_UQ);
+}
+
 INLINE vec vec_zip_low(vec a, vec b)
 {
     return _mm512_permutex2var_ps(
@@ -78,6 +83,12 @@ INLINE vec vec_load_i8(const void *from)
 INLINE void vec_store_f16(void *to, vec x)
 {
     _mm256_storeu_si256(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE void vec_store_f64(void *to, vec x)
+{
+    _mm512_storeu_pd(to, _mm512_cvtps_pd(_mm512_castps512_ps256(x)));
+    _mm512_storeu_pd((char *)to + sizeof x, _mm512_cvtps_pd(_mm512_extractf32x8_ps(x, 1)));
 }
 
 #endif

@@ -29,6 +29,11 @@ INLINE vec vec_keep(vec x, uvec words, uvec bits)
 {
     return vbslq_f32(vtstq_u32(words, bits), x, vec_splat(-INFINITY));
 }
+INLINE unsigned vec_reaches(vec x, vec floor)
+{
+    return ~vminvq_u32(vcltq_f32(x, floor));
+}
+
 INLINE vec vec_zip_low(vec a, vec b)
 {
     return vzip1q_f32(a, b);
@@ -73,6 +78,12 @@ INLINE vec vec_load_i8(const void *from)
 INLINE void vec_store_f16(void *to, vec x)
 {
     vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32(x)));
+}
+
+INLINE void vec_store_f64(void *to, vec x)
+{
+    vst1q_u8(to, vreinterpretq_u8_f64(vcvt_f64_f32(vget_low_f32(x))));
+    vst1q_u8((uint8_t *)to + sizeof x, vreinterpretq_u8_f64(vcvt_high_f64_f32(x)));
 }
 
 #endif

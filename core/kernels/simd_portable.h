@@ -87,4 +87,9 @@ INLINE void vec_store_f16(void *to, vec x)
         attn_store(to, ATTN_F16, lane, x[lane]);
 }
 
+INLINE void vec_store_f64(void *to, vec x)
+{
+    memcpy(to, (double[]){x[0], x[1], x[2], x[3]}, sizeof(double_vec));
+}
+
 #endif

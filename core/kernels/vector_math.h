@@ -5,29 +5,43 @@
 
 #define LOG2_E 1.44269504f
 
-/* 2^t for t <= 0, by a minimax polynomial on [0, 1) that is exactly 1 at 0.
- * The largest relative error is 8.6e-5 at degree 3, 2.9e-6 at 4 and 8.3e-8 at 5. */
-INLINE vec vec_exp2(vec t, int degree)
+enum { FAST_DEGREE = 3, ACCURATE_DEGREE = 5, MAX_BATCH = 8 };
+
+/* Turns each of `count` scores into exp(unit (score - max)). Subtracting first keeps that exact
+ * however large the scores are. The chains advance together, since one alone is bound by latency.
+ *
+ * The polynomials are minimax for 2^x on [0, 1), and exactly 1 at 0. Their largest relative error
+ * is 8.6e-5 at degree 3, 2.9e-6 at 4 and 8.3e-8 at 5. */
+INLINE void vec_weights(vec scores[], int count, vec max, float unit, int degree)
 {
     static const float coefficients[][6] = {
-        [2] = {1, 0.665960252f, 0.329933614f},
         [3] = {1, 0.695116818f, 0.227644816f, 0.0770671964f},
         [4] = {1, 0.693044841f, 0.241280213f, 0.0522424467f, 0.0134267015f},
         [5] = {1, 0.693151295f, 0.240164444f, 0.0557999164f, 0.00901702698f, 0.00186713168f},
     };
-    vec fraction = vec_exp2_split(&t), sum = vec_splat(coefficients[degree][degree]);
+    vec fractions[MAX_BATCH], sums[MAX_BATCH];
     UNROLL
-    for (int i = degree - 1; i >= 0; i--)
-        sum = vec_fma(sum, fraction, vec_splat(coefficients[degree][i]));
-    return vec_exp2_join(sum, t);
+    for (int i = 0; i < count; i++) {
+        scores[i] = (scores[i] - max) * (unit * LOG2_E);
+        fractions[i] = vec_exp2_split(&scores[i]);
+        sums[i] = vec_splat(coefficients[degree][degree]);
+    }
+    UNROLL
+    for (int power = degree - 1; power >= 0; power--) {
+        UNROLL
+        for (int i = 0; i < count; i++)
+            sums[i] = vec_fma(sums[i], fractions[i], vec_splat(coefficients[degree][power]));
+    }
+    UNROLL
+    for (int i = 0; i < count; i++)
+        scores[i] = vec_exp2_join(sums[i], scores[i]);
 }
 
-enum { FAST_DEGREE = 3, ACCURATE_DEGREE = 5 };
-
-/* exp(unit (score - max)). Subtracting first keeps it exact however large the scores are. */
-INLINE vec vec_weight(vec score, vec max, float unit, int degree)
+/* What earlier weights are multiplied by when the maximum rises from `old`. */
+INLINE vec vec_decay(vec old, vec max, float unit)
 {
-    return vec_exp2((score - max) * (unit * LOG2_E), degree);
+    vec_weights(&old, 1, max, unit, ACCURATE_DEGREE);
+    return old;
 }
 
 /* tanh(x) = e / (e + 2) with e = exp(2x) - 1, which is computed without cancellation. */

@@ -78,28 +78,54 @@ static void wide_adjust(const struct tile *tile, struct step *step, ptrdiff_t v)
 INLINE vec wide_raise_max(struct tile *tile, struct step *step, int v)
 {
     vec old = ((vec *)tile->max)[v], max = vec_max(((vec *)step->peak)[v], old);
-    vec decay = vec_weight(old, max, step->unit, ACCURATE_DEGREE);
+    vec decay = vec_decay(old, max, step->unit);
     ((vec *)tile->max)[v] = max;
     ((vec *)tile->sum)[v] *= decay;
     ((vec *)step->decay)[v] = decay;
     return max;
 }
 
-INLINE void wide_weigh(struct tile *tile, struct step *step, int degree)
+INLINE void keep_every_key(struct step *step, int words)
+{
+    for (int i = 0; i < KEY_TILE; i++)
+        step->live[i] = (uint8_t)i;
+    step->live_count = words;
+}
+
+/* Weighs `count` live keys from the j-th on, and returns the sum. */
+INLINE vec weigh_keys(struct step *step, int v, int j, int count, vec max, float unit, int degree)
 {
     tile_line *scores = (tile_line *)step->scores;
-    int count = step->count;
+    vec weights[MAX_BATCH];
+    UNROLL
+    for (int i = 0; i < count; i++)
+        weights[i] = scores[step->live[j + i]][v];
+    vec_weights(weights, count, max, unit, degree);
+    vec sum = scores[j][v] = weights[0];
+    UNROLL
+    for (int i = 1; i < count; i++)
+        sum += scores[j + i][v] = weights[i];
+    return sum;
+}
+
+INLINE void wide_weigh(struct tile *tile, struct step *step, int degree)
+{
+    enum { BATCH = LANES == 16 ? 8 : 4 };
+    int count = step->live_count;
     float unit = step->unit;
     for (int v = 0; v < tile_vectors(tile); v++) {
         vec max = wide_raise_max(tile, step, v), sum = {0};
-        for (int j = 0; j < count; j++)
-            sum += scores[j][v] = vec_weight(scores[j][v], max, unit, degree);
+        int j = 0;
+        for (; j + BATCH <= count; j += BATCH)
+            sum += weigh_keys(step, v, j, BATCH, max, unit, degree);
+        for (; j < count; j++)
+            sum += weigh_keys(step, v, j, 1, max, unit, degree);
         ((vec *)tile->sum)[v] += sum;
     }
 }
 
-/* Turns scores, whose peak is known, into f32 weights. */
-static inline void wide_softmax(struct tile *tile, struct step *step)
+/* Turns the live keys' scores, whose peak is known, into f32 weights. */
+static inline void wide_weigh_f32(struct tile *tile, struct step *step)
 {
     if (step->fast)
         wide_weigh(tile, step, FAST_DEGREE);

@@ -17,7 +17,8 @@ enum { BLOCK_LINES = 6, PREFETCH_LINES = 16 };
 /* c[i] = sum over k < depth of a(i, k) b[k], for i < lines. */
 struct product {
     const char *a;
-    ptrdiff_t line_stride, depth_stride; /* of a, in bytes */
+    ptrdiff_t line_stride, depth_stride; /* of a, in bytes; constants, to spare registers */
+    const uint8_t *live;                 /* output: the k of a for each k of b */
     const vec *b;
     vec *c;
     int lines, depth;
@@ -29,12 +30,15 @@ struct product {
 INLINE void multiply_block(const struct product *product, bool scoring, ptrdiff_t first, int lines,
                            int vectors)
 {
-    vec sums[BLOCK_LINES][4] = {0};
-    const char *a = product->a + first * product->line_stride;
+    vec sums[BLOCK_LINES][TILE_VECTORS] = {0};
+    const char *start = product->a + first * product->line_stride, *a = start;
+    const uint8_t *live = product->live;
     const vec *b = product->b, *b_end = b + (ptrdiff_t)product->depth * TILE_VECTORS;
     prefetch_lines(product->next, PREFETCH_LINES);
     NO_UNROLL
     do {
+        if (!scoring)
+            a = start + *live++ * product->depth_stride;
         UNROLL
         for (int i = 0; i < lines; i++) {
             float word;
@@ -77,14 +81,10 @@ INLINE void multiply_lines(struct product product, bool scoring, int vectors)
 
 INLINE void multiply(struct product product, bool scoring, int vectors)
 {
-    if (vectors == 1)
-        multiply_lines(product, scoring, 1);
-    else if (TILE_VECTORS > 2 && vectors == 2)
-        multiply_lines(product, scoring, 2);
-    else if (TILE_VECTORS > 3 && vectors == 3)
-        multiply_lines(product, scoring, 3);
-    else
-        multiply_lines(product, scoring, TILE_VECTORS);
+    UNROLL
+    for (int constant = 1; constant <= TILE_VECTORS; constant++)
+        if (vectors == constant)
+            multiply_lines(product, scoring, constant);
 }
 
 INLINE int words_of(int elements)
@@ -97,7 +97,7 @@ static void wide_score(const struct tile *tile, struct step *step)
     for (int v = 0; v < TILE_VECTORS; v++)
         ((vec *)step->peak)[v] = vec_splat(-INFINITY);
     multiply((struct product){.a = step->keys.data,
-                              .line_stride = step->keys.stride,
+                              .line_stride = PACKED_STRIDE,
                               .depth_stride = sizeof(float),
                               .b = tile->queries,
                               .c = (vec *)step->scores,
@@ -112,13 +112,16 @@ static void wide_score(const struct tile *tile, struct step *step)
 
 static void wide_accumulate(struct tile *tile, struct step *step)
 {
+    if (step->live_count == 0)
+        return; /* and no maximum has moved */
     multiply((struct product){.a = step->values.data,
                               .line_stride = sizeof(float),
-                              .depth_stride = step->values.stride,
+                              .depth_stride = PACKED_STRIDE,
                               .b = (vec *)step->scores,
                               .c = (vec *)tile->output,
                               .lines = tile->value_dim,
-                              .depth = words_of(step->count),
+                              .depth = step->live_count,
+                              .live = step->live,
                               .decay = (vec *)step->decay,
                               .next = &step->next_values},
              false, tile_vectors(tile));

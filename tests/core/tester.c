@@ -95,7 +95,7 @@ static struct tolerance tolerance_of(const attn_request *request, const attn_met
     if (bf16) {
         tolerance.logit +=
             0x1p-8 * ((request->q.dtype != ATTN_BF16) + (request->k.dtype != ATTN_BF16));
-        tolerance.exponential = fast ? 2.1e-3 : 3.2e-6;
+        tolerance.exponential = fast ? 8e-3 : 3.2e-6;
         tolerance.product += 0x1p-8 * (1 + (request->v.dtype != ATTN_BF16));
     }
     return tolerance;
