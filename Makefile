@@ -33,7 +33,7 @@ CORE   = $(call objects,core core/kernels)
 PROTO  = $(call objects,proto)
 SERVER = $(call objects,server)
 
-.PHONY: all help run test test-c test-e2e sanitize lint format bench bench-peers clean
+.PHONY: all help run test test-c test-e2e test-emulated sanitize lint format bench bench-peers clean
 .DELETE_ON_ERROR:
 
 all: $(BUILD)/attnd ## Build the server; installs nothing
@@ -47,7 +47,7 @@ $(BUILD)/%.o: %.c Makefile | $(BUILD)/libraries-found
 	    $(call target_flags,$<) -pthread -MMD -MP -c -o $@ $<
 
 $(BUILD)/libraries-found:
-	@scripts/packages check build
+	@$(if $(CORE_ONLY),,scripts/packages check build)
 	@mkdir -p $(@D) && touch $@
 
 $(BUILD)/attnd: $(SERVER) $(PROTO) $(CORE)
@@ -89,6 +89,16 @@ test-c: $(BUILD)/check-core $(BUILD)/check-proto
 
 test-e2e: $(BUILD)/attnd $(VENV)/test.installed
 	ATTND_BINARY=$(BUILD)/attnd $(VENV)/bin/pytest $(PYTEST_ARGS)
+
+# The neon backend, and a CPU without AVX-512, under qemu. Fewer seeds keep it short.
+ARM = aarch64-linux-gnu
+test-emulated: ## Run the core's tests on emulated CPUs (x86-64 Debian; adds arm64 packages)
+	@scripts/packages install build test emulated
+	@$(SUBMAKE) -s $(BUILD)/check-core
+	@PKG_CONFIG_LIBDIR=/usr/lib/$(ARM)/pkgconfig $(SUBMAKE) -s CC=$(ARM)-gcc BUILD=$(BUILD)/arm \
+	    CORE_ONLY=1 $(BUILD)/arm/check-core
+	ATTN_TEST_SEEDS=25 qemu-aarch64 $(BUILD)/arm/check-core
+	CK_RUN_CASE=cases qemu-x86_64 -cpu max,-avx512f $(BUILD)/check-core
 
 sanitize: ## Run the tests under ASan with UBSan, and under TSan
 	@scripts/packages install build test python

@@ -35,7 +35,7 @@ static inline struct prefetch prefetch_of(const struct rows *rows)
     int count = rows->count;
     if (bytes == rows->stride) {
         bytes *= count;
-        count = 1;
+        count = count > 0;
     }
     return (struct prefetch){(uintptr_t)rows->data, (uintptr_t)rows->data + (uintptr_t)bytes, bytes,
                              rows->stride, count * (int)ceil_div(bytes, CACHE_LINE)};
@@ -86,10 +86,10 @@ struct step {
     bool dropped; /* some keys were left out, and their values never read */
 
     /* The loop's. */
-    float bias[MAX_TILE_ROWS][KEY_TILE]; /* if `biased`: the float mask */
-    float distance[MAX_TILE_ROWS];       /* if `alibi`: the query's position less the first key's */
-    uint64_t visible[MAX_TILE_ROWS];     /* if `masked`: bit j is set if the row sees key j */
-    struct rows keys, values;            /* packed */
+    _Alignas(CACHE_LINE) float bias[MAX_TILE_ROWS][KEY_TILE]; /* if `biased`: the float mask */
+    float distance[MAX_TILE_ROWS];   /* if `alibi`: the query's position less the first key's */
+    uint64_t visible[MAX_TILE_ROWS]; /* if `masked`: bit j is set if the row sees key j */
+    struct rows keys, values;        /* packed */
     struct prefetch next_keys, next_values;
     int count; /* the keys that take part */
     bool biased, alibi, masked;
@@ -103,6 +103,7 @@ struct step {
 struct kernel {
     attn_dtype precision;
     int tile_rows;
+    bool drops_keys; /* in the fast softmax */
     /* Packs the queries and zeroes the output. `spare` holds tile_rows padded rows of floats. */
     void (*begin)(struct tile *tile, const char *const queries[], attn_dtype dtype, float *spare);
     /* Each points `rows` at the form that the kernel reads, in `buffer` if it must convert. */

@@ -2,8 +2,8 @@
  *
  * A task walks the key tiles that any query tile of its panel can see. It fetches and packs each
  * once, and steps every query tile that sees it. Hidden tiles are never touched, and wholly
- * visible ones pay nothing for masking. It walks from the last key to the first: near keys weigh
- * most, and the sooner the fast softmax has seen them, the more of the far ones it can drop.
+ * visible ones pay nothing for masking. Memory is read fastest forwards. But near keys weigh most,
+ * so a fast softmax that can drop far ones is walked backwards, to meet the near ones first.
  *
  * The walk is optimistic: a matrix product turns a hidden NaN into 0 * NaN, and f32 can overflow.
  * Either shows as a row that is not finite. The task then walks again with non-finite values
@@ -197,13 +197,13 @@ static uint64_t blank_nonfinite(const struct row_ops *ops, struct rows *values, 
     return blanked;
 }
 
-/* Finds the last key tile before `end` that some query tile sees, and has it prefetched.
+/* Finds the next key tile from `first` on that some query tile sees, and has it prefetched.
  * Returns its first key, or -1. */
-static int64_t look_ahead(struct walk *walk, int64_t end)
+static int64_t look_ahead(struct walk *walk, int64_t first, int direction)
 {
     const struct panel *panel = walk->panel;
     struct step *step = &walk->step;
-    for (int64_t first = end - KEY_TILE; first >= panel->keys.first; first -= KEY_TILE)
+    for (; first >= panel->keys.first && first < panel->keys.end; first += direction)
         for (const struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++)
             if (sight_survey(&tile->sight, first) & SOME_VISIBLE) {
                 struct rows keys, values;
@@ -239,13 +239,18 @@ static void visit_key_tile(struct walk *walk, int64_t first)
 /* False if the request has stopped. */
 static bool walk_keys(struct walk *walk)
 {
-    int64_t next = look_ahead(walk, round_up(walk->panel->keys.end, KEY_TILE)), unchecked = 0;
+    struct span keys = walk->panel->keys;
+    bool backwards = walk->step.fast && walk->kernel->drops_keys;
+    int direction = backwards ? -KEY_TILE : KEY_TILE;
+    int64_t next = look_ahead(
+        walk, backwards ? round_up(keys.end, KEY_TILE) - KEY_TILE : keys.first, direction);
+    int64_t unchecked = 0;
     walk->pairs = 0;
     for (struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++)
         begin_tile(walk, tile);
     while (next >= 0) {
         int64_t first = next;
-        next = look_ahead(walk, first);
+        next = look_ahead(walk, first + direction, direction);
         visit_key_tile(walk, first);
         unchecked += walk->tiles_end - walk->tiles;
         if (unchecked >= STEPS_PER_CHECK) {

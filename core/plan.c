@@ -111,7 +111,8 @@ attn_status attn_plan_run(attn_plan *plan, const attn_outputs *outputs, attn_met
     plan->problem.lse = view_of(&bound.lse, ATTN_BHLD);
 
     struct control control = {.cancelled = plan->request.cancelled,
-                              .context = plan->request.context};
+                              .context = plan->request.context,
+                              .next_poll_ns = now_ns() + POLL_NS};
     if (options->timeout_ms > 0)
         control.deadline_ns = now_ns() + (int64_t)fmin(options->timeout_ms * 1e6, 0x1p62);
     struct run run = {.problem = &plan->problem,

@@ -22,7 +22,6 @@ enum {
     LOAN_NS = 8000000,        /* a heavy task lends its thread for this long at most, */
     LOAN_RATIO = 4,           /* and then keeps it for at least 1/LOAN_RATIO of the loan */
     CLAIM_NS = 10000,         /* shorter tasks are claimed several at a time */
-    POLL_NS = 1000000,
     SEAT_BYTES = 2 * TASK_SCRATCH_BYTES, /* a heavy task and the light one that it hosts */
 };
 

@@ -9,6 +9,8 @@
 struct pool;
 struct worker;
 
+enum { POLL_NS = 1000000 }; /* between calls of `cancelled` */
+
 /* What all jobs of one request share: the reasons to stop, and the time spent waiting. */
 struct control {
     int64_t deadline_ns; /* 0: none */

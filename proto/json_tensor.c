@@ -2,7 +2,6 @@
 
 #include "values.h"
 
-#include <inttypes.h>
 #include <math.h>
 #include <nettle/base64.h>
 #include <stdio.h>
@@ -213,15 +212,13 @@ static char *write_element(char *text, attn_dtype dtype, double value)
 
 char *json_data_write(char *text, const attn_tensor *tensor, bool base64)
 {
-    text = stpcpy(text, "\"shape\":[");
-    for (int axis = 0; axis < tensor->rank; axis++)
-        text += sprintf(text, "%s%" PRId64, axis ? "," : "", tensor->shape[axis]);
+    text = write_shape(text, tensor);
     if (base64) {
-        text = stpcpy(text, "],\"base64\":\"");
+        text = stpcpy(text, ",\"base64\":\"");
         base64_encode_raw(text, attn_tensor_bytes(tensor), tensor->data);
         return stpcpy(text + BASE64_ENCODE_RAW_LENGTH(attn_tensor_bytes(tensor)), "\"");
     }
-    text = stpcpy(text, "],\"data\":[");
+    text = stpcpy(text, ",\"data\":[");
     for (size_t i = 0, count = elements_of(tensor); i < count; i++) {
         if (i)
             *text++ = ',';

@@ -5,6 +5,7 @@
 #include <assert.h>
 #include <ctype.h>
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -133,29 +134,28 @@ const json_t *safetensors_metadata(const struct safetensors *file, const char *k
     return json_object_get(json_object_get(file->header, "__metadata__"), key);
 }
 
-static json_t *entry_of(const attn_tensor *tensor, json_int_t begin)
+/* Names and dtypes are the server's own, so they need no escaping. */
+static char *write_entry(char *text, const struct named_tensor *named, size_t begin)
 {
-    char dtype[8] = "";
-    const char *name = attn_dtype_name(tensor->dtype);
-    for (size_t i = 0; name[i]; i++)
-        dtype[i] = (char)toupper(name[i]);
-    return json_pack("{ss so s[II]}", "dtype", dtype, "shape", json_shape(tensor), "data_offsets",
-                     begin, begin + (json_int_t)attn_tensor_bytes(tensor));
+    text = stpcpy(stpcpy(stpcpy(text, ",\""), named->name), "\":{\"dtype\":\"");
+    for (const char *name = attn_dtype_name(named->tensor.dtype); *name; name++)
+        *text++ = (char)toupper(*name);
+    text = write_shape(stpcpy(text, "\","), &named->tensor);
+    return text + sprintf(text, ",\"data_offsets\":[%zu,%zu]}", begin,
+                          begin + attn_tensor_bytes(&named->tensor));
 }
 
 char *safetensors_seal(const struct named_tensor *tensors, int count, json_t *metadata, size_t room)
 {
-    char *data = tensors[0].tensor.data, *text = data - room + LENGTH_BYTES;
-    json_t *header = json_pack("{sO}", "__metadata__", metadata);
-    int failed = !header;
-    for (int i = 0; i < count; i++)
-        failed |= json_object_set_new(
-            header, tensors[i].name,
-            entry_of(&tensors[i].tensor, (char *)tensors[i].tensor.data - data));
-    size_t size = failed ? 0 : json_dumpb(header, text, room - LENGTH_BYTES, JSON_COMPACT);
-    json_decref(header);
+    char *data = tensors[0].tensor.data, *text = data - room;
+    char *end = stpcpy(text, "{\"__metadata__\":");
+    size_t size = json_dumpb(metadata, end, (size_t)(data - end), JSON_COMPACT);
     if (size == 0)
         return NULL;
+    end += size;
+    for (int i = 0; i < count; i++)
+        end = write_entry(end, &tensors[i], (size_t)((char *)tensors[i].tensor.data - data));
+    size = (size_t)(stpcpy(end, "}") - text);
 
     /* Spaces pad the header, so that the tensors are aligned in the reader's memory too. */
     size_t total = (size_t)round_up((int64_t)size + LENGTH_BYTES, CACHE_LINE);

@@ -1,6 +1,7 @@
 #include "values.h"
 
 #include <ctype.h>
+#include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
@@ -148,15 +149,12 @@ attn_status read_tensor_type(const json_t *dtype, const json_t *shape, const cha
     return ATTN_OK;
 }
 
-json_t *json_shape(const attn_tensor *tensor)
+char *write_shape(char *text, const attn_tensor *tensor)
 {
-    json_t *shape = json_array();
+    text = stpcpy(text, "\"shape\":[");
     for (int axis = 0; axis < tensor->rank; axis++)
-        if (json_array_append_new(shape, json_integer(tensor->shape[axis])) != 0) {
-            json_decref(shape);
-            return NULL;
-        }
-    return shape;
+        text += sprintf(text, "%s%" PRId64, axis ? "," : "", tensor->shape[axis]);
+    return stpcpy(text, "]");
 }
 
 const char *nonfinite_name(double value)

@@ -37,7 +37,8 @@ attn_dtype dtype_from_name(const char *name);
 attn_status read_tensor_type(const json_t *dtype, const json_t *shape, const char *name,
                              attn_tensor *tensor, attn_error *error);
 
-json_t *json_shape(const attn_tensor *tensor);
+/* Writes the member `"shape":[...]`, and returns its end. */
+char *write_shape(char *text, const attn_tensor *tensor);
 
 /* "NaN", "Infinity" or "-Infinity". */
 const char *nonfinite_name(double value);

@@ -129,7 +129,8 @@ static void run_round(struct entry *entry, int round)
 }
 
 /* Ratios are taken within a round. */
-static void print_entry(const char *label, const struct entry *entry, const struct entry *first, int rounds)
+static void print_entry(const char *label, const struct entry *entry, const struct entry *first,
+                        int rounds)
 {
     bool memory = entry->workload.memory_bound;
     double work = memory ? entry->metrics.kv_bytes : entry->metrics.flops;
@@ -143,8 +144,9 @@ static void print_entry(const char *label, const struct entry *entry, const stru
         verifying[round] = entry->verify_ms[round] / entry->ms[round];
     double ms = median(times, rounds);
     printf("%-28s %-18s %9.2f %6.2fx %7.1f %-7s %5.0f%% %6.1f%% %9.1e\n", label, entry->name, ms,
-           median(speeds, rounds), work / ms * 1e-6, memory ? "GB/s" : "GFLOP/s", 100 * median(shares, rounds),
-           100 * median(verifying, VERIFY_ROUNDS), entry->metrics.accuracy.rel_l2);
+           median(speeds, rounds), work / ms * 1e-6, memory ? "GB/s" : "GFLOP/s",
+           100 * median(shares, rounds), 100 * median(verifying, VERIFY_ROUNDS),
+           entry->metrics.accuracy.rel_l2);
     fflush(stdout);
 }
 

@@ -186,6 +186,7 @@ static void softmax(struct tile *tile, struct step *step)
 const struct kernel avx512_wide_bf16 = {
     .precision = ATTN_BF16,
     .tile_rows = TILE_ROWS,
+    .drops_keys = true,
     .begin = begin,
     .pack_keys = pack_keys,
     .pack_values = pack_values,

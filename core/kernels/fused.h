@@ -21,6 +21,7 @@ static const struct row_ops ops = ROW_OPS;
 static const struct kernel wide = {
     .precision = ATTN_F32,
     .tile_rows = TILE_ROWS,
+    .drops_keys = true,
     .begin = wide_begin,
     .pack_keys = pack_f32,
     .pack_values = pack_f32,

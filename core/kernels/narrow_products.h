@@ -1,14 +1,14 @@
 /* Both products of the narrow layout. Define BLOCK_ROWS first: 4 with 32 registers, 2 with 16.
  *
  * Decoding is bound by memory, so K and V are read where they lie, once for all rows of the tile,
- * and widened in registers. For each cache line that a product consumes it prefetches one of the
- * next tile, which keeps the memory busy at a steady rate. */
+ * and widened in registers. For each cache line that a product consumes it prefetches one about
+ * LEAD_BYTES further on, which keeps the memory busy at a steady rate. */
 #ifndef ATTN_NARROW_PRODUCTS_H
 #define ATTN_NARROW_PRODUCTS_H
 
 #include "narrow.h"
 
-enum { BLOCK_KEYS = 4, BLOCK_VECTORS = 4 };
+enum { BLOCK_KEYS = 4, BLOCK_VECTORS = 4, LEAD_BYTES = 16 << 10 };
 
 static void narrow_pack(struct rows *rows, void *buffer)
 {
@@ -16,23 +16,33 @@ static void narrow_pack(struct rows *rows, void *buffer)
         pack_f32(rows, buffer);
 }
 
-/* Each block of rows passes over the key tile, and takes its share of the prefetching. */
+/* Prefetches the rest of the rows being read, and then the start of those that follow. Each block
+ * of query rows passes over them, and takes its share of the prefetching. */
 struct pacer {
-    struct prefetch next;
+    struct prefetch now, then;
     int passes, wait;
 };
 
-INLINE struct pacer pacer_of(const struct tile *tile, struct prefetch next)
+INLINE struct pacer pacer_of(const struct tile *tile, struct rows reading,
+                             struct prefetch following)
 {
-    return (struct pacer){next, (tile->rows + BLOCK_ROWS - 1) / BLOCK_ROWS, 1};
+    int lead = (int)min64(LEAD_BYTES / (reading.width * size_of(reading.dtype)), reading.count);
+    reading.data += lead * reading.stride;
+    reading.count -= lead;
+    return (struct pacer){prefetch_of(&reading), following,
+                          (tile->rows + BLOCK_ROWS - 1) / BLOCK_ROWS, 1};
 }
 
 INLINE void pace(struct pacer *pacer, int lines)
 {
-    if (--pacer->wait == 0) {
-        pacer->wait = pacer->passes;
-        prefetch_lines(&pacer->next, lines);
+    if (--pacer->wait > 0)
+        return;
+    pacer->wait = pacer->passes;
+    if (pacer->now.lines <= 0) {
+        pacer->now = pacer->then;
+        pacer->then.lines = 0;
     }
+    prefetch_lines(&pacer->now, lines);
 }
 
 /* The cache lines in four vectors of `dtype`, at least one. */
@@ -42,12 +52,11 @@ INLINE int lines_in_four(attn_dtype dtype)
 }
 
 INLINE void score_rows(attn_dtype dtype, int rows, const struct tile *tile, struct step *step,
-                       ptrdiff_t first)
+                       ptrdiff_t first, struct pacer *pacer)
 {
     ptrdiff_t query_stride = padded(tile->head_dim);
     const float *queries = (const float *)tile->queries + first * query_stride;
     const struct rows keys = step->keys;
-    struct pacer pacer = pacer_of(tile, step->next_keys);
     for (int j = 0, count = step->count; j < count; j += BLOCK_KEYS) {
         vec sums[BLOCK_ROWS][BLOCK_KEYS] = {0};
         const char *key[BLOCK_KEYS];
@@ -56,7 +65,7 @@ INLINE void score_rows(attn_dtype dtype, int rows, const struct tile *tile, stru
             key[i] = keys.data + min64(j + i, count - 1) * keys.stride;
         NO_UNROLL
         for (int d = 0; d < keys.width; d += LANES) {
-            pace(&pacer, lines_in_four(dtype));
+            pace(pacer, lines_in_four(dtype));
             UNROLL
             for (int i = 0; i < BLOCK_KEYS; i++) {
                 vec channels = vec_load(dtype, key[i] + d * size_of(dtype));
@@ -71,19 +80,17 @@ INLINE void score_rows(attn_dtype dtype, int rows, const struct tile *tile, stru
             *(quad *)(step->scores + (first + r) * KEY_TILE + j) =
                 vec_sum4(sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
     }
-    step->next_keys = pacer.next;
 }
 
 INLINE void accumulate_block(attn_dtype dtype, int rows, int vectors, struct tile *tile,
-                             struct step *step, ptrdiff_t first, int d)
+                             struct step *step, ptrdiff_t first, int d, struct pacer *pacer)
 {
     vec sums[BLOCK_ROWS][BLOCK_VECTORS] = {0};
     const float *weights = step->scores + first * KEY_TILE;
     const char *value = step->values.data + d * size_of(dtype);
-    struct pacer pacer = pacer_of(tile, step->next_values);
     NO_UNROLL
     for (int j = 0; j < step->count; j++, value += step->values.stride) {
-        pace(&pacer, vectors == 1 ? 1 : lines_in_four(dtype));
+        pace(pacer, vectors == 1 ? 1 : lines_in_four(dtype));
         UNROLL
         for (ptrdiff_t v = 0; v < vectors; v++) {
             vec channels = vec_load(dtype, value + v * LANES * size_of(dtype));
@@ -92,7 +99,6 @@ INLINE void accumulate_block(attn_dtype dtype, int rows, int vectors, struct til
                 sums[r][v] = vec_fma(channels, vec_splat(weights[r * KEY_TILE + j]), sums[r][v]);
         }
     }
-    step->next_values = pacer.next;
     UNROLL
     for (int r = 0; r < rows; r++) {
         vec *output = (vec *)(tile->output + (first + r) * padded(tile->value_dim) + d);
@@ -103,31 +109,33 @@ INLINE void accumulate_block(attn_dtype dtype, int rows, int vectors, struct til
 }
 
 INLINE void accumulate_rows(attn_dtype dtype, int rows, struct tile *tile, struct step *step,
-                            ptrdiff_t first)
+                            ptrdiff_t first, struct pacer *pacer)
 {
     int d = 0;
     for (; d + BLOCK_VECTORS * LANES <= tile->value_dim; d += BLOCK_VECTORS * LANES)
-        accumulate_block(dtype, rows, BLOCK_VECTORS, tile, step, first, d);
+        accumulate_block(dtype, rows, BLOCK_VECTORS, tile, step, first, d, pacer);
     for (; d < tile->value_dim; d += LANES)
-        accumulate_block(dtype, rows, 1, tile, step, first, d);
+        accumulate_block(dtype, rows, 1, tile, step, first, d, pacer);
 }
 
 /* Runs a product over the tile's rows, BLOCK_ROWS at a time, with the row count a constant. */
-#define BY_ROWS(product, dtype, tile, step)                                                        \
+#define BY_ROWS(product, dtype, tile, step, pacer)                                                 \
     for (int first = 0, left; (left = (tile)->rows - first) > 0; first += BLOCK_ROWS)              \
-    left >= BLOCK_ROWS ? product(dtype, BLOCK_ROWS, tile, step, first)                             \
-    : left == 1        ? product(dtype, 1, tile, step, first)                                      \
-    : left == 2        ? product(dtype, 2, tile, step, first)                                      \
-                       : product(dtype, BLOCK_ROWS - 1, tile, step, first)
+    left >= BLOCK_ROWS ? product(dtype, BLOCK_ROWS, tile, step, first, pacer)                      \
+    : left == 1        ? product(dtype, 1, tile, step, first, pacer)                               \
+    : left == 2        ? product(dtype, 2, tile, step, first, pacer)                               \
+                       : product(dtype, BLOCK_ROWS - 1, tile, step, first, pacer)
 
 INLINE void score_as(attn_dtype dtype, const struct tile *tile, struct step *step)
 {
-    BY_ROWS(score_rows, dtype, tile, step);
+    struct pacer pacer = pacer_of(tile, step->keys, prefetch_of(&step->values));
+    BY_ROWS(score_rows, dtype, tile, step, &pacer);
 }
 
 INLINE void accumulate_as(attn_dtype dtype, struct tile *tile, struct step *step)
 {
-    BY_ROWS(accumulate_rows, dtype, tile, step);
+    struct pacer pacer = pacer_of(tile, step->values, step->next_keys);
+    BY_ROWS(accumulate_rows, dtype, tile, step, &pacer);
 }
 
 /* The same as BY_DTYPE, for the dtypes that narrow_pack leaves. */

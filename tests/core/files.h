@@ -4,6 +4,6 @@
 
 #include "tester.h"
 
-test_file case_tests, random_tests, accuracy_tests, engine_tests;
+test_file case_tests, random_tests, accuracy_tests, softmax_tests, engine_tests;
 
 #endif

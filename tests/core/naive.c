@@ -120,15 +120,26 @@ void naive_attend(const struct naive *naive, struct naive_row *row)
         sum += exp(naive->logits[key] - max);
     row->lse = row->keys ? max + log(sum) : sink;
 
+    double total = 0, heaviest = 0;
+    for (int64_t key = 0; row->keys && key < naive->kv_rows; key++) {
+        total += exp(naive->logits[key] - max) / sum;
+        heaviest = fmax(heaviest, exp(naive->logits[key] - max) / sum);
+    }
+    /* An eighth of the mean of the other weights, and the error of an f32 sum of fast weights. */
+    double negligible = (1.01 * (total - heaviest) + 0x1p-22 * total) / 8 / (double)row->keys;
+    row->droppable = 0;
     for (int64_t d = 0; d < naive->value_dim; d++)
-        row->output[d] = row->magnitude[d] = 0;
+        row->output[d] = row->magnitude[d] = row->droppable_magnitude[d] = 0;
     for (int64_t key = 0; key < naive->kv_rows; key++) {
         if (naive->logits[key] == -INFINITY)
             continue;
         const double *v = naive->v + tensor_index(request->v, request->options.layout, row->batch,
                                                   kv_head, key, 0);
         double weight = exp(naive->logits[key] - max) / sum;
+        double droppable = weight < negligible ? weight : 0;
+        row->droppable += droppable;
         for (int64_t d = 0; d < naive->value_dim; d++) {
+            row->droppable_magnitude[d] += droppable * fabs(v[d]);
             row->output[d] += weight * v[d];
             row->magnitude[d] += weight * fabs(v[d]);
         }

@@ -116,8 +116,10 @@ static void assert_row(const attn_request *request, const struct result *result,
     attn_tensor output = result->outputs.output, lse = result->outputs.lse;
     struct tolerance tolerance = tolerance_of(request, &result->metrics);
     double weight_error = expm1(tolerance.logit * row->logit_size + tolerance.exponential);
+    double dropping = result->metrics.softmax == ATTN_FAST ? 1 / (1 - row->droppable) : 0;
     for (int64_t d = 0; d < output.shape[output.rank - 1]; d++) {
         double bound = (2 * weight_error + tolerance.product) * row->magnitude[d];
+        bound += dropping * (row->droppable_magnitude[d] + row->droppable * fabs(row->output[d]));
         bound += roundoff(output.dtype) * (fabs(row->output[d]) + bound);
         bound += output.dtype == ATTN_F16 && row->keys ? 0x1p-25 : 0; /* subnormal results */
         size_t at =
@@ -127,8 +129,11 @@ static void assert_row(const attn_request *request, const struct result *result,
     if (lse.dtype)
         assert_close(
             tensor_get(lse, tensor_index(lse, ATTN_BHLD, 0, row->batch, row->head, row->index)),
-            row->lse, row->keys ? weight_error + 16 * 0x1p-24 * (1 + fabs(row->lse)) : 0, label,
-            "lse", row);
+            row->lse,
+            row->keys
+                ? weight_error + dropping * row->droppable + 16 * 0x1p-24 * (1 + fabs(row->lse))
+                : 0,
+            label, "lse", row);
 }
 
 void assert_matches_naive(const attn_request *request, const struct result *result,
