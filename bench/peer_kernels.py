@@ -67,7 +67,7 @@ def open_vino(problem: Problem, threads: int) -> Kernel | None:
 
     def run() -> torch.Tensor:
         request.infer(share_outputs=True)
-        return output
+        return output.view_as(problem.q)  # which also keeps the shared inputs alive
 
     return run
 
