@@ -29,11 +29,12 @@ FOREIGN = $(if $(filter x86_64,$(ARCH)),,%avx2.c %avx512.c %avx512_bf16.c) \
 sources = $(filter-out $(FOREIGN),$(wildcard $(addsuffix /*.c,$(1))))
 objects = $(patsubst %.c,$(BUILD)/%.o,$(call sources,$(1)))
 
-CORE   = $(call objects,core core/kernels)
+CORE   = $(call objects,core core/cache core/kernels)
 PROTO  = $(call objects,proto)
 SERVER = $(call objects,server)
 
-.PHONY: all help run test test-c test-e2e test-emulated sanitize lint format bench bench-peers clean
+.PHONY: all help run test test-c test-e2e test-emulated sanitize lint format bench bench-kernels \
+        bench-caches bench-peers clean
 .DELETE_ON_ERROR:
 
 all: $(BUILD)/attnd ## Build the server; installs nothing
@@ -127,10 +128,17 @@ format: $(VENV)/lint.installed ## Format the C and Python sources
 # These variables pin OpenBLAS to an older kernel, which would flatter everything beside it.
 BEST_BLAS = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 
-bench: ## Measure the machine's limits, and attnd against them; ARGS=llama picks rows
+bench: bench-kernels bench-caches ## Run the next two
+
+bench-kernels: ## Measure the machine's limits, and the library against them; ARGS=llama picks rows
 	@scripts/packages install build
 	@$(SUBMAKE) -s $(BUILD)/attn-bench
 	@$(BEST_BLAS) $(BUILD)/attn-bench $(ARGS)
+
+bench-caches: $(VENV)/bench.installed ## Measure cached decoding over HTTP
+	@scripts/packages install build
+	@$(SUBMAKE) -s all $(BUILD)/attn-bench
+	@$(BEST_BLAS) $(VENV)/bin/python -m bench.caches
 
 bench-peers: $(VENV)/peers.installed ## Compare with PyTorch, OpenVINO and ONNX Runtime
 	@scripts/packages install build

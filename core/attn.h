@@ -35,6 +35,8 @@ typedef enum attn_status {
     ATTN_DEADLINE,
     ATTN_CANCELLED,
     ATTN_NOT_FOUND,
+    ATTN_CONFLICT, /* the request does not fit what a cache holds */
+    ATTN_CACHE_FULL,
     /* The rest come from the server, not the library. */
     ATTN_BAD_METHOD,
 } attn_status;
@@ -89,8 +91,9 @@ void attn_store(void *data, attn_dtype dtype, size_t index, double value);
 typedef struct attn_engine attn_engine;
 
 typedef struct attn_engine_config {
-    int threads;         /* 0: attn_host_cpus() */
-    const char *backend; /* NULL or "auto": the fastest that this CPU runs */
+    int threads;          /* 0: attn_host_cpus() */
+    const char *backend;  /* NULL or "auto": the fastest that this CPU runs */
+    int64_t cache_memory; /* bytes for all caches together; 0: half of attn_host_memory() */
 } attn_engine_config;
 
 typedef struct attn_engine_info {
@@ -98,6 +101,7 @@ typedef struct attn_engine_info {
     const char *simd;        /* the instruction set of the vector code */
     const char *blas_kernel; /* the kernel that OpenBLAS chose */
     int threads;
+    int64_t cache_memory, cache_bytes; /* the limit, and what caches use of it */
 } attn_engine_info;
 
 /* The backends that this CPU runs, fastest first; NULL past the last. */
@@ -111,7 +115,58 @@ int64_t attn_host_memory(void);
 attn_status attn_engine_create(const attn_engine_config *config, attn_engine **engine,
                                attn_error *error);
 attn_engine_info attn_engine_describe(const attn_engine *engine);
+
+/* Gives the system back memory that caches have freed. Until then, caches reuse it. */
+void attn_engine_trim(attn_engine *engine);
+
+/* Its caches and plans must be destroyed first. */
 void attn_engine_destroy(attn_engine *engine);
+
+/* ---- KV caches (docs/caches.md). Any number of threads may share one. ---- */
+
+typedef struct attn_cache attn_cache;
+
+typedef struct attn_cache_geometry {
+    int64_t layers, kv_heads, head_dim, value_dim;
+    attn_dtype dtype; /* ATTN_F32, ATTN_F16, ATTN_BF16 or ATTN_I8 */
+} attn_cache_geometry;
+
+attn_status attn_cache_create(attn_engine *engine, const attn_cache_geometry *geometry,
+                              attn_cache **created, attn_error *error);
+void attn_cache_destroy(attn_cache *cache);
+attn_cache_geometry attn_cache_describe(const attn_cache *cache);
+int64_t attn_cache_bytes(const attn_cache *cache);
+
+/* Visits sequences in order of id, with each layer's length. `visit` must not use the cache. */
+typedef void attn_sequence_visitor(void *context, int64_t id, const int64_t *lengths);
+void attn_cache_list(attn_cache *cache, attn_sequence_visitor *visit, void *context);
+
+typedef struct attn_fork {
+    int64_t from, to;
+    int64_t length; /* -1: all */
+    bool replace;   /* `to` may exist already */
+} attn_fork;
+
+attn_status attn_cache_fork(attn_cache *cache, const attn_fork *fork, attn_error *error);
+attn_status attn_cache_erase(attn_cache *cache, int64_t id, attn_error *error);
+
+/* A sequence in portable form. Its layers follow each other along the first axis. */
+typedef struct attn_sequence_data {
+    attn_tensor lengths;            /* [layers], i64 */
+    attn_tensor k, v;               /* [tokens, kv_heads, width], in the cache's dtype */
+    attn_tensor k_scales, v_scales; /* [tokens, kv_heads], bf16; for int8 only */
+} attn_sequence_data;
+
+/* Gives memory to each present tensor of `data`. */
+typedef attn_status attn_sequence_allocator(void *context, attn_sequence_data *data,
+                                            attn_error *error);
+
+attn_status attn_cache_export(attn_cache *cache, int64_t id, attn_sequence_data *data,
+                              attn_sequence_allocator *allocate, void *context, attn_error *error);
+
+/* Replaces any sequence of that id. */
+attn_status attn_cache_import(attn_cache *cache, int64_t id, const attn_sequence_data *data,
+                              attn_error *error);
 
 /* ---- Requests ---- */
 
@@ -119,6 +174,8 @@ typedef enum { ATTN_BHLD, ATTN_BLHD } attn_layout;
 typedef enum { ATTN_ALIGN_UNSET, ATTN_TOP_LEFT, ATTN_BOTTOM_RIGHT } attn_align;
 typedef enum { ATTN_ACCURATE, ATTN_FAST } attn_softmax;
 typedef enum { ATTN_VERIFY_DEFAULT, ATTN_SAMPLE, ATTN_FULL, ATTN_UNVERIFIED } attn_verify;
+
+#define ATTN_NO_POSITION INT64_MIN
 
 /* Start from attn_default_options(). */
 typedef struct attn_options {
@@ -134,7 +191,8 @@ typedef struct attn_options {
     attn_verify verify;
     attn_dtype out_dtype; /* ATTN_NO_DTYPE: q's */
     bool return_lse, return_block_mask;
-    double timeout_ms; /* from the start of attn_plan_run; 0: none */
+    double timeout_ms;       /* from the start of attn_plan_create; 0: none */
+    int64_t layer, position; /* with a cache */
 } attn_options;
 
 attn_options attn_default_options(void);
@@ -145,6 +203,9 @@ typedef struct attn_request {
     /* If set, polled about once a millisecond, from any thread. True stops the run. */
     bool (*cancelled)(void *context);
     void *context;
+    /* If set, k and v are written to it, and q attends over it. Either part may be absent. */
+    attn_cache *cache;
+    attn_tensor seq_ids, positions;
 } attn_request;
 
 typedef struct attn_outputs {
@@ -178,7 +239,8 @@ typedef struct attn_metrics {
 
 typedef struct attn_plan attn_plan;
 
-/* The request's tensor data must outlive the plan; the struct itself need not. */
+/* The request's tensor data must outlive the plan; the struct itself need not.
+ * A plan holds its cache's sequences until it is destroyed, and others who need them wait. */
 attn_status attn_plan_create(attn_engine *engine, const attn_request *request, attn_plan **plan,
                              attn_error *error);
 
@@ -187,6 +249,10 @@ attn_outputs attn_plan_outputs(const attn_plan *plan);
 
 attn_status attn_plan_run(attn_plan *plan, const attn_outputs *outputs, attn_metrics *metrics,
                           attn_error *error);
+
+/* After a run that succeeded, makes its writes part of the cache. It cannot fail, and the plan
+ * cannot run again. Without it the cache stays as it was. */
+void attn_plan_commit(attn_plan *plan);
 void attn_plan_destroy(attn_plan *plan);
 
 #ifdef __cplusplus

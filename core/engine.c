@@ -42,7 +42,9 @@ attn_status attn_engine_create(const attn_engine_config *config, attn_engine **e
     attn_engine *created = malloc(sizeof *created);
     if (!created)
         return out_of_memory(error);
-    *created = (attn_engine){backend, pool_create(threads), threads};
+    *created = (attn_engine){.backend = backend, .pool = pool_create(threads), .threads = threads};
+    store_init(&created->store,
+               config->cache_memory > 0 ? config->cache_memory : attn_host_memory() / 2);
     if (!created->pool) {
         free(created);
         return attn_fail(error, ATTN_NO_MEMORY, "threads", "could not start %d threads", threads);
@@ -56,7 +58,14 @@ attn_engine_info attn_engine_describe(const attn_engine *engine)
     return (attn_engine_info){.backend = engine->backend->name,
                               .simd = engine->backend->simd,
                               .blas_kernel = blas_kernel_name(),
-                              .threads = engine->threads};
+                              .threads = engine->threads,
+                              .cache_memory = engine->store.limit,
+                              .cache_bytes = engine->store.used};
+}
+
+void attn_engine_trim(attn_engine *engine)
+{
+    store_trim(&engine->store);
 }
 
 void attn_engine_destroy(attn_engine *engine)
@@ -64,5 +73,6 @@ void attn_engine_destroy(attn_engine *engine)
     if (!engine)
         return;
     pool_destroy(engine->pool);
+    store_trim(&engine->store);
     free(engine);
 }

@@ -1,7 +1,8 @@
-/* An engine is a backend and the threads that run it. */
+/* An engine is a backend, the threads that run it, and the memory of its caches. */
 #ifndef ATTN_ENGINE_H
 #define ATTN_ENGINE_H
 
+#include "cache/store.h"
 #include "kernel.h"
 #include "pool.h"
 
@@ -9,6 +10,7 @@ struct attn_engine {
     const struct backend *backend;
     struct pool *pool;
     int threads;
+    struct store store;
 };
 
 #endif

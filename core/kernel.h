@@ -20,6 +20,8 @@ struct rows {
     ptrdiff_t stride; /* bytes */
     attn_dtype dtype;
     int count, width;
+    const uint16_t
+        *scales; /* of int8 rows: KEY_TILE bf16 factors, of which `count` are meaningful */
 };
 
 /* Walks the cache lines of rows that will be needed next. */

@@ -177,23 +177,30 @@ static void step_tile(struct walk *walk, struct query_tile *tile, int64_t first)
     walk->kernel->accumulate(&tile->state, step);
 }
 
-/* Points `values` at a copy in which rows that are not finite are zero, and returns their bits. */
+/* Points `values` at a copy in which rows that are not finite are zero, and returns their bits.
+ * Of int8 rows, only the scales can be at fault. */
 static uint64_t blank_nonfinite(const struct row_ops *ops, struct rows *values, char *copy)
 {
-    size_t bytes = (size_t)values->width * attn_dtype_size(values->dtype);
-    uint64_t blanked = 0;
     struct rows one = *values;
+    if (values->scales) {
+        one = (struct rows){
+            (const char *)values->scales, sizeof *values->scales, ATTN_BF16, 1, 1, NULL};
+        values->scales = (const uint16_t *)copy;
+    } else {
+        values->data = copy;
+        values->stride = values->width * (ptrdiff_t)attn_dtype_size(values->dtype);
+    }
+    size_t bytes = (size_t)one.width * attn_dtype_size(one.dtype);
+    uint64_t blanked = 0;
     one.count = 1;
-    for (int j = 0; j < values->count; j++, one.data += values->stride) {
+    for (int j = 0; j < values->count; j++, one.data += one.stride, copy += bytes) {
         if (ops->finite(&one)) {
-            memcpy(copy + (size_t)j * bytes, one.data, bytes);
+            memcpy(copy, one.data, bytes);
         } else {
-            memset(copy + (size_t)j * bytes, 0, bytes);
+            memset(copy, 0, bytes);
             blanked |= UINT64_C(1) << j;
         }
     }
-    values->data = copy;
-    values->stride = (ptrdiff_t)bytes;
     return blanked;
 }
 
@@ -211,6 +218,11 @@ static int64_t look_ahead(struct walk *walk, int64_t first, int direction)
                               (struct span){first, panel->keys.end}, &keys, &values);
                 step->next_keys = prefetch_of(&keys);
                 step->next_values = prefetch_of(&values);
+                for (int j = 0; keys.scales && j < KEY_TILE;
+                     j += CACHE_LINE / sizeof *keys.scales) {
+                    __builtin_prefetch(keys.scales + j);
+                    __builtin_prefetch(values.scales + j);
+                }
                 return first;
             }
     step->next_keys.lines = step->next_values.lines = 0;

@@ -1,5 +1,6 @@
-/* Plans: a request's way through the library. Validate, summarise the mask, run the loop, count,
- * verify. */
+/* Plans: a request's way through the library. Validate and claim the cache; write to it, summarise
+ * the mask, run the loop, count and verify; commit. */
+#include "cache/write.h"
 #include "census.h"
 #include "engine.h"
 #include "mask.h"
@@ -10,10 +11,42 @@
 
 struct attn_plan {
     attn_engine *engine;
-    attn_request request;
+    attn_options options;
+    struct control control;
     struct problem problem;
+    struct transaction transaction;
     attn_outputs outputs; /* without data */
+    bool succeeded;
 };
+
+/* Gives words to the failures that the pool and the stages report by status alone. */
+static attn_status explain(attn_status status, const attn_options *options, attn_error *error)
+{
+    switch (status) {
+    case ATTN_DEADLINE:
+        return attn_fail(error, status, "timeout_ms", "the deadline of %g ms passed",
+                         options->timeout_ms);
+    case ATTN_CANCELLED: return attn_fail(error, status, NULL, "the request was cancelled");
+    case ATTN_NO_MEMORY: return out_of_memory(error);
+    default: return status;
+    }
+}
+
+static attn_status prepare(attn_plan *plan, const attn_request *request, attn_error *error)
+{
+    attn_options *options = &plan->options;
+    TRY(problem_begin(&plan->problem, request, error));
+    int64_t now = now_ns();
+    plan->control = (struct control){.cancelled = request->cancelled,
+                                     .context = request->context,
+                                     .next_poll_ns = now + POLL_NS};
+    if (options->timeout_ms > 0)
+        plan->control.deadline_ns = now + (int64_t)fmin(options->timeout_ms * 1e6, 0x1p62);
+    if (!options->verify)
+        options->verify = request->cache ? ATTN_UNVERIFIED : ATTN_SAMPLE;
+    TRY(transaction_open(&plan->transaction, request, &plan->problem, &plan->control, error));
+    return problem_complete(&plan->problem, request, &plan->outputs, error);
+}
 
 attn_status attn_plan_create(attn_engine *engine, const attn_request *request, attn_plan **plan,
                              attn_error *error)
@@ -21,14 +54,19 @@ attn_status attn_plan_create(attn_engine *engine, const attn_request *request, a
     *plan = malloc(sizeof **plan);
     if (!*plan)
         return out_of_memory(error);
-    (*plan)->engine = engine;
-    (*plan)->request = *request;
-    attn_status status = problem_init(&(*plan)->problem, request, &(*plan)->outputs, error);
+    **plan = (attn_plan){.engine = engine, .options = request->options};
+    attn_status status = explain(prepare(*plan, request, error), &request->options, error);
     if (status != ATTN_OK) {
         attn_plan_destroy(*plan);
         *plan = NULL;
     }
     return status;
+}
+
+void attn_plan_commit(attn_plan *plan)
+{
+    if (plan->succeeded)
+        transaction_commit(&plan->transaction);
 }
 
 attn_outputs attn_plan_outputs(const attn_plan *plan)
@@ -40,6 +78,7 @@ void attn_plan_destroy(attn_plan *plan)
 {
     if (!plan)
         return;
+    transaction_close(&plan->transaction);
     problem_free(&plan->problem);
     free(plan);
 }
@@ -63,11 +102,12 @@ static double lap_ms(const struct control *control, int64_t *busy_ns)
     return (double)(*busy_ns - before) * 1e-6;
 }
 
-static attn_status run_stages(const attn_plan *plan, struct run *run, const attn_outputs *outputs,
-                              attn_metrics *metrics)
+static attn_status run_stages(attn_plan *plan, struct run *run, const attn_outputs *outputs,
+                              attn_metrics *metrics, attn_error *error)
 {
-    attn_verify verify = plan->request.options.verify;
-    int64_t busy_ns = now_ns();
+    attn_verify verify = plan->options.verify;
+    int64_t busy_ns = now_ns() - run->control->queued_ns;
+    TRY(transaction_write(&plan->transaction, &plan->problem, run, error));
     TRY(mask_summarise(run->problem, run->pool, run->control, &run->summary));
     TRY(loop_run(run));
     census_take(run, metrics, &outputs->block_mask);
@@ -84,23 +124,13 @@ static attn_status run_stages(const attn_plan *plan, struct run *run, const attn
     return ATTN_OK;
 }
 
-static attn_status explain(attn_status status, const attn_options *options, attn_error *error)
-{
-    switch (status) {
-    case ATTN_OK: return ATTN_OK;
-    case ATTN_DEADLINE:
-        return attn_fail(error, status, "timeout_ms", "the deadline of %g ms passed",
-                         options->timeout_ms);
-    case ATTN_CANCELLED: return attn_fail(error, status, NULL, "the request was cancelled");
-    default: return out_of_memory(error);
-    }
-}
-
 attn_status attn_plan_run(attn_plan *plan, const attn_outputs *outputs, attn_metrics *metrics,
                           attn_error *error)
 {
-    const attn_options *options = &plan->request.options;
+    const attn_options *options = &plan->options;
     const attn_engine *engine = plan->engine;
+    if (plan->transaction.committed)
+        return attn_fail(error, ATTN_INVALID, NULL, "the plan has been committed");
     attn_outputs bound = plan->outputs;
     TRY(bind_output(&bound.output, &outputs->output, "output", error));
     TRY(bind_output(&bound.lse, &outputs->lse, "lse", error));
@@ -110,19 +140,15 @@ attn_status attn_plan_run(attn_plan *plan, const attn_outputs *outputs, attn_met
         bound.lse.shape[bound.lse.rank++] = 1; /* rows of one element */
     plan->problem.lse = view_of(&bound.lse, ATTN_BHLD);
 
-    struct control control = {.cancelled = plan->request.cancelled,
-                              .context = plan->request.context,
-                              .next_poll_ns = now_ns() + POLL_NS};
-    if (options->timeout_ms > 0)
-        control.deadline_ns = now_ns() + (int64_t)fmin(options->timeout_ms * 1e6, 0x1p62);
     struct run run = {.problem = &plan->problem,
                       .backend = engine->backend,
                       .pool = engine->pool,
                       .threads = engine->threads,
-                      .control = &control};
+                      .control = &plan->control};
     *metrics = (attn_metrics){.backend = engine->backend->name, .threads = engine->threads};
-    attn_status status = run_stages(plan, &run, &bound, metrics);
-    metrics->queue_ms = (double)control.queued_ns * 1e-6;
+    attn_status status = run_stages(plan, &run, &bound, metrics, error);
+    plan->succeeded = status == ATTN_OK;
+    metrics->queue_ms = (double)plan->control.queued_ns * 1e-6;
     free(run.summary.data);
     return explain(status, options, error);
 }

@@ -9,7 +9,6 @@
 #include "pool.h"
 
 #include <assert.h>
-#include <pthread.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/queue.h>
@@ -95,6 +94,23 @@ static bool control_proceed(struct control *control, int64_t now)
             control->status = ATTN_CANCELLED;
     }
     return control->status == ATTN_OK;
+}
+
+static void nap(pthread_cond_t *condition, pthread_mutex_t *lock)
+{
+    int64_t until = now_ns() + INT64_C(10) * POLL_NS;
+    pthread_cond_clockwait(condition, lock, CLOCK_MONOTONIC,
+                           &(struct timespec){until / 1000000000, until % 1000000000});
+}
+
+bool control_wait(struct control *control, pthread_cond_t *condition, pthread_mutex_t *lock)
+{
+    int64_t start = now_ns();
+    nap(condition, lock);
+    if (!control)
+        return true;
+    control->queued_ns += now_ns() - start;
+    return control_proceed(control, now_ns());
 }
 
 static bool is_queued(const struct ticket *ticket)
@@ -184,9 +200,7 @@ static void wake_threads(struct pool *pool, int64_t count)
 static void await(struct pool *pool, struct ticket *ticket)
 {
     while (is_queued(ticket)) {
-        int64_t until = now_ns() + INT64_C(10) * POLL_NS;
-        struct timespec time = {until / 1000000000, until % 1000000000};
-        pthread_cond_timedwait(&ticket->finished, &pool->lock, &time);
+        nap(&ticket->finished, &pool->lock);
         if (is_queued(ticket) && !control_proceed(ticket->control, now_ns()))
             advance(pool, ticket, ticket->job->tasks);
     }
@@ -204,12 +218,8 @@ attn_status pool_run(struct pool *pool, const struct job *job, struct control *c
                             .control = control,
                             .light = job->cost_ns <= LIGHT_COST_NS,
                             .tasks_per_claim = ceil_div(job->tasks, claims),
-                            .started_ns = submitted_ns};
-    pthread_condattr_t attributes;
-    pthread_condattr_init(&attributes);
-    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
-    pthread_cond_init(&ticket.finished, &attributes);
-    pthread_condattr_destroy(&attributes);
+                            .started_ns = submitted_ns,
+                            .finished = PTHREAD_COND_INITIALIZER};
 
     pthread_mutex_lock(&pool->lock);
     TAILQ_INSERT_TAIL(&pool->queue, &ticket, link);

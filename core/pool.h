@@ -4,6 +4,7 @@
 
 #include "base.h"
 
+#include <pthread.h>
 #include <stdatomic.h>
 
 struct pool;
@@ -20,6 +21,10 @@ struct control {
     _Atomic int64_t next_poll_ns;
     int64_t queued_ns;
 };
+
+/* Waits on a condition for a short while. False if the request has stopped; `control` may be NULL.
+ */
+bool control_wait(struct control *control, pthread_cond_t *condition, pthread_mutex_t *lock);
 
 struct job {
     void (*run)(void *context, int64_t task, struct worker *worker);

@@ -1,6 +1,8 @@
 /* Validation: turns a request into a problem, or names the rule that it breaks. */
 #include "problem.h"
 
+#include "cache/cache.h"
+
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
@@ -14,11 +16,7 @@ struct shape {
     int64_t size[4];
 };
 
-struct shape_text {
-    char text[4 * 22 + 3];
-};
-
-static struct shape_text format_shape(const int64_t *sizes, int rank)
+struct shape_text format_shape(const int64_t *sizes, int rank)
 {
     struct shape_text out = {"["};
     int at = 1;
@@ -113,14 +111,42 @@ static attn_status match_axis(const char *name, const struct shape *shape, int a
                      axes[axis], shape->size[axis], other, expected);
 }
 
+/* With a cache, q may be absent, or k and v together. They then have no rows. */
+static attn_status read_cached_operands(struct problem *problem, const attn_request *request,
+                                        struct shape *q, struct shape *k, struct shape *v,
+                                        attn_error *error)
+{
+    const attn_cache_geometry *geometry = &request->cache->geometry;
+    attn_layout layout = request->options.layout;
+    bool writes = request->k.dtype || request->v.dtype;
+    if (request->q.dtype || !writes)
+        TRY(read_operand(&request->q, "q", layout, &problem->q, q, error));
+    *k = (struct shape){{q->size[BATCH], geometry->kv_heads, 0, geometry->head_dim}};
+    *v = (struct shape){{q->size[BATCH], geometry->kv_heads, 0, geometry->value_dim}};
+    if (writes) {
+        TRY(read_operand(&request->k, "k", layout, &problem->k, k, error));
+        TRY(read_operand(&request->v, "v", layout, &problem->v, v, error));
+    }
+    if (!request->q.dtype)
+        *q = (struct shape){{k->size[BATCH], geometry->kv_heads, 0, geometry->head_dim}};
+    TRY(match_axis("q", q, COLUMN, "the cache", geometry->head_dim, error));
+    TRY(match_axis("k", k, HEAD, "the cache", geometry->kv_heads, error));
+    TRY(match_axis("k", k, COLUMN, "the cache", geometry->head_dim, error));
+    return match_axis("v", v, COLUMN, "the cache", geometry->value_dim, error);
+}
+
 static attn_status read_operands(struct problem *problem, const attn_request *request,
                                  attn_error *error)
 {
     attn_layout layout = request->options.layout;
     struct shape q = {0}, k = {0}, v = {0};
-    TRY(read_operand(&request->q, "q", layout, &problem->q, &q, error));
-    TRY(read_operand(&request->k, "k", layout, &problem->k, &k, error));
-    TRY(read_operand(&request->v, "v", layout, &problem->v, &v, error));
+    if (request->cache) {
+        TRY(read_cached_operands(problem, request, &q, &k, &v, error));
+    } else {
+        TRY(read_operand(&request->q, "q", layout, &problem->q, &q, error));
+        TRY(read_operand(&request->k, "k", layout, &problem->k, &k, error));
+        TRY(read_operand(&request->v, "v", layout, &problem->v, &v, error));
+    }
     TRY(match_axis("k", &k, BATCH, "q", q.size[BATCH], error));
     TRY(match_axis("k", &k, COLUMN, "q", q.size[COLUMN], error));
     for (int axis = BATCH; axis <= ROW; axis++)
@@ -185,8 +211,8 @@ static void read_options(struct problem *problem, const attn_options *options)
     problem->reach_right = options->causal ? 0 : reach(options->window_right);
     problem->block_size = min64(options->block_size, UNLIMITED);
     problem->fast = options->softmax == ATTN_FAST;
-    bool all_bf16 = problem->q.dtype == ATTN_BF16 && problem->k.dtype == ATTN_BF16 &&
-                    problem->v.dtype == ATTN_BF16;
+    bool all_bf16 = problem->q.dtype == ATTN_BF16 && problem->k.dtype == problem->v.dtype &&
+                    (problem->k.dtype == ATTN_BF16 || problem->k.dtype == ATTN_I8);
     problem->precision = options->precision ? options->precision : all_bf16 ? ATTN_BF16 : ATTN_F32;
 }
 
@@ -202,6 +228,12 @@ static attn_status check_vector(const attn_tensor *tensor, const char *name, enu
     return attn_fail(error, ATTN_INVALID, name,
                      "%s has shape %s, but must be [%" PRId64 "]: one value for each %s", name,
                      format_shape(tensor->shape, tensor->rank).text, size, each);
+}
+
+attn_status check_integers(const attn_tensor *tensor, const char *name, int64_t batch,
+                           attn_error *error)
+{
+    return check_vector(tensor, name, INTEGERS, batch, "sequence", error);
 }
 
 static attn_status read_length(const attn_tensor *lengths, const char *name, int64_t batch,
@@ -221,8 +253,8 @@ static attn_status read_length(const attn_tensor *lengths, const char *name, int
 static attn_status read_lengths(struct problem *problem, const attn_request *request,
                                 attn_error *error)
 {
-    TRY(check_vector(&request->q_lens, "q_lens", INTEGERS, problem->batch, "sequence", error));
-    TRY(check_vector(&request->kv_lens, "kv_lens", INTEGERS, problem->batch, "sequence", error));
+    TRY(check_integers(&request->q_lens, "q_lens", problem->batch, error));
+    TRY(check_integers(&request->kv_lens, "kv_lens", problem->batch, error));
     problem->sequences = calloc((size_t)problem->batch, sizeof *problem->sequences);
     if (!problem->sequences)
         return out_of_memory(error);
@@ -347,16 +379,31 @@ static attn_status shape_outputs(const struct problem *problem, const attn_reque
     return ATTN_OK;
 }
 
-attn_status problem_init(struct problem *problem, const attn_request *request,
-                         attn_outputs *outputs, attn_error *error)
+attn_status problem_begin(struct problem *problem, const attn_request *request, attn_error *error)
 {
     *problem = (struct problem){0};
     TRY(check_options(&request->options, error));
     TRY(read_operands(problem, request, error));
-    read_options(problem, &request->options);
-    TRY(read_lengths(problem, request, error));
+    if (!request->cache && (request->seq_ids.dtype || request->positions.dtype))
+        return attn_fail(error, ATTN_INVALID, "seq_ids", "seq_ids and positions need a cache");
+    return read_lengths(problem, request, error);
+}
+
+attn_status problem_complete(struct problem *problem, const attn_request *request,
+                             attn_outputs *outputs, attn_error *error)
+{
+    const attn_options *options = &request->options;
+    read_options(problem, options);
+    if (!request->q.dtype) {
+        bool queried = request->mask.dtype || request->block_mask.dtype || request->q_lens.dtype ||
+                       request->sinks.dtype || request->alibi_slopes.dtype;
+        return queried ? attn_fail(error, ATTN_INVALID, "q",
+                                   "masks, q_lens, sinks and alibi_slopes need q, which is missing")
+                       : ATTN_OK;
+    }
     TRY(read_modifiers(problem, request, error));
-    TRY(align_queries(problem, request->options.align, error));
+    TRY(align_queries(
+        problem, !options->align && request->cache ? ATTN_BOTTOM_RIGHT : options->align, error));
     return shape_outputs(problem, request, outputs, error);
 }
 
@@ -370,13 +417,31 @@ void problem_fetch(const struct problem *problem, int64_t batch, int64_t kv_head
 {
     const struct view *k = &problem->k, *v = &problem->v;
     int count = (int)min64(keys.end - keys.first, KEY_TILE);
-    *key_rows = (struct rows){view_row(k, batch, kv_head, keys.first), k->stride[ROW], k->dtype,
-                              count, problem->head_dim};
-    *value_rows = (struct rows){view_row(v, batch, kv_head, keys.first), v->stride[ROW], v->dtype,
-                                count, problem->value_dim};
+    if (problem->paging) {
+        const struct page *page = page_at(problem->sequences[batch].pages, keys.first);
+        *key_rows = page_rows(problem->paging, page, kv_head, KEYS, count);
+        *value_rows = page_rows(problem->paging, page, kv_head, VALUES, count);
+    } else {
+        *key_rows = (struct rows){view_row(k, batch, kv_head, keys.first),
+                                  k->stride[ROW],
+                                  k->dtype,
+                                  count,
+                                  problem->head_dim,
+                                  NULL};
+        *value_rows = (struct rows){view_row(v, batch, kv_head, keys.first),
+                                    v->stride[ROW],
+                                    v->dtype,
+                                    count,
+                                    problem->value_dim,
+                                    NULL};
+    }
 }
 
 attn_options attn_default_options(void)
 {
-    return (attn_options){.scale = NAN, .window_left = -1, .window_right = -1, .block_size = 64};
+    return (attn_options){.scale = NAN,
+                          .window_left = -1,
+                          .window_right = -1,
+                          .block_size = 64,
+                          .position = ATTN_NO_POSITION};
 }

@@ -14,7 +14,8 @@ struct view {
 
 struct sequence {
     int64_t q_len, kv_len;
-    int64_t shift; /* query i stands at position i + shift */
+    int64_t shift;                 /* query i stands at position i + shift */
+    const struct page_list *pages; /* with a cache */
 };
 
 /* A query row within a sequence. */
@@ -34,6 +35,7 @@ struct problem {
     int64_t q_rows, kv_rows;                 /* with padding */
     int head_dim, value_dim;
     struct view q, k, v, mask, block_mask, sinks, slopes, output, lse;
+    const struct paging *paging;     /* with a cache; k and v then give only the dtype */
     struct sequence *sequences;      /* [batch], owned */
     int64_t reach_left, reach_right; /* causal and the window in one; or UNLIMITED */
     int64_t block_size;
@@ -42,10 +44,22 @@ struct problem {
     bool fast;
 };
 
-/* Checks every rule of the request. Call problem_free afterwards, whatever it returns. */
-attn_status problem_init(struct problem *problem, const attn_request *request,
-                         attn_outputs *outputs, attn_error *error);
+/* Validation has two halves, between which a cache supplies the lengths that the masks must fit.
+ * Call problem_free afterwards, whatever they return. */
+attn_status problem_begin(struct problem *problem, const attn_request *request, attn_error *error);
+attn_status problem_complete(struct problem *problem, const attn_request *request,
+                             attn_outputs *outputs, attn_error *error);
 void problem_free(struct problem *problem);
+
+/* Checks a tensor, which may be absent, of one integer for each sequence. */
+attn_status check_integers(const attn_tensor *tensor, const char *name, int64_t batch,
+                           attn_error *error);
+
+struct shape_text {
+    char text[4 * 22 + 3];
+};
+
+struct shape_text format_shape(const int64_t *sizes, int rank);
 
 /* Views a tensor of up to four axes, with missing leading axes taken as 1. */
 struct view view_of(const attn_tensor *tensor, attn_layout layout);

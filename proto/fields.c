@@ -18,7 +18,7 @@
         }                                                                                          \
     }
 
-enum { ALL = CALL_ATTENTION };
+enum { ALL = CALL_ATTENTION | CALL_CACHED };
 
 const struct tensor_field tensor_fields[] = {
     {TENSOR(q), ATTN_F32, ALL},
@@ -30,6 +30,8 @@ const struct tensor_field tensor_fields[] = {
     {TENSOR(kv_lens), ATTN_I64, ALL},
     {TENSOR(sinks), ATTN_F32, ALL},
     {TENSOR(alibi_slopes), ATTN_F32, ALL},
+    {TENSOR(seq_ids), ATTN_I64, CALL_CACHED},
+    {TENSOR(positions), ATTN_I64, CALL_CACHED},
     {0},
 };
 
@@ -58,6 +60,8 @@ const struct option_field option_fields[] = {
     {OPTION(return_lse), OPTION_FLAG, ALL, NULL},
     {OPTION(return_block_mask), OPTION_FLAG, ALL, NULL},
     {OPTION(timeout_ms), OPTION_NUMBER, ALL, NULL},
+    {OPTION(layer), OPTION_INTEGER, CALL_CACHED, NULL},
+    {OPTION(position), OPTION_INTEGER, CALL_CACHED, NULL},
     {"encoding", offsetof(struct call, base64), OPTION_CHOICE, ALL,
      CHOICES({"data", false}, {"base64", true})},
     {0},

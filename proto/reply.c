@@ -75,9 +75,9 @@ struct bytes reply_finish(const struct reply *reply, char *buffer, const char *m
     if (reply->encoding == ENCODING_JSON)
         return finish_json(reply, end, metrics);
     json_t *metadata = json_pack("{ss}", "metrics", metrics);
-    char *start = metadata
-                      ? safetensors_seal(reply->tensors, reply->count, metadata, REPLY_HEADER_ROOM)
-                      : NULL;
+    char *start = metadata ? safetensors_seal(buffer + REPLY_HEADER_ROOM, reply->tensors,
+                                              reply->count, metadata, REPLY_HEADER_ROOM)
+                           : NULL;
     json_decref(metadata);
     return (struct bytes){start, start ? (size_t)(end - start) : 0};
 }

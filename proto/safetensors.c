@@ -145,9 +145,10 @@ static char *write_entry(char *text, const struct named_tensor *named, size_t be
                           begin + attn_tensor_bytes(&named->tensor));
 }
 
-char *safetensors_seal(const struct named_tensor *tensors, int count, json_t *metadata, size_t room)
+char *safetensors_seal(char *data, const struct named_tensor *tensors, int count, json_t *metadata,
+                       size_t room)
 {
-    char *data = tensors[0].tensor.data, *text = data - room;
+    char *text = data - room;
     char *end = stpcpy(text, "{\"__metadata__\":");
     size_t size = json_dumpb(metadata, end, (size_t)(data - end), JSON_COMPACT);
     if (size == 0)

@@ -38,9 +38,9 @@ void safetensors_close(struct safetensors *file);
 /* NULL if the file has no such entry. */
 const json_t *safetensors_metadata(const struct safetensors *file, const char *key);
 
-/* Writes a header that ends where the first tensor begins, for tensors that lie end to end.
- * There must be `room` bytes before them. Returns the file's start, or NULL if memory ran out. */
-char *safetensors_seal(const struct named_tensor *tensors, int count, json_t *metadata,
+/* Writes a header that ends at `data`, from where the tensors lie end to end.
+ * There must be `room` bytes before it. Returns the file's start, or NULL if memory ran out. */
+char *safetensors_seal(char *data, const struct named_tensor *tensors, int count, json_t *metadata,
                        size_t room);
 
 #endif

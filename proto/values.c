@@ -44,6 +44,8 @@ static bool stopped_at_nonfinite(const char *text, size_t size, size_t stop)
 attn_status parse_json(const char *text, size_t size, const char *what, json_t **value,
                        attn_error *error)
 {
+    if (size == 0)
+        return attn_fail(error, ATTN_INVALID, NULL, "%s is empty, but must be JSON", what);
     if (size >= 3 &&
         memcmp(text, "\xef\xbb\xbf", 3) == 0) { /* jansson 2.14 refuses a byte-order mark */
         text += 3;

@@ -1,14 +1,6 @@
 /* Routes that tell about the server itself. */
 #include "routes.h"
 
-attn_status serve_health(struct exchange *exchange)
-{
-    static char text[] = "{\"status\":\"ok\"}\n";
-    exchange->reply = (struct bytes){text, sizeof text - 1};
-    exchange->media_type = MEDIA_JSON;
-    return ATTN_OK;
-}
-
 static json_t *backend_names(void)
 {
     json_t *names = json_array();
@@ -20,9 +12,10 @@ static json_t *backend_names(void)
     return names;
 }
 
-static json_t *limits(const struct settings *settings)
+static json_t *limits(const struct settings *settings, const attn_engine_info *info)
 {
-    return json_pack("{sI sI sI sI si si}", "max_body", (json_int_t)settings->max_body, "max_json",
+    return json_pack("{sI sI sI sI sI si si}", "cache_memory", (json_int_t)info->cache_memory,
+                     "max_body", (json_int_t)settings->max_body, "max_json",
                      (json_int_t)settings->max_json, "max_reply", (json_int_t)settings->max_reply,
                      "timeout_ms", (json_int_t)settings->timeout_ms, "max_rank", ATTN_MAX_RANK,
                      "max_head_dim", ATTN_MAX_HEAD_DIM);
@@ -35,5 +28,5 @@ attn_status serve_info(struct exchange *exchange)
         exchange, json_pack("{ss ss so ss ss si so}", "version", ATTN_VERSION, "backend",
                             info.backend, "backends", backend_names(), "simd", info.simd,
                             "openblas_kernel", info.blas_kernel, "threads", info.threads, "limits",
-                            limits(exchange->service->settings)));
+                            limits(exchange->service->settings, &info)));
 }

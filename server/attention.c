@@ -1,4 +1,4 @@
-/* The attention route: decode, validate, compute, encode. */
+/* The attention routes, with a cache and without: decode, validate, compute, encode, commit. */
 #include "proto/decode.h"
 #include "routes.h"
 
@@ -10,6 +10,7 @@ static attn_status read_call(struct exchange *exchange, struct call *call)
         call->request.options.timeout_ms = (double)exchange->service->settings->timeout_ms;
     call->request.cancelled = exchange_abandoned;
     call->request.context = exchange;
+    call->request.cache = exchange->cache ? exchange->cache->cache : NULL;
     return ATTN_OK;
 }
 
@@ -35,7 +36,13 @@ static attn_status answer(struct exchange *exchange, const struct call *call, at
     report_metrics(&exchange->metrics, &metrics, parse_ms);
     exchange->reply = reply_finish(&reply, exchange->reply_buffer.data, exchange->metrics.text);
     exchange->media_type = reply.encoding == ENCODING_JSON ? MEDIA_JSON : MEDIA_SAFETENSORS;
-    return exchange->reply.data ? ATTN_OK : out_of_memory(&exchange->error);
+    if (!exchange->reply.data)
+        return out_of_memory(&exchange->error);
+    if (exchange->cache && exchange_abandoned(exchange))
+        return attn_fail(&exchange->error, ATTN_CANCELLED, NULL,
+                         "the client closed its connection");
+    attn_plan_commit(plan);
+    return ATTN_OK;
 }
 
 attn_status serve_attention(struct exchange *exchange)
@@ -43,13 +50,14 @@ attn_status serve_attention(struct exchange *exchange)
     int64_t start = now_ns();
     struct call call;
     attn_plan *plan = NULL;
-    call_init(&call, CALL_ATTENTION);
+    call_init(&call, exchange->cache ? CALL_CACHED : CALL_ATTENTION);
     attn_status status = read_call(exchange, &call);
+    double parse_ms = ms_since(start);
     if (status == ATTN_OK)
         status =
             attn_plan_create(exchange->service->engine, &call.request, &plan, &exchange->error);
     if (status == ATTN_OK)
-        status = answer(exchange, &call, plan, ms_since(start));
+        status = answer(exchange, &call, plan, parse_ms);
     attn_plan_destroy(plan);
     call_free(&call);
     return status;

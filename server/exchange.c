@@ -94,3 +94,11 @@ attn_status exchange_reply_json(struct exchange *exchange, json_t *value)
     exchange->media_type = MEDIA_JSON;
     return ATTN_OK;
 }
+
+attn_status exchange_reply_ok(struct exchange *exchange)
+{
+    static char text[] = "{\"status\":\"ok\"}\n";
+    exchange->reply = (struct bytes){text, sizeof text - 1};
+    exchange->media_type = MEDIA_JSON;
+    return ATTN_OK;
+}

@@ -5,6 +5,7 @@
 #include "buffers.h"
 #include "proto/reply.h"
 #include "proto/report.h"
+#include "registry.h"
 #include "settings.h"
 
 /* What all exchanges share. */
@@ -12,18 +13,20 @@ struct service {
     const struct settings *settings;
     attn_engine *engine;
     struct buffers buffers;
+    struct registry registry;
 };
 
 #define MEDIA_JSON        "application/json"
 #define MEDIA_SAFETENSORS "application/x-safetensors"
 
-enum { MAX_PATH_PARTS = 2, MAX_NAME_LENGTH = 128 };
+enum { MAX_PATH_PARTS = 2 };
 
 struct exchange {
     struct service *service;
     struct MHD_Connection *connection;
     const struct route *route;
     char parts[MAX_PATH_PARTS][MAX_NAME_LENGTH + 2]; /* what the route's {placeholders} matched */
+    struct named_cache *cache;                       /* held until the reply is ready */
     attn_error error;                                /* the reply, if its status is not ATTN_OK */
 
     struct bytes body; /* within body_buffer */
@@ -54,6 +57,9 @@ attn_status exchange_reserve_reply(struct exchange *exchange, size_t size);
 
 /* Makes `value` the reply, and releases it. NULL stands for a failed allocation. */
 attn_status exchange_reply_json(struct exchange *exchange, json_t *value);
+
+/* Replies {"status":"ok"}. It cannot fail, so it may follow a change. */
+attn_status exchange_reply_ok(struct exchange *exchange);
 
 int exchange_socket(const struct exchange *exchange);
 

@@ -27,6 +27,8 @@ static const struct {
     [ATTN_DEADLINE] = {MHD_HTTP_GATEWAY_TIMEOUT, "deadline_exceeded"},
     [ATTN_CANCELLED] = {499, "cancelled"},
     [ATTN_NOT_FOUND] = {MHD_HTTP_NOT_FOUND, "not_found"},
+    [ATTN_CONFLICT] = {MHD_HTTP_CONFLICT, "conflict"},
+    [ATTN_CACHE_FULL] = {MHD_HTTP_INSUFFICIENT_STORAGE, "cache_full"},
     [ATTN_BAD_METHOD] = {MHD_HTTP_METHOD_NOT_ALLOWED, "method_not_allowed"},
 };
 
@@ -102,7 +104,7 @@ static enum MHD_Result on_request(void *service, struct MHD_Connection *connecti
         return MHD_YES;
     }
     if (exchange->error.status == ATTN_OK)
-        exchange->route->handle(exchange);
+        routes_serve(exchange);
     return respond(exchange);
 }
 

@@ -51,8 +51,11 @@ int main(int argc, char **argv)
     settings_read(&settings, argc, argv);
     catch_signals();
 
-    struct service service = {.settings = &settings, .buffers = BUFFERS_INIT};
-    attn_engine_config config = {.threads = (int)settings.threads, .backend = settings.backend};
+    struct service service = {
+        .settings = &settings, .buffers = BUFFERS_INIT, .registry = REGISTRY_INIT};
+    attn_engine_config config = {.threads = (int)settings.threads,
+                                 .backend = settings.backend,
+                                 .cache_memory = settings.cache_memory};
     struct http http;
     attn_error error;
     if (attn_engine_create(&config, &service.engine, &error) != ATTN_OK ||
@@ -60,11 +63,15 @@ int main(int argc, char **argv)
         errx(1, "%s", error.message);
     greet(&http, service.engine);
 
-    while (!await_signal(1000))
+    while (!await_signal(250)) {
+        registry_expire(&service.registry);
+        attn_engine_trim(service.engine);
         buffers_trim(&service.buffers, BUFFER_IDLE_S * INT64_C(1000000000));
+    }
 
     http_stop(&http);
     buffers_trim(&service.buffers, 0);
+    registry_clear(&service.registry);
     attn_engine_destroy(service.engine);
     return 0;
 }

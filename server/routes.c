@@ -6,9 +6,18 @@
 #include <string.h>
 
 static const struct route routes[] = {
-    {"POST", "/v1/attention", serve_attention},
-    {"GET", "/v1/info", serve_info},
-    {"GET", "/healthz", serve_health},
+    {"POST", "/v1/attention", serve_attention, false},
+    {"POST", "/v1/caches/{name}/attention", serve_attention, true},
+    {"GET", "/v1/caches", list_caches, false},
+    {"PUT", "/v1/caches/{name}", create_cache, false},
+    {"GET", "/v1/caches/{name}", show_cache, false},
+    {"DELETE", "/v1/caches/{name}", delete_cache, false},
+    {"POST", "/v1/caches/{name}/sequences/{id}/fork", fork_sequence, true},
+    {"GET", "/v1/caches/{name}/sequences/{id}", export_sequence, true},
+    {"PUT", "/v1/caches/{name}/sequences/{id}", import_sequence, true},
+    {"DELETE", "/v1/caches/{name}/sequences/{id}", delete_sequence, true},
+    {"GET", "/v1/info", serve_info, false},
+    {"GET", "/healthz", exchange_reply_ok, false},
 };
 
 /* A {placeholder} matches one segment, and a trailing slash is ignored. */
@@ -50,4 +59,15 @@ attn_status routes_match(struct exchange *exchange, const char *method, const ch
     snprintf(exchange->allow, sizeof exchange->allow, "%.31s", allowed.text);
     return attn_fail(&exchange->error, ATTN_BAD_METHOD, NULL, "%.200s takes %s, not %.16s", path,
                      exchange->allow, method);
+}
+
+void routes_serve(struct exchange *exchange)
+{
+    struct registry *registry = &exchange->service->registry;
+    if (exchange->route->needs_cache &&
+        registry_hold(registry, exchange->parts[0], &exchange->cache, &exchange->error) != ATTN_OK)
+        return;
+    exchange->route->handle(exchange);
+    if (exchange->cache)
+        registry_release(registry, exchange->cache, true);
 }

@@ -32,6 +32,8 @@ static const struct setting {
     {"max-body", AT(max_body), BYTES, "4G", 1, ANY, "largest request body"},
     {"max-json", AT(max_json), BYTES, "64M", 1, INT32_MAX, "largest JSON body"},
     {"max-reply", AT(max_reply), BYTES, "4G", 1, ANY, "largest reply"},
+    {"cache-memory", AT(cache_memory), BYTES, NULL, 1, ANY,
+     "memory for all caches (default half of the container's)"},
     {"timeout-ms", AT(timeout_ms), NUMBER, "600000", 1, ANY,
      "deadline of a request that sets none"},
     {"idle-timeout-s", AT(idle_timeout_s), NUMBER, "120", 1, 1000000, "closes a silent connection"},

@@ -7,7 +7,7 @@
 struct settings {
     const char *host, *backend;
     int64_t port, threads;
-    int64_t max_body, max_json, max_reply; /* bytes */
+    int64_t max_body, max_json, max_reply, cache_memory; /* bytes */
     int64_t timeout_ms, idle_timeout_s;
 };
 

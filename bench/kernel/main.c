@@ -157,8 +157,8 @@ static void run_group(const char *label, const struct group *group, attn_dtype d
     for (const struct row *row = group->rows; row->name; row++) {
         attn_engine *engine;
         attn_error error;
-        if (attn_engine_create(&(attn_engine_config){1, row->variant.backend}, &engine, &error) !=
-            ATTN_OK)
+        if (attn_engine_create(&(attn_engine_config){.threads = 1, .backend = row->variant.backend},
+                               &engine, &error) != ATTN_OK)
             continue; /* this CPU lacks the backend */
         attn_engine_destroy(engine);
         end->name = row->name;
@@ -196,6 +196,9 @@ static void print_machine(void)
 
 int main(int argc, char **argv)
 {
+    if (argc == 3 && strcmp(argv[1], "--memory-limit") == 0) /* in GB/s, on this many threads */
+        return printf("%.2f\n", 1e-9 * limit_trial(LIMIT_MEMORY, (int)strtol(argv[2], NULL, 10))) <
+               0;
     print_machine();
     printf("%-47s %9s %7s %15s %6s %7s %9s\n", "workload", "ms", "speed", "rate", "limit", "verify",
            "rel_l2");

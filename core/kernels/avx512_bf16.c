@@ -62,8 +62,10 @@ INLINE void pack_keys_as(attn_dtype dtype, struct rows keys, char *to)
 
 static void pack_keys(struct rows *keys, void *buffer)
 {
+    if (keys->scales)
+        pack_f32(keys, buffer); /* and then narrowed in place */
     BY_DTYPE(keys->dtype, pack_keys_as, *keys, buffer);
-    *keys = (struct rows){buffer, PACKED_STRIDE, ATTN_BF16, keys->count, keys->width};
+    *keys = (struct rows){buffer, PACKED_STRIDE, ATTN_BF16, keys->count, keys->width, NULL};
 }
 
 INLINE void pack_values_as(attn_dtype dtype, struct rows values, char *to)
@@ -83,9 +85,11 @@ INLINE void pack_values_as(attn_dtype dtype, struct rows values, char *to)
 /* A packed row holds two keys' values. */
 static void pack_values(struct rows *values, void *buffer)
 {
+    if (values->scales)
+        pack_f32(values, buffer);
     BY_DTYPE(values->dtype, pack_values_as, *values, buffer);
-    *values =
-        (struct rows){buffer, PACKED_STRIDE, ATTN_BF16, words_of(values->count), 2 * values->width};
+    *values = (struct rows){
+        buffer, PACKED_STRIDE, ATTN_BF16, words_of(values->count), 2 * values->width, NULL};
 }
 
 /* The weights of one vector of rows, as they are made. */

@@ -141,16 +141,29 @@ INLINE void accumulate_as(attn_dtype dtype, struct tile *tile, struct step *step
 /* The same as BY_DTYPE, for the dtypes that narrow_pack leaves. */
 #define BY_PACKED_DTYPE(dtype, function, ...)                                                      \
     ((dtype) == ATTN_BF16  ? function(ATTN_BF16, __VA_ARGS__)                                      \
+     : (dtype) == ATTN_I8  ? function(ATTN_I8, __VA_ARGS__)                                        \
      : (dtype) == ATTN_F16 ? function(ATTN_F16, __VA_ARGS__)                                       \
                            : function(ATTN_F32, __VA_ARGS__))
+
+/* An int8 row's scale is applied to its score or its weight, instead of to each of its channels. */
+static void apply_scales(const struct tile *tile, struct step *step, const uint16_t *scales)
+{
+    for (ptrdiff_t v = 0; scales && v * LANES < step->count; v++) {
+        vec factors = vec_load_bf16(scales + v * LANES);
+        for (ptrdiff_t r = 0; r < tile->rows; r++)
+            ((vec *)step->scores)[r * KEY_VECTORS + v] *= factors;
+    }
+}
 
 static void narrow_score(const struct tile *tile, struct step *step)
 {
     BY_PACKED_DTYPE(step->keys.dtype, score_as, tile, step);
+    apply_scales(tile, step, step->keys.scales);
 }
 
 static void narrow_accumulate(struct tile *tile, struct step *step)
 {
+    apply_scales(tile, step, step->values.scales);
     BY_PACKED_DTYPE(step->values.dtype, accumulate_as, tile, step);
 }
 

@@ -12,6 +12,10 @@
      : (dtype) == ATTN_F16  ? function(ATTN_F16, __VA_ARGS__)                                      \
                             : function(ATTN_F64, __VA_ARGS__))
 
+/* The same for keys and values, which may also be int8. */
+#define BY_STORED_DTYPE(dtype, function, ...)                                                      \
+    ((dtype) == ATTN_I8 ? function(ATTN_I8, __VA_ARGS__) : BY_DTYPE(dtype, function, __VA_ARGS__))
+
 INLINE ptrdiff_t size_of(attn_dtype dtype)
 {
     return dtype == ATTN_F64 ? 8 : dtype == ATTN_F32 ? 4 : dtype == ATTN_I8 ? 1 : 2;
@@ -63,19 +67,30 @@ INLINE void vec_store_part(attn_dtype dtype, void *to, vec x, int count)
     memcpy(to, bytes, (size_t)(count * size_of(dtype)));
 }
 
+/* What row j's elements are multiplied by. The product with an int8 is exact. */
+INLINE float row_scale(attn_dtype dtype, const struct rows *rows, ptrdiff_t j)
+{
+    union {
+        uint32_t bits;
+        float value;
+    } scale = {dtype == ATTN_I8 ? (uint32_t)rows->scales[j] << 16 : 0x3f800000};
+    return scale.value;
+}
+
 /* Converts a row to f32, and pads it with zeros to a whole vector. */
-INLINE void load_row(attn_dtype dtype, float *to, const char *from, int count)
+INLINE void load_row(attn_dtype dtype, float *to, const char *from, int count, float scale)
 {
     int i = 0;
     for (; i + LANES <= count; i += LANES)
-        vec_store(ATTN_F32, to + i, vec_load(dtype, from + i * size_of(dtype)));
+        vec_store(ATTN_F32, to + i, vec_load(dtype, from + i * size_of(dtype)) * scale);
     if (i < count)
-        vec_store(ATTN_F32, to + i, vec_load_part(dtype, from + i * size_of(dtype), count - i));
+        vec_store(ATTN_F32, to + i,
+                  vec_load_part(dtype, from + i * size_of(dtype), count - i) * scale);
 }
 
 static void to_f32(float *to, const char *from, attn_dtype dtype, int count)
 {
-    BY_DTYPE(dtype, load_row, to, from, count);
+    BY_DTYPE(dtype, load_row, to, from, count, 1);
 }
 
 /* Magnitudes order as their bits do, with NaN above infinity. So adding what lies between a
@@ -135,6 +150,10 @@ INLINE bool rows_finite_as(attn_dtype dtype, const struct rows *rows)
 
 static inline bool rows_finite(const struct rows *rows)
 {
+    if (rows->scales)
+        return rows_finite_as(
+            ATTN_BF16,
+            &(struct rows){.data = (const char *)rows->scales, .count = 1, .width = rows->count});
     return BY_DTYPE(rows->dtype, rows_finite_as, rows);
 }
 
@@ -147,12 +166,13 @@ INLINE bool widen_rows_as(attn_dtype dtype, double *to, struct rows rows)
         for (; i + LANES <= rows.width; i += LANES) {
             const char *from = rows.data + i * size_of(dtype);
             __builtin_prefetch((const void *)((uintptr_t)from + ROWS_AHEAD * rows.stride));
-            vec x = vec_load(dtype, from);
+            vec x = vec_load(dtype, from) * row_scale(dtype, &rows, j);
             vec_store(ATTN_F64, to + i, x);
             past |= past_limit(ATTN_F32, x);
         }
         if (i < rows.width) {
-            vec x = vec_load_part(dtype, rows.data + i * size_of(dtype), rows.width - i);
+            vec x = vec_load_part(dtype, rows.data + i * size_of(dtype), rows.width - i) *
+                    row_scale(dtype, &rows, j);
             vec_store_part(ATTN_F64, to + i, x, rows.width - i);
             past |= past_limit(ATTN_F32, x);
         }
@@ -164,7 +184,7 @@ INLINE bool widen_rows_as(attn_dtype dtype, double *to, struct rows rows)
 
 static inline bool to_f64(double *to, const struct rows *rows)
 {
-    return BY_DTYPE(rows->dtype, widen_rows_as, to, *rows);
+    return BY_STORED_DTYPE(rows->dtype, widen_rows_as, to, *rows);
 }
 
 #define ROW_OPS                                                                                    \
@@ -175,14 +195,15 @@ static inline bool to_f64(double *to, const struct rows *rows)
 INLINE void pack_rows_as(attn_dtype dtype, struct rows from, char *to)
 {
     for (ptrdiff_t j = 0; j < from.count; j++)
-        load_row(dtype, (float *)(to + j * PACKED_STRIDE), from.data + j * from.stride, from.width);
+        load_row(dtype, (float *)(to + j * PACKED_STRIDE), from.data + j * from.stride, from.width,
+                 row_scale(dtype, &from, j));
 }
 
 /* Copies rows into `buffer` as f32, each padded with zeros to a whole vector. */
 static inline void pack_f32(struct rows *rows, void *buffer)
 {
-    BY_DTYPE(rows->dtype, pack_rows_as, *rows, buffer);
-    *rows = (struct rows){buffer, PACKED_STRIDE, ATTN_F32, rows->count, rows->width};
+    BY_STORED_DTYPE(rows->dtype, pack_rows_as, *rows, buffer);
+    *rows = (struct rows){buffer, PACKED_STRIDE, ATTN_F32, rows->count, rows->width, NULL};
 }
 
 /* to[c][r] = from[r][c] for 32-bit words, in whole blocks of LANES by LANES. Strides count words.

@@ -20,21 +20,6 @@ static attn_tensor exact_output(attn_engine *engine, attn_request request)
     return run_request(engine, &request).outputs.output;
 }
 
-/* Straight from the textbook, to hold the library's against. */
-static attn_accuracy measure(attn_tensor candidate, attn_tensor exact)
-{
-    double n = (double)tensor_count(exact), x = 0, y = 0, xx = 0, yy = 0, xy = 0, error = 0,
-           max_abs = 0;
-    for (size_t i = 0; i < (size_t)n; i++) {
-        double a = tensor_get(candidate, i), b = tensor_get(exact, i);
-        x += a, y += b, xx += a * a, yy += b * b, xy += a * b, error += (a - b) * (a - b);
-        max_abs = fmax(max_abs, fabs(a - b));
-    }
-    return (attn_accuracy){.pcc = (n * xy - x * y) / sqrt((n * xx - x * x) * (n * yy - y * y)),
-                           .rel_l2 = sqrt(error / yy),
-                           .max_abs = max_abs};
-}
-
 START_TEST(f32_error_is_within_2e_6_at_a_long_context)
 {
     attn_engine *engine = engine_new(_i, 1);

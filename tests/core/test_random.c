@@ -4,18 +4,14 @@
 
 #include <stdio.h>
 
-enum { SEEDS = 120 };
-
 typedef void property(attn_engine *engine, attn_request *request, struct random *random,
                       const char *label);
 
-/* Each backend gets seeds of its own. ATTN_TEST_SEEDS=n runs more or fewer. */
+/* Each backend gets seeds of its own. */
 static void for_random_requests(int backend, property *holds)
 {
-    const char *asked = getenv("ATTN_TEST_SEEDS");
-    long seeds = asked ? strtol(asked, NULL, 10) : SEEDS;
     attn_engine *engines[] = {engine_new(backend, 1), engine_new(backend, 5)};
-    for (long i = 0; i < seeds; i++) {
+    for (long i = 0; i < seed_count(); i++) {
         long seed = backend * 1000000L + i;
         char label[96];
         snprintf(label, sizeof label, "%s, seed %ld", backend_label(backend), seed);

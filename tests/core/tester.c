@@ -24,9 +24,10 @@ attn_engine *engine_new(int backend, int threads)
 {
     attn_engine *engine;
     attn_error error;
-    ck_assert_int_eq(
-        attn_engine_create(&(attn_engine_config){threads, backend_label(backend)}, &engine, &error),
-        ATTN_OK);
+    ck_assert_int_eq(attn_engine_create(&(attn_engine_config){.threads = threads,
+                                                              .backend = backend_label(backend)},
+                                        &engine, &error),
+                     ATTN_OK);
     return engine;
 }
 
@@ -41,6 +42,7 @@ struct result try_request(attn_engine *engine, const attn_request *request)
         (attn_outputs){tensor_allocate(shapes.output, 0), tensor_allocate(shapes.lse, 0),
                        tensor_allocate(shapes.block_mask, 0)};
     attn_plan_run(plan, &result.outputs, &result.metrics, &result.error);
+    attn_plan_commit(plan);
     attn_plan_destroy(plan);
     return result;
 }
@@ -153,4 +155,24 @@ void assert_matches_naive(const attn_request *request, const struct result *resu
                       2.0 * (double)(pairs * (naive.head_dim + naive.value_dim)),
                   "%s: %g FLOP for %g pairs", label, result->metrics.flops, (double)pairs);
     naive_free(&naive);
+}
+
+attn_accuracy measure(attn_tensor candidate, attn_tensor exact)
+{
+    double n = (double)tensor_count(exact), x = 0, y = 0, xx = 0, yy = 0, xy = 0, error = 0,
+           max_abs = 0;
+    for (size_t i = 0; i < (size_t)n; i++) {
+        double a = tensor_get(candidate, i), b = tensor_get(exact, i);
+        x += a, y += b, xx += a * a, yy += b * b, xy += a * b, error += (a - b) * (a - b);
+        max_abs = fmax(max_abs, fabs(a - b));
+    }
+    return (attn_accuracy){.pcc = (n * xy - x * y) / sqrt((n * xx - x * x) * (n * yy - y * y)),
+                           .rel_l2 = sqrt(error / yy),
+                           .max_abs = max_abs};
+}
+
+long seed_count(void)
+{
+    const char *asked = getenv("ATTN_TEST_SEEDS");
+    return asked ? strtol(asked, NULL, 10) : 120;
 }

@@ -28,6 +28,12 @@ struct result run_in_mode(int mode, attn_request request);
 /* With scale 1 and lse. */
 attn_request request_of(attn_tensor q, attn_tensor k, attn_tensor v);
 
+/* PCC and errors straight from the textbook, to hold the library's against. */
+attn_accuracy measure(attn_tensor candidate, attn_tensor exact);
+
+/* How many random requests a property gets on each backend. ATTN_TEST_SEEDS=n changes it. */
+long seed_count(void);
+
 /* A seeded mix of shapes, dtypes and options. */
 attn_request random_request(struct random *random);
 

@@ -1,0 +1,65 @@
+#include "quantise.h"
+
+#include <math.h>
+#include <string.h>
+
+/* Fixed signs, then the orthonormal Walsh-Hadamard transform; `size` is a power of two. Each round
+ * writes sums to the first half and differences to the second, a form that vectorises at every
+ * stride. */
+static void hadamard(float *row, int size)
+{
+    float spare[ATTN_MAX_HEAD_DIM], *from = row, *to = spare, unit = 1 / sqrtf((float)size);
+    ptrdiff_t half = size / 2;
+    /* Without irregular signs, a common offset, or what an earlier transform has spread, would pile
+     * up in a few channels. */
+    for (uint32_t i = 0; i < (uint32_t)size; i++)
+        row[i] *= 1 - 2 * (float)(int)(i * i * UINT32_C(0x9e3779b1) >> 31);
+    for (int round = size; round > 1; round /= 2) {
+        for (ptrdiff_t i = 0; i < half; i++) {
+            to[i] = from[2 * i] + from[2 * i + 1];
+            to[half + i] = from[2 * i] - from[2 * i + 1];
+        }
+        float *filled = to;
+        to = from;
+        from = filled;
+    }
+    for (int i = 0; i < size; i++)
+        row[i] = from[i] * unit;
+}
+
+void rotate(float *row, int width)
+{
+    int size = 1 << (31 - __builtin_clz((unsigned)width));
+    hadamard(row, size);
+    if (size < width)
+        hadamard(row + width - size, size);
+}
+
+uint16_t quantise(int8_t *to, const float *row, int width)
+{
+    /* Magnitudes order as their bits do, with infinity and NaN on top. */
+    enum { INFINITY_BITS = 0x7f800000, BF16_NAN = 0x7fc0, BF16_LEAST_NORMAL = 0x0080 };
+    int32_t largest = 0;
+    for (int i = 0; i < width; i++) {
+        int32_t bits;
+        memcpy(&bits, &row[i], sizeof bits);
+        bits &= INT32_MAX;
+        largest = bits > largest ? bits : largest;
+    }
+    if (largest >= INFINITY_BITS) {
+        memset(to, 0, (size_t)width);
+        return BF16_NAN;
+    }
+    union {
+        int32_t bits;
+        float value;
+    } scale = {largest};
+    scale.value /= 127;
+    uint16_t rounded_up = (uint16_t)max64((scale.bits + 0xffff) >> 16, BF16_LEAST_NORMAL);
+    scale.bits = rounded_up << 16;
+    for (int i = 0; i < width; i++) {
+        float nearest = row[i] / scale.value + 0x1.8p23f - 0x1.8p23f;
+        to[i] = (int8_t)nearest;
+    }
+    return rounded_up;
+}

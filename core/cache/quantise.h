@@ -1,0 +1,19 @@
+/* The int8 form of a row: whole numbers from -127 to 127, times one bf16 scale.
+ *
+ * A few channels of a real model's keys are far larger than the rest, and would take the whole
+ * range. So a key is first rotated, which spreads them over all channels, and a query is rotated
+ * likewise, which leaves their product as it was. Unlike scales for each channel, this depends on
+ * no other token, so what is stored is the same however writes are chunked, retried or rolled back.
+ *
+ * Exported sequences hold this form, so it must never change. docs/caches.md defines it. */
+#ifndef ATTN_QUANTISE_H
+#define ATTN_QUANTISE_H
+
+#include "../base.h"
+
+void rotate(float *row, int width);
+
+/* Returns the scale's bits. A row that is not finite gets the scale NaN. */
+uint16_t quantise(int8_t *to, const float *row, int width);
+
+#endif

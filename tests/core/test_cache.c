@@ -1,0 +1,318 @@
+/* Attention over a cache is attention over its history; failures and memory. */
+#include "core/cache/quantise.h"
+#include "files.h"
+#include "naive.h"
+
+#include <stdio.h>
+
+static const attn_dtype cache_dtypes[] = {ATTN_F32, ATTN_F16, ATTN_BF16, ATTN_I8};
+
+static attn_cache *cache_new(attn_engine *engine, attn_cache_geometry geometry)
+{
+    attn_cache *cache;
+    attn_error error;
+    ck_assert_msg(attn_cache_create(engine, &geometry, &cache, &error) == ATTN_OK, "%s",
+                  error.message);
+    return cache;
+}
+
+static attn_request write_of(attn_cache *cache, attn_tensor k, attn_tensor v, int64_t position)
+{
+    attn_request request = {.cache = cache, .k = k, .v = v, .options = attn_default_options()};
+    request.options.position = position;
+    return request;
+}
+
+static attn_status allocate_data(void *context, attn_sequence_data *data, attn_error *error)
+{
+    (void)context, (void)error;
+    attn_tensor *tensors[] = {&data->lengths, &data->k, &data->v, &data->k_scales, &data->v_scales};
+    for (size_t i = 0; i < COUNT(tensors); i++)
+        *tensors[i] = tensor_allocate(*tensors[i], 0);
+    return ATTN_OK;
+}
+
+static attn_sequence_data exported(attn_cache *cache, int64_t id)
+{
+    attn_sequence_data data;
+    attn_error error;
+    ck_assert_int_eq(attn_cache_export(cache, id, &data, allocate_data, NULL, &error), ATTN_OK);
+    return data;
+}
+
+static bool same_data(attn_sequence_data a, attn_sequence_data b)
+{
+    return same_bits(a.lengths, b.lengths) && same_bits(a.k, b.k) && same_bits(a.v, b.v) &&
+           same_bits(a.k_scales, b.k_scales) && same_bits(a.v_scales, b.v_scales);
+}
+
+/* The rows of k or v from each sequence's position on; then NaN, as padding. */
+static attn_tensor tail_of(attn_tensor tensor, attn_layout layout, attn_tensor positions)
+{
+    attn_tensor tail = tensor_allocate(tensor, 0);
+    int64_t heads = tensor.shape[1 + (layout == ATTN_BLHD)],
+            rows = tensor.shape[2 - (layout == ATTN_BLHD)];
+    size_t size = attn_dtype_size(tensor.dtype);
+    for (int64_t plane = 0; plane < tensor.shape[0] * heads; plane++) {
+        int64_t b = plane / heads, h = plane % heads,
+                position = (int64_t)tensor_get(positions, (size_t)b);
+        for (int64_t j = position; j < rows; j++)
+            memcpy((char *)tail.data + size * tensor_index(tail, layout, b, h, j - position, 0),
+                   (char *)tensor.data + size * tensor_index(tensor, layout, b, h, j, 0),
+                   size * (size_t)tensor.shape[3]);
+    }
+    return tail;
+}
+
+/* Overwrites one sequence of `to` with what the cache holds for it. */
+static void load_stored(attn_tensor to, attn_layout layout, int64_t batch, attn_tensor rows,
+                        attn_tensor scales)
+{
+    size_t width = (size_t)rows.shape[2];
+    for (int64_t row = 0; row < rows.shape[0] * rows.shape[1]; row++) {
+        size_t at = tensor_index(to, layout, batch, row % rows.shape[1], row / rows.shape[1], 0);
+        for (size_t d = 0; d < width; d++)
+            tensor_set(to, at + d,
+                       tensor_get(rows, (size_t)row * width + d) *
+                           (scales.dtype ? tensor_get(scales, (size_t)row) : 1));
+    }
+}
+
+static attn_tensor as_dtype(attn_tensor tensor, attn_dtype dtype)
+{
+    attn_tensor copy = tensor;
+    copy.dtype = dtype;
+    copy = tensor_allocate(copy, 0);
+    for (size_t i = 0, count = tensor_count(tensor); i < count; i++)
+        tensor_set(copy, i, tensor_get(tensor, i));
+    return copy;
+}
+
+/* The stateless request on the history that the cache holds. */
+static attn_request stateless_twin(attn_request request, attn_cache *cache)
+{
+    attn_dtype dtype = attn_cache_describe(cache).dtype,
+               exact = dtype == ATTN_I8 ? ATTN_F32 : dtype;
+    attn_tensor k = as_dtype(request.k, exact), v = as_dtype(request.v, exact);
+    request.k = as_dtype(request.k, exact);
+    request.v = as_dtype(request.v, exact);
+    for (int64_t b = 0; b < request.q.shape[0]; b++) {
+        attn_sequence_data data = exported(cache, b);
+        load_stored(request.k, request.options.layout, b, data.k, data.k_scales);
+        load_stored(request.v, request.options.layout, b, data.v, data.v_scales);
+    }
+    ck_assert(dtype == ATTN_I8 || (same_bits(request.k, k) && same_bits(request.v, v)));
+    if (dtype == ATTN_I8) {
+        request.q = as_dtype(request.q, ATTN_F32);
+        for (size_t i = 0; i < tensor_count(request.q); i += (size_t)request.q.shape[3])
+            rotate((float *)request.q.data + i, (int)request.q.shape[3]);
+    }
+    return request;
+}
+
+/* Writes a random request's keys with a wrong tail, then corrects the tail in the attending call.
+ */
+static void check_over_cache(attn_engine *engine, attn_dtype dtype, struct random *random,
+                             const char *label)
+{
+    attn_request request = random_request(random);
+    struct naive sizes = naive_of(&request);
+    naive_free(&sizes);
+    attn_cache *cache = cache_new(
+        engine, (attn_cache_geometry){2, sizes.kv_heads, sizes.head_dim, sizes.value_dim, dtype});
+    request.k = as_dtype(
+        request.k, request.k.dtype == ATTN_F64 ? ATTN_F32 : request.k.dtype); /* rounds once */
+    request.v = as_dtype(request.v, request.v.dtype == ATTN_F64 ? ATTN_F32 : request.v.dtype);
+    if (!request.kv_lens.dtype)
+        request.kv_lens = filled(TENSOR(ATTN_I64, sizes.batch), (double)sizes.kv_rows);
+    tensor_set(request.kv_lens, 0, (double)sizes.kv_rows); /* masks span the longest sequence */
+
+    attn_request first = write_of(cache, request.k, request.v, 0), second = request;
+    first.options.layout = request.options.layout;
+    first.options.layer = second.options.layer = 1;
+    run_request(engine, &first);
+    second.cache = cache;
+    second.positions = TENSOR(ATTN_I32, sizes.batch);
+    second.kv_lens = TENSOR(ATTN_I32, sizes.batch);
+    for (size_t b = 0; b < (size_t)sizes.batch; b++) {
+        tensor_set(second.positions, b,
+                   (double)random_between(random, 0, (int64_t)tensor_get(request.kv_lens, b)));
+        tensor_set(second.kv_lens, b,
+                   tensor_get(request.kv_lens, b) - tensor_get(second.positions, b));
+    }
+    second.k = tail_of(request.k, request.options.layout, second.positions);
+    second.v = tail_of(request.v, request.options.layout, second.positions);
+    second.options.verify = ATTN_FULL;
+    struct result result = run_request(engine, &second);
+    ck_assert_msg(same_bits(result.outputs.output, run_request(engine, &second).outputs.output),
+                  "%s: a retry differs", label);
+    ck_assert_msg(result.metrics.rows_redone == 0 && result.metrics.accuracy.rel_l2 < 0.2,
+                  "%s: the reference disagrees", label);
+    request = stateless_twin(request, cache);
+    assert_matches_naive(&request, &result, label);
+    attn_cache_destroy(cache);
+}
+
+START_TEST(every_option_works_over_every_cache)
+{
+    attn_engine *engine = engine_new(_i, 3);
+    for (long i = 0; i < seed_count() / 2; i++) {
+        char label[96];
+        snprintf(label, sizeof label, "%s, seed %ld", backend_label(_i), _i * 1000000L + i);
+        struct random random = random_seeded((uint64_t)(_i * 1000000L + i));
+        check_over_cache(engine, cache_dtypes[i % 4], &random, label);
+        tensors_release();
+    }
+    ck_assert_int_eq(attn_engine_describe(engine).cache_bytes, 0);
+    attn_engine_destroy(engine);
+}
+END_TEST
+
+START_TEST(int8_survives_large_channels)
+{
+    attn_engine *engine = engine_new(_i / 2, 2);
+    struct random random = random_seeded(5);
+    attn_tensor k = normal(TENSOR(ATTN_F32, 300, 80), &random),
+                v = normal(TENSOR(ATTN_F32, 300, 80), &random);
+    for (size_t i = 7; i < tensor_count(k); i += 20)
+        tensor_set(k, i, tensor_get(k, i) + 20);
+    for (int64_t queries = 4; queries < 100; queries *= 10) {
+        attn_request request = write_of(NULL, k, v, ATTN_NO_POSITION);
+        request.q = normal(TENSOR(ATTN_F32, queries, 80), &random);
+        attn_tensor exact = run_request(engine, &request).outputs.output;
+        request.cache = cache_new(engine, (attn_cache_geometry){1, 1, 80, 80, ATTN_I8});
+        request.options.position = 0;
+        request.options.softmax = _i % 2 ? ATTN_FAST : ATTN_ACCURATE;
+        /* Unrotated, a step of 22/127 gives logits an error of 0.05, and so a PCC of 0.9987. */
+        ck_assert_double_ge(measure(run_request(engine, &request).outputs.output, exact).pcc,
+                            0.9993);
+        attn_cache_destroy(request.cache);
+    }
+    attn_engine_destroy(engine);
+}
+END_TEST
+
+START_TEST(nan_in_a_cache_shows_only_where_it_is_seen)
+{
+    attn_engine *engine = engine_new(_i / 4, 1);
+    for (int victim = 0; victim < 4; victim++) {
+        int64_t queries = victim / 2 ? 40 : 4;
+        attn_request request =
+            write_of(cache_new(engine, (attn_cache_geometry){1, 1, 16, 16, cache_dtypes[_i % 4]}),
+                     filled(TENSOR(ATTN_F32, 50, 16), 1), filled(TENSOR(ATTN_F32, 50, 16), 1), 0);
+        tensor_set(victim % 2 ? request.k : request.v, 49 * 16 + 3, NAN);
+        request.q = filled(TENSOR(ATTN_F32, queries, 16), 1);
+        request.options.causal = true;
+        struct result result = run_request(engine, &request);
+        ck_assert_double_eq_tol(tensor_get(result.outputs.output, (size_t)(queries - 2) * 16 + 3),
+                                1, 0x1p-7);
+        ck_assert_double_nan(tensor_get(result.outputs.output, (size_t)(queries - 1) * 16 + 3));
+        ck_assert_int_eq(result.metrics.rows_redone, 1);
+        attn_cache_destroy(request.cache);
+    }
+    attn_engine_destroy(engine);
+}
+END_TEST
+
+static void count_sequence(void *count, int64_t id, const int64_t *lengths)
+{
+    (void)id, (void)lengths;
+    ++*(int *)count;
+}
+
+/* The batch overwrites sequence 0, appends to 1 and begins 2. */
+START_TEST(a_failed_batch_changes_nothing)
+{
+    static const attn_status failures[] = {ATTN_CONFLICT, ATTN_CACHE_FULL, ATTN_DEADLINE,
+                                           ATTN_INVALID, ATTN_INVALID};
+    attn_engine *engine;
+    attn_error error;
+    ck_assert_int_eq(
+        attn_engine_create(&(attn_engine_config){.cache_memory = 1 << 19}, &engine, &error),
+        ATTN_OK);
+    attn_cache *cache = cache_new(engine, (attn_cache_geometry){1, 1, 32, 32, ATTN_F16});
+    struct random random = random_seeded(1);
+    attn_tensor rows = normal(TENSOR(ATTN_F32, 2, 1, 100, 32), &random);
+    attn_request request = write_of(cache, rows, rows, 0);
+    run_request(engine, &request);
+    attn_sequence_data before[] = {exported(cache, 0), exported(cache, 1)};
+    int64_t bytes = attn_cache_bytes(cache);
+
+    rows = normal(TENSOR(ATTN_F32, 3, 1, _i == 1 ? 1500 : 150, 32), &random);
+    request = write_of(cache, rows, rows, ATTN_NO_POSITION);
+    request.q = rows;
+    request.positions = VECTOR(ATTN_I64, 10, 100, _i == 0);
+    request.options.timeout_ms = _i == 2 ? 1e-6 : 0;
+    tensor_set(rows, tensor_count(rows) - 1, _i == 3 ? 1e5 : 0);
+    request.mask = _i == 4 ? TENSOR(ATTN_BOOL, 150) : request.mask;
+    ck_assert_int_eq(try_request(engine, &request).error.status, failures[_i]);
+
+    int sequences = 0;
+    attn_cache_list(cache, count_sequence, &sequences);
+    ck_assert_int_eq(sequences, 2);
+    ck_assert(same_data(before[0], exported(cache, 0)) && same_data(before[1], exported(cache, 1)));
+    ck_assert_int_eq(attn_cache_bytes(cache), bytes);
+    attn_cache_destroy(cache);
+    attn_engine_destroy(engine);
+}
+END_TEST
+
+START_TEST(a_call_that_waits_for_a_sequence_meets_its_deadline)
+{
+    attn_engine *engine = engine_new(0, 1);
+    attn_request request = write_of(cache_new(engine, (attn_cache_geometry){1, 1, 1, 1, ATTN_F32}),
+                                    COLUMN(1), COLUMN(1), 0);
+    attn_plan *holder;
+    attn_error error;
+    ck_assert_int_eq(attn_plan_create(engine, &request, &holder, &error), ATTN_OK);
+    request.options.timeout_ms = 1;
+    ck_assert_int_eq(try_request(engine, &request).error.status, ATTN_DEADLINE);
+    attn_plan_destroy(holder);
+    ck_assert_int_eq(attn_cache_erase(request.cache, 0, &error), ATTN_NOT_FOUND);
+    attn_cache_destroy(request.cache);
+    attn_engine_destroy(engine);
+}
+END_TEST
+
+START_TEST(memory_is_lean_shared_and_reused)
+{
+    enum { TOKENS = 8192, WIDTH = 64, HEADS = 2 };
+    attn_dtype dtype = cache_dtypes[_i];
+    double raw = 2.0 * TOKENS * HEADS * WIDTH * (double)attn_dtype_size(dtype);
+    attn_engine *engine;
+    attn_error error;
+    ck_assert_int_eq(
+        attn_engine_create(&(attn_engine_config){.cache_memory = (int64_t)(raw * 1.08)}, &engine,
+                           &error),
+        ATTN_OK);
+    attn_tensor rows = filled(TENSOR(ATTN_F32, HEADS, TOKENS, WIDTH), 1);
+    for (int64_t heads = HEADS; heads >= 1;
+         heads--) { /* the second geometry needs the first's memory */
+        rows.shape[0] = heads;
+        rows.shape[1] = (int64_t)TOKENS * HEADS / heads;
+        attn_request request = write_of(
+            cache_new(engine, (attn_cache_geometry){1, heads, WIDTH, WIDTH, dtype}), rows, rows, 0);
+        run_request(engine, &request);
+        double alone = (double)attn_cache_bytes(request.cache);
+        ck_assert(alone >= raw && alone <= 1.05 * raw);
+        for (int64_t to = 1; to <= 8 * heads; to++)
+            ck_assert_int_eq(attn_cache_fork(request.cache, &(attn_fork){0, to, -1, false}, &error),
+                             ATTN_OK);
+        ck_assert_double_lt((double)attn_cache_bytes(request.cache), 1.01 * alone);
+        request.seq_ids = VECTOR(ATTN_I32, 99);
+        ck_assert_int_eq(try_request(engine, &request).error.status, ATTN_CACHE_FULL);
+        attn_cache_destroy(request.cache);
+    }
+    attn_engine_destroy(engine);
+}
+END_TEST
+
+void cache_tests(TCase *tests)
+{
+    tcase_add_loop_test(tests, every_option_works_over_every_cache, 0, backend_count());
+    add_mode_test(tests, int8_survives_large_channels);
+    tcase_add_loop_test(tests, nan_in_a_cache_shows_only_where_it_is_seen, 0, 4 * backend_count());
+    tcase_add_loop_test(tests, a_failed_batch_changes_nothing, 0, 5);
+    tcase_add_test(tests, a_call_that_waits_for_a_sequence_meets_its_deadline);
+    tcase_add_loop_test(tests, memory_is_lean_shared_and_reused, 0, COUNT(cache_dtypes));
+}
