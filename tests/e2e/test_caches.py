@@ -147,8 +147,10 @@ def test_version_1_files_open_whole(server, dtype):
     assert all(torch.equal(stored[name], exported[name]) for name in stored)
     q = {"q": formula(70)["k"] * 2}
     for layer, tokens in enumerate([70, 3]):
-        error = rel_l2(cache.attend(q, layer=layer).output, exact(q | formula(tokens)))
-        assert error < {"f32": 2e-6, "f16": 2**-10, "bf16": 2**-7, "int8": 2**-6}[dtype]
+        rounding = {"f16": torch.float16, "bf16": torch.bfloat16}.get(dtype, torch.float32)
+        history = {name: tensor.to(rounding) for name, tensor in formula(tokens).items()}
+        error = (cache.attend(q, layer=layer).output - exact(q | history)).abs().max()
+        assert error < (1 / 127 if dtype == "int8" else 1e-6)  # values are at most 1
 
 
 def test_int8_keys_follow_the_documented_rotation():
