@@ -34,7 +34,7 @@ PROTO  = $(call objects,proto)
 SERVER = $(call objects,server)
 
 .PHONY: all help run test test-c test-e2e test-emulated sanitize lint format bench bench-kernels \
-        bench-caches bench-peers clean
+        bench-caches bench-peers accuracy clean
 .DELETE_ON_ERROR:
 
 all: $(BUILD)/attnd ## Build the server; installs nothing
@@ -128,6 +128,8 @@ format: $(VENV)/lint.installed ## Format the C and Python sources
 # These variables pin OpenBLAS to an older kernel, which would flatter everything beside it.
 BEST_BLAS = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 
+RUN_PYTHON = PYTHONPATH=client $(VENV)/bin/python
+
 bench: bench-kernels bench-caches ## Run the next two
 
 bench-kernels: ## Measure the machine's limits, and the library against them; ARGS=llama picks rows
@@ -138,12 +140,17 @@ bench-kernels: ## Measure the machine's limits, and the library against them; AR
 bench-caches: $(VENV)/bench.installed ## Measure cached decoding over HTTP
 	@scripts/packages install build
 	@$(SUBMAKE) -s all $(BUILD)/attn-bench
-	@$(BEST_BLAS) $(VENV)/bin/python -m bench.caches
+	@$(BEST_BLAS) $(RUN_PYTHON) -m bench.caches
 
 bench-peers: $(VENV)/peers.installed ## Compare with PyTorch, OpenVINO and ONNX Runtime
 	@scripts/packages install build
 	@$(SUBMAKE) -s all
-	@$(BEST_BLAS) $(VENV)/bin/python -m bench.peers $(ARGS)
+	@$(BEST_BLAS) $(RUN_PYTHON) -m bench.peers $(ARGS)
+
+accuracy: $(VENV)/accuracy.installed ## Measure what each mode costs GPT-2 and SmolLM2
+	@scripts/packages install build
+	@$(SUBMAKE) -s all
+	@$(BEST_BLAS) $(RUN_PYTHON) -m bench.accuracy $(ARGS)
 
 clean: ## Remove what was built
 	rm -rf $(BUILD)

@@ -3,23 +3,15 @@
 from __future__ import annotations
 
 from pydoc_data.topics import topics
-from typing import Any, NamedTuple
-from unittest import mock
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from attnd.capture import Call, record
+
 GPT2 = "openai-community/gpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-class Layer(NamedTuple):
-    """One causal attention call. K and V have a head for each group of query heads."""
-
-    q: torch.Tensor
-    k: torch.Tensor
-    v: torch.Tensor
-    output: torch.Tensor
 
 
 def load(name: str, dtype: torch.dtype = torch.float32) -> Any:
@@ -36,16 +28,18 @@ def real_tokens(name: str, count: int, skip: int = 0) -> torch.Tensor:
     return torch.as_tensor(ids[:, skip : skip + count])
 
 
-def capture(name: str, tokens: int) -> list[Layer]:
+def capture(name: str, tokens: int) -> list[Call]:
     """Runs the model on real text, and returns what PyTorch's SDPA got and gave in each layer."""
-    sdpa = torch.nn.functional.scaled_dot_product_attention
-    layers = []
-
-    def record(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> torch.Tensor:
-        output = sdpa(q, k, v, **options)
-        layers.append(Layer(*(tensor.contiguous() for tensor in (q, k, v, output))))
-        return output
-
-    with torch.no_grad(), mock.patch("torch.nn.functional.scaled_dot_product_attention", record):
+    with torch.no_grad(), record() as calls:
         load(name).base_model(real_tokens(name, tokens), use_cache=False)
-    return layers
+    return list(calls.values())
+
+
+def pcc(a: torch.Tensor, b: torch.Tensor) -> float:
+    """In pieces, because a model's logits do not fit in memory as f64."""
+    sums = torch.zeros(3, 3, dtype=torch.float64)
+    for x, y in zip(a.flatten().split(1 << 20), b.flatten().split(1 << 20), strict=True):
+        rows = torch.stack([x.double(), y.double(), torch.ones(len(x), dtype=torch.float64)])
+        sums += rows @ rows.T
+    centred = sums[:2, :2] - sums[:2, 2:] * sums[2:, :2] / sums[2, 2]
+    return float(centred[0, 1] / (centred[0, 0] * centred[1, 1]).sqrt())

@@ -166,7 +166,7 @@ def softmax(server: Server) -> None:
     for label in ("f32", "bf16"):
         total, worst = {"accurate": 0.0, "fast": 0.0}, 1.0
         for layer in layers:
-            q, k, v = (tensor.to(DTYPES[label]) for tensor in layer[:3])
+            q, k, v = (tensor.to(DTYPES[label]) for tensor in (layer.q, layer.k, layer.v))
             modes = {
                 mode: prepare(server.port, Problem(q, k, v, True), f"verify=none&softmax={mode}")
                 for mode in total
@@ -174,10 +174,7 @@ def softmax(server: Server) -> None:
             turns = [{mode: modes[mode].compute_ms() for mode in modes} for _ in range(3)]
             for mode in total:
                 total[mode] += sorted(turn[mode] for turn in turns)[1]
-            pair = torch.stack(
-                [output_of(modes["fast"]).flatten().double(), layer.output.flatten().double()]
-            )
-            worst = min(worst, torch.corrcoef(pair)[0, 1].item())
+            worst = min(worst, models.pcc(output_of(modes["fast"]), layer.output))
         accurate, fast = total.values()
         rows.append(
             [label, f"{accurate:.0f}", f"{fast:.0f}", f"{accurate / fast:.3f}", f"{worst:.6f}"]

@@ -54,7 +54,7 @@ def test_a_real_layer_through_curl(server, tmp_path):
     metrics = json.loads(header.split("Attnd-Metrics: ")[1].splitlines()[0])
     output = load_file(tmp_path / "reply")["output"]
     torch.testing.assert_close(output, layer.output, rtol=1e-4, atol=1e-4)
-    error = rel_l2(output, exact(layer._asdict(), is_causal=True))
+    error = rel_l2(output, exact(vars(layer), is_causal=True))
     assert metrics["accuracy"]["rel_l2"] == pytest.approx(error, rel=1e-4)
     assert metrics["rows_redone"] == 0
     assert metrics["backend"] == send(server, "GET", "/v1/info").json["backend"]

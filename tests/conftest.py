@@ -1,5 +1,6 @@
 import pytest
 
+import attnd
 from bench.launch import Server
 
 
@@ -7,3 +8,9 @@ from bench.launch import Server
 def server():
     with Server() as running:
         yield running
+
+
+@pytest.fixture
+def client(server):
+    with attnd.Client(server.url) as connected:
+        yield connected

@@ -1,0 +1,26 @@
+"""Client for attnd, the attention-offload service.
+
+`attnd.hf` (transformers) and `attnd.capture` (PyTorch) are imported on their own.
+"""
+
+from attnd.cache import Cache, CacheInfo
+from attnd.client import Client
+from attnd.errors import AttndError, CacheFull, Conflict, InvalidRequest, NotFound, Unavailable
+from attnd.merge import merge_states
+from attnd.results import Accuracy, Metrics, Result
+
+__all__ = [
+    "Accuracy",
+    "AttndError",
+    "Cache",
+    "CacheFull",
+    "CacheInfo",
+    "Client",
+    "Conflict",
+    "InvalidRequest",
+    "Metrics",
+    "NotFound",
+    "Result",
+    "Unavailable",
+    "merge_states",
+]

@@ -1,0 +1,35 @@
+"""The two shapes of call that every route has."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from attnd import _tensors
+from attnd._transport import Part, Transport
+from attnd.results import Metrics, Result
+
+_TENSORS = frozenset(
+    "q k v mask block_mask q_lens kv_lens sinks alibi_slopes seq_ids positions candidate scores probs".split()  # noqa: SIM905
+)
+
+
+def encode(arguments: dict[str, Any]) -> list[Part]:
+    """Sorts keyword arguments into tensors and options. The server names any that it lacks."""
+    tensors = {name: value for name, value in arguments.items() if name in _TENSORS}
+    return _tensors.encode(
+        tensors, {name: value for name, value in arguments.items() if name not in _TENSORS}
+    )
+
+
+def attend(transport: Transport, path: str, arguments: dict[str, Any]) -> Result[Any]:
+    body = transport.request("POST", path, encode(arguments))
+    tensors, metrics = _tensors.decode(body, arguments.get("q"))
+    return Result(
+        tensors.get("output"), Metrics.parse(metrics), tensors.get("lse"), tensors.get("block_mask")
+    )
+
+
+def call_json(transport: Transport, method: str, path: str, message: object = None) -> Any:
+    body = [] if message is None else [json.dumps(message, default=int).encode()]
+    return json.loads(transport.request(method, path, body).tobytes())

@@ -1,0 +1,108 @@
+"""NumPy and PyTorch tensors as safetensors, without copying what is contiguous on the CPU."""
+
+from __future__ import annotations
+
+import json
+import math
+import sys
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attnd._transport import Part
+
+_NAMES = {
+    "F64": "float64",
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "BOOL": "bool",
+    "U8": "uint8",
+    "I8": "int8",
+    "I32": "int32",
+    "I64": "int64",
+}
+_CODES = {name: code for code, name in _NAMES.items()}
+
+
+def torch_of(value: object) -> Any:
+    """The torch module if `value` is a tensor of it, else None. It never imports PyTorch."""
+    torch = sys.modules.get("torch")
+    return torch if torch and isinstance(value, torch.Tensor) else None
+
+
+def dtype_name(dtype: object) -> str:
+    """A dtype of either library, or a name for one, as the server spells it."""
+    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+
+
+@lru_cache
+def _code(name: str, dtype: object) -> str:
+    if code := _CODES.get(dtype_name(dtype)):
+        return code
+    raise TypeError(f"{name} has dtype {dtype}, but attnd takes {', '.join(_CODES)}")
+
+
+def _array(name: str, value: Any) -> tuple[str, NDArray[Any]]:
+    if torch := torch_of(value):
+        code = _code(name, value.dtype)
+        return code, (value.detach().view(torch.int16) if code == "BF16" else value).numpy(
+            force=True
+        )
+    array = np.asarray(value)
+    return _code(name, array.dtype), array
+
+
+def _plain(value: object) -> object:
+    """For options: a scalar of either library as a number, and a dtype as its name."""
+    return (
+        value.item()
+        if hasattr(value, "item") and not isinstance(value, type)
+        else dtype_name(value)
+    )
+
+
+_encode_options = json.JSONEncoder(default=_plain).encode
+
+
+def encode(tensors: Mapping[str, Any], options: Mapping[str, object]) -> list[Part]:
+    """The parts of a safetensors file, in order. Tensors that are None are left out."""
+    arrays = [(name, *_array(name, value)) for name, value in tensors.items() if value is not None]
+    arrays.sort(key=lambda entry: -entry[2].itemsize)  # which keeps each one aligned
+    header = f'{{"__metadata__":{{"options":{json.dumps(_encode_options(options))}}}'
+    parts: list[Part] = [b""]
+    end = 0
+    for name, code, array in arrays:
+        if name.endswith("mask") and 0 in array.strides:  # the server broadcasts it again
+            array = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+        start, end = end, end + array.nbytes
+        header += f',"{name}":{{"dtype":"{code}","shape":{[*array.shape]},"data_offsets":[{start},{end}]}}'
+        parts.append(array.ravel().view(np.uint8).data)
+    text = f"{header}{' ' * (~len(header) % 8)}}}".encode()
+    parts[0] = len(text).to_bytes(8, "little") + text
+    return parts
+
+
+def decode(body: NDArray[np.uint8], like: object) -> tuple[dict[str, Any], Any]:
+    """A reply's tensors, of the kind and on the device of `like`, and its metrics."""
+    data = 8 + int.from_bytes(body.data[:8], "little")
+    header = json.loads(str(body.data[8:data], "utf-8"))
+    metrics = json.loads(header.pop("__metadata__")["metrics"])
+    torch, tensors = torch_of(like), {}
+    for name, entry in header.items():
+        dtype, shape, offset = (
+            _NAMES[entry["dtype"]],
+            entry["shape"],
+            data + entry["data_offsets"][0],
+        )
+        if torch:
+            flat = torch.frombuffer(
+                body, dtype=getattr(torch, dtype), count=math.prod(shape), offset=offset
+            )
+            tensors[name] = flat.view(shape).to(getattr(like, "device", None))
+        else:  # NumPy knows bfloat16 once ml_dtypes is imported
+            tensors[name] = np.ndarray(shape, dtype, body.data, offset)
+    return tensors, metrics

@@ -1,0 +1,88 @@
+"""KV caches on the server. docs/caches.md gives the rules."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+from attnd._calls import attend, call_json
+from attnd._transport import Transport
+from attnd.errors import NotFound
+from attnd.results import Metrics, Result, Tensor, record
+
+
+@dataclass
+class CacheInfo:
+    name: str
+    layers: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    dtype: str
+    ttl_s: float | None
+    bytes: int
+    lengths: dict[int, list[int]]  # by sequence id, then by layer
+
+    @staticmethod
+    def parse(values: dict[str, Any]) -> CacheInfo:
+        lengths = {each["id"]: each["lengths"] for each in values["sequences"]}
+        return record(CacheInfo, values | {"lengths": lengths})
+
+
+class Cache:
+    """A handle from `Client.create_cache` or `Client.cache`. Leaving a `with` block deletes it."""
+
+    def __init__(self, transport: Transport, name: str) -> None:
+        self.name = name
+        self.path = f"/v1/caches/{quote(name, safe='')}"
+        self._transport = transport
+
+    def __enter__(self) -> Cache:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(NotFound):
+            self.delete()
+
+    def attention(
+        self, q: Tensor, k: Tensor | None = None, v: Tensor | None = None, **arguments: Any
+    ) -> Result[Tensor]:
+        """Writes k and v, if given, at `position` or `positions`; then attends over the history.
+
+        Takes `layer`, `seq_ids` and all that `Client.attention` takes.
+        """
+        return attend(
+            self._transport, f"{self.path}/attention", {"q": q, "k": k, "v": v, **arguments}
+        )
+
+    def write(self, k: Tensor, v: Tensor, **arguments: Any) -> Metrics:
+        """Writes without attending."""
+        return attend(
+            self._transport, f"{self.path}/attention", {"k": k, "v": v, **arguments}
+        ).metrics
+
+    def fork(self, source: int, to: int, length: int | None = None, replace: bool = False) -> None:
+        """Makes sequence `to` share the first `length` tokens of `source`, or all of them."""
+        message = {"to": to, "length": length, "replace": replace}
+        call_json(self._transport, "POST", f"{self._sequence(source)}/fork", message)
+
+    def export_sequence(self, sequence: int) -> bytes:
+        """The sequence as a safetensors file."""
+        return self._transport.request("GET", self._sequence(sequence)).tobytes()
+
+    def import_sequence(self, sequence: int, file: bytes) -> None:
+        self._transport.request("PUT", self._sequence(sequence), [file])
+
+    def delete_sequence(self, sequence: int) -> None:
+        self._transport.request("DELETE", self._sequence(sequence))
+
+    def info(self) -> CacheInfo:
+        return CacheInfo.parse(call_json(self._transport, "GET", self.path))
+
+    def delete(self) -> None:
+        self._transport.request("DELETE", self.path)
+
+    def _sequence(self, sequence: int) -> str:
+        return f"{self.path}/sequences/{int(sequence)}"

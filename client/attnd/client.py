@@ -1,0 +1,119 @@
+"""The client."""
+
+from __future__ import annotations
+
+import ssl
+from typing import TYPE_CHECKING, Any
+
+from attnd._calls import attend, call_json
+from attnd._tensors import dtype_name
+from attnd._transport import Transport
+from attnd.cache import Cache, CacheInfo
+from attnd.errors import Unavailable
+from attnd.results import Result, Tensor
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Client:
+    """A connection to attnd, which threads may share.
+
+    Tensors are NumPy arrays or PyTorch tensors, and come back as the kind that `q` is, on its device.
+    `timeout` bounds each wait on the socket, in seconds. A 503 is tried `retries` more times.
+    `api_key` is sent as a bearer token.
+    """
+
+    def __init__(
+        self,
+        url: str = "http://127.0.0.1:8080",
+        *,
+        api_key: str | None = None,
+        timeout: float | None = 660,
+        connect_timeout: float | None = 10,
+        retries: int = 5,
+        ssl_context: ssl.SSLContext | None = None,
+    ) -> None:
+        self.url = url
+        self._transport = Transport(url, api_key, timeout, connect_timeout, retries, ssl_context)
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Result[Tensor]:
+        """Keyword arguments are the other tensors and the options of POST /v1/attention."""
+        return attend(self._transport, "/v1/attention", {"q": q, "k": k, "v": v, **arguments})
+
+    def scaled_dot_product_attention(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        attn_mask: torch.Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+        **options: Any,
+    ) -> torch.Tensor:
+        """PyTorch's function of this name, for inference. Further keywords are attnd's options."""
+        from attnd import _sdpa
+
+        _sdpa.refuse_training(dropout_p, query, key, value, attn_mask)
+        options = {
+            "causal": is_causal,
+            "scale": scale,
+            "align": "top_left",
+            "verify": "none",
+        } | options
+        return _sdpa.attend(self, query, key, value, attn_mask, enable_gqa, options)
+
+    def create_cache(
+        self,
+        name: str,
+        *,
+        layers: int,
+        kv_heads: int,
+        head_dim: int,
+        dtype: object,
+        value_dim: int | None = None,
+        ttl_s: float | None = None,
+    ) -> Cache:
+        """Creates the cache, or joins it if it exists with this geometry."""
+        cache = self.cache(name)
+        sizes = {
+            "layers": layers,
+            "kv_heads": kv_heads,
+            "head_dim": head_dim,
+            "value_dim": value_dim,
+        }
+        call_json(
+            self._transport, "PUT", cache.path, sizes | {"dtype": dtype_name(dtype), "ttl_s": ttl_s}
+        )
+        return cache
+
+    def cache(self, name: str) -> Cache:
+        """A handle on an existing cache. It sends nothing."""
+        return Cache(self._transport, name)
+
+    def caches(self) -> list[CacheInfo]:
+        return [
+            CacheInfo.parse(each)
+            for each in call_json(self._transport, "GET", "/v1/caches")["caches"]
+        ]
+
+    def info(self) -> dict[str, Any]:
+        return dict(call_json(self._transport, "GET", "/v1/info"))
+
+    def healthy(self) -> bool:
+        try:
+            self._transport.request("GET", "/healthz", retry=False)
+        except (OSError, Unavailable):
+            return False
+        return True

@@ -1,0 +1,198 @@
+"""The Python client against the real server."""
+
+import http.server
+import shutil
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+from wire import endless, exact, normal, rel_l2
+
+import attnd
+from bench.launch import ROOT, Server
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16], ids=str
+)
+def test_torch_tensors_of_any_stride_come_back_alike(client, dtype):
+    tensors = {
+        name: t.transpose(1, 2)[..., ::2] for name, t in normal(2, 9, 9, 3, 3, 16, dtype).items()
+    }
+    result = client.attention(**tensors, return_lse=True, verify="full")
+    assert (result.output.dtype, result.lse.shape) == (dtype, (2, 3, 9))
+    assert result.metrics.accuracy.rel_l2 == pytest.approx(
+        rel_l2(result.output, exact(tensors)), rel=1e-4
+    )
+    assert result.metrics.accuracy.rel_l2 < max(torch.finfo(dtype).eps, 2e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float16, ml_dtypes.bfloat16])
+def test_numpy_arrays_come_back_alike(client, dtype):
+    q = np.arange(12).reshape(4, 3).astype(dtype).T[::-1]
+    result = client.attention(q, q, q, kv_lens=[1], scale=np.float32(0.5))
+    assert result.output.dtype == dtype
+    assert (result.output == q[0]).all()
+    assert client.attention(q, q, q, out_dtype=np.float32).output.dtype == np.float32
+
+
+def test_an_expanded_mask_is_sent_small():
+    tensors, mask = normal(4, 8, 8, 300, 300, 1), torch.arange(300) < 200
+    with Server("--max-body=200K") as server:
+        got = attnd.Client(server.url).attention(**tensors, mask=mask.expand(4, 8, 300, 300))
+    assert rel_l2(got.output, exact(tensors, attn_mask=mask[None])) < 2e-6
+
+
+def test_errors_carry_the_servers_message(client):
+    q = np.ones((2, 4), np.float32)
+    with pytest.raises(attnd.InvalidRequest, match="k has head size 3, but q has 4") as caught:
+        client.attention(q, q[:, :3], q)
+    assert (caught.value.status, caught.value.field) == (400, "k")
+    with pytest.raises(attnd.InvalidRequest, match="unknown option 'is_causal'"):
+        client.attention(q, q, q, is_causal=True)
+    with pytest.raises(TypeError, match="complex64"):
+        client.attention(q, q, q.astype(np.complex64))
+    with pytest.raises(attnd.NotFound):
+        client.cache("a b\r\n").info()
+
+
+def test_the_cache_routes(client):
+    tensors = normal(1, 4, 2, 1, 9, 8)
+    with client.create_cache("py", layers=1, kv_heads=2, head_dim=8, dtype=torch.float32) as cache:
+        cache.write(tensors["k"], tensors["v"], position=0)
+        cache.fork(0, 1, length=4)
+        cache.import_sequence(2, cache.export_sequence(0))
+        cache.delete_sequence(0)
+        assert rel_l2(cache.attention(tensors["q"], seq_ids=[2]).output, exact(tensors)) < 2e-6
+        assert cache.info().lengths == {1: [4], 2: [9]}
+        assert cache.info() in client.caches()
+        with pytest.raises(attnd.Conflict):
+            cache.fork(1, 2)
+    assert "py" not in [each.name for each in client.caches()]
+
+
+def test_threads_share_a_client(client):
+    def call(value):
+        return client.attention(*np.full((3, 1, 1), value, np.float32)).output.item()
+
+    with ThreadPoolExecutor(6) as threads:
+        assert list(threads.map(call, range(200))) == list(range(200))
+
+
+def test_a_timeout_leaves_the_client_usable(server):
+    with attnd.Client(server.url, timeout=0.5) as client:
+        with pytest.raises(TimeoutError):
+            client.attention(**endless())
+        assert client.info()["threads"] > 0
+
+
+def test_it_reconnects_to_a_restarted_server():
+    with Server() as server:
+        client = attnd.Client(f"127.0.0.1:{server.port}")
+        assert client.healthy()
+    with Server(f"--port={server.port}"):
+        assert client.healthy()
+    assert not client.healthy()
+    with pytest.raises(ConnectionError, match=f"cannot reach attnd .* {server.port}"):
+        client.info()
+
+
+def test_it_sends_its_key_retries_a_503_and_keeps_the_connection():
+    statuses, seen = [503, 503, 200, 200, 503, 503, 503], []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def do_GET(self):
+            seen.append((self.headers["Authorization"], self.client_address))
+            self.send_response_only(statuses[len(seen) - 1])
+            self.send_header("Content-Length", "2")
+            self.end_headers()
+            self.wfile.write(b"{}")
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as mock:
+        threading.Thread(target=mock.serve_forever, daemon=True).start()
+        client = attnd.Client(f"127.0.0.1:{mock.server_port}", api_key="secret\n", retries=2)
+        assert client.info() == client.info() == {}
+        with pytest.raises(attnd.Unavailable):
+            client.info()
+        mock.shutdown()
+    assert [key for key, _ in seen] == ["Bearer secret"] * len(statuses)
+    assert seen[2] == seen[3]
+
+
+@pytest.mark.parametrize(
+    ("q", "kv", "mask", "options"),
+    [
+        ((5, 8), (7, 8), (5, 7), {}),
+        ((3, 5, 8), (3, 7, 8), None, {"is_causal": True}),
+        ((2, 4, 5, 8), (2, 2, 7, 8), (2, 1, 1, 7), {"enable_gqa": True, "scale": 0.3}),
+        ((2, 4, 5, 8), (1, 1, 7, 8), None, {}),
+        ((1, 5, 8), (2, 3, 7, 8), None, {}),
+        ((2, 3, 4, 5, 8), (3, 4, 7, 8), (2, 1, 1, 5, 7), {}),
+        ((2, 4, 0, 8), (2, 4, 7, 8), None, {}),
+    ],
+)
+def test_sdpa_is_a_drop_in(client, q, kv, mask, options):
+    torch.manual_seed(0)
+    tensors = torch.randn(q), torch.randn(kv), torch.randn(*kv[:-1], 6)
+    for attn_mask in [torch.randn(mask), torch.randn(mask) > 0] if mask else [None]:
+        got = client.scaled_dot_product_attention(*tensors, attn_mask, **options)
+        torch.testing.assert_close(got, sdpa(*tensors, attn_mask, **options))
+
+
+def test_sdpa_refuses_what_it_cannot_do(client):
+    q, k, v = normal(1, 4, 2, 3, 3, 8).values()
+    with pytest.raises(ValueError, match="enable_gqa"):
+        client.scaled_dot_product_attention(q, k, v)
+    with pytest.raises(NotImplementedError, match="dropout"):
+        client.scaled_dot_product_attention(k, k, v, dropout_p=0.1)
+    with pytest.raises(NotImplementedError, match="no_grad"):
+        client.scaled_dot_product_attention(k, k, v.requires_grad_())
+
+
+@pytest.mark.parametrize("layout", ["bhld", "blhd"])
+@pytest.mark.parametrize("convert", [torch.Tensor.numpy, torch.Tensor.clone])
+def test_merged_parts_equal_the_whole(client, layout, convert):
+    tensors = normal(2, 4, 2, 5, 30, 8).values()
+    q, k, v = (convert(t.transpose(1, 2) if layout == "blhd" else t) for t in tensors)
+    shared = {"layout": layout, "return_lse": True, "q_lens": [5, 3]}
+    parts = [client.attention(q, k, v, mask=np.arange(30) // 20 == i, **shared) for i in range(3)]
+    output, lse = attnd.merge_states(parts, layout)
+    whole = client.attention(q, k, v, **shared)
+    torch.testing.assert_close((output, lse), (whole.output, whole.lse))
+
+
+def test_empty_parts_merge_to_empty():
+    empty = np.zeros((1, 1), np.float16), np.full((1, 1, 1), -np.inf, np.float32)
+    output, lse = attnd.merge_states([empty, empty])
+    assert (output.item(), output.dtype, lse.item()) == (0, np.float16, -np.inf)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_installs_and_runs_the_example_outside_the_checkout(server, tmp_path, source):
+    def run(*command):
+        return subprocess.check_output(command, cwd=tmp_path, text=True)
+
+    shutil.copytree(ROOT / "client", tmp_path / "repository/client")
+    if source == "wheel":
+        run(sys.executable, "-m", "pip", "wheel", "--no-deps", "./repository/client")
+        target = next(tmp_path.glob("attnd-*.whl"))
+    else:
+        git = ["git", "-C", "repository", "-c", "user.name=test", "-c", "user.email=test@invalid"]
+        for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "client"]):
+            run(*git, *command)
+        target = f"git+file://{tmp_path}/repository#subdirectory=client"
+    run(sys.executable, "-m", "venv", "venv")
+    run("venv/bin/pip", "install", target)
+    assert next(tmp_path.glob("venv/lib/*/site-packages/attnd/py.typed"))
+    with Server() as second:
+        example = ROOT / "client/examples/split_context.py"
+        assert "match" in run("venv/bin/python", example, server.url, second.url)
