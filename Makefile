@@ -29,7 +29,7 @@ FOREIGN = $(if $(filter x86_64,$(ARCH)),,%avx2.c %avx512.c %avx512_bf16.c) \
 sources = $(filter-out $(FOREIGN),$(wildcard $(addsuffix /*.c,$(1))))
 objects = $(patsubst %.c,$(BUILD)/%.o,$(call sources,$(1)))
 
-CORE   = $(call objects,core core/cache core/kernels)
+CORE   = $(call objects,core core/cache core/kernels core/sparse)
 PROTO  = $(call objects,proto)
 SERVER = $(call objects,server)
 

@@ -1,6 +1,6 @@
 """What each mode costs real models in accuracy and speed. Writes docs/accuracy.md.
 
-Arguments pick the parts to run: modes, speed.
+Arguments pick the parts to run: modes, speed, sparse, budgets.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from tqdm import tqdm
 from transformers import AutoTokenizer, DynamicCache
 
 import attnd.hf
-from bench import models
+from bench import models, sparsity
 from bench.document import publish, table
 from bench.launch import Server
 from bench.wire import Exchange, in_turns, timed
@@ -169,7 +169,12 @@ def speed(client: attnd.Client) -> None:
 
 
 def main() -> None:
-    parts = {"modes": modes, "speed": speed}
+    parts = {
+        "modes": modes,
+        "speed": speed,
+        "sparse": sparsity.thresholds,
+        "budgets": sparsity.budgets,
+    }
     with Server() as server, torch.inference_mode():
         for name in sys.argv[1:] or parts:
             parts[name](attnd.Client(server.url))

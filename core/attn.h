@@ -23,7 +23,12 @@ extern "C" {
 
 #define ATTN_VERSION "0.1.0"
 
-enum { ATTN_MAX_RANK = 4, ATTN_MAX_HEAD_DIM = 1024, ATTN_MAX_THREADS = 1024 };
+enum {
+    ATTN_MAX_RANK = 4,
+    ATTN_MAX_HEAD_DIM = 1024,
+    ATTN_MAX_THREADS = 1024,
+    ATTN_MAX_STRIDE = 128
+};
 
 /* ---- Errors ---- */
 
@@ -173,6 +178,7 @@ attn_status attn_cache_import(attn_cache *cache, int64_t id, const attn_sequence
 typedef enum { ATTN_BHLD, ATTN_BLHD } attn_layout;
 typedef enum { ATTN_ALIGN_UNSET, ATTN_TOP_LEFT, ATTN_BOTTOM_RIGHT } attn_align;
 typedef enum { ATTN_ACCURATE, ATTN_FAST } attn_softmax;
+typedef enum { ATTN_DENSE, ATTN_XATTENTION } attn_sparse;
 typedef enum { ATTN_VERIFY_DEFAULT, ATTN_SAMPLE, ATTN_FULL, ATTN_UNVERIFIED } attn_verify;
 
 #define ATTN_NO_POSITION INT64_MIN
@@ -193,6 +199,10 @@ typedef struct attn_options {
     bool return_lse, return_block_mask;
     double timeout_ms;       /* from the start of attn_plan_create; 0: none */
     int64_t layer, position; /* with a cache */
+    attn_sparse sparse;
+    double sparse_threshold;
+    int64_t sparse_stride;
+    double min_pcc, max_rel_l2; /* NaN: off */
 } attn_options;
 
 attn_options attn_default_options(void);
@@ -218,6 +228,8 @@ typedef struct attn_accuracy {
     double pcc; /* NaN where undefined */
     double rel_l2, max_abs;
     int64_t nonfinite; /* NaN and infinite values in the whole output */
+    bool budget_met;   /* true if there is none */
+    int retries;
 } attn_accuracy;
 
 typedef struct attn_metrics {
@@ -233,6 +245,8 @@ typedef struct attn_metrics {
     int64_t rows_redone; /* in f64, because f32 gave them no finite result */
     bool verified;
     attn_accuracy accuracy;
+    attn_sparse sparse; /* what ran */
+    double select_ms;   /* the part of compute_ms spent choosing blocks */
 } attn_metrics;
 
 /* ---- Plans: validated requests ---- */

@@ -57,6 +57,13 @@ static inline uint64_t low_bits(int64_t count)
     return count >= 64 ? UINT64_MAX : (UINT64_C(1) << max64(count, 0)) - 1;
 }
 
+static inline double round_to(attn_dtype dtype, double value)
+{
+    uint64_t element;
+    attn_store(&element, dtype, 0, value);
+    return attn_load(&element, dtype, 0);
+}
+
 static inline int64_t now_ns(void)
 {
     struct timespec now;

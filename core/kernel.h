@@ -113,6 +113,9 @@ struct kernel {
     void (*pack_values)(struct rows *rows, void *buffer);
     void (*score)(const struct tile *tile, struct step *step);
     void (*softmax)(struct tile *tile, struct step *step);
+    /* Wide kernels only: the same, but from any scores, and always to f32 weights that lie as the
+     * scores do, [key][tile_rows]. */
+    void (*weigh)(struct tile *tile, struct step *step);
     void (*accumulate)(struct tile *tile, struct step *step);
     /* Writes the output as [tile_rows][padded(value_dim)]. */
     void (*end)(const struct tile *tile, float *rows);
@@ -135,6 +138,11 @@ struct backend {
     const struct kernel *wide_bf16; /* the same with bf16 products; may be NULL */
     const struct kernel *narrow;    /* for at most NARROW_ROWS */
 };
+
+static inline const struct kernel *backend_wide(const struct backend *backend, attn_dtype precision)
+{
+    return precision == ATTN_BF16 && backend->wide_bf16 ? backend->wide_bf16 : backend->wide;
+}
 
 static inline int padded(int width)
 {

@@ -57,6 +57,11 @@ void moments_merge(struct moments *into, const struct moments *other)
     into->max_abs = fmax(into->max_abs, other->max_abs);
 }
 
+long double moments_energy(const struct moments *moments)
+{
+    return moments->yy + moments->count * moments->mean_y * moments->mean_y;
+}
+
 double moments_pcc(const struct moments *moments)
 {
     /* An f64 reference that is constant in truth still wavers in its last few bits. */
@@ -70,8 +75,7 @@ double moments_rel_l2(const struct moments *moments)
 {
     if (moments->mismatched)
         return INFINITY;
-    long double energy = moments->yy + moments->count * moments->mean_y * moments->mean_y;
-    return moments->error == 0 ? 0 : (double)sqrtl(moments->error / energy);
+    return moments->error == 0 ? 0 : (double)sqrtl(moments->error / moments_energy(moments));
 }
 
 double moments_max_abs(const struct moments *moments)

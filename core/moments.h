@@ -20,6 +20,9 @@ void moments_add(struct moments *moments, const double *candidate, const double 
                  int count);
 void moments_merge(struct moments *into, const struct moments *other);
 
+/* The sum of the squares of the reference. */
+long double moments_energy(const struct moments *moments);
+
 double moments_pcc(const struct moments *moments); /* NaN where undefined */
 double moments_rel_l2(const struct moments *moments);
 double moments_max_abs(const struct moments *moments);

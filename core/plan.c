@@ -1,10 +1,9 @@
 /* Plans: a request's way through the library. Validate and claim the cache; write to it, summarise
- * the mask, run the loop, count and verify; commit. */
+ * the mask, and run the passes; commit. */
 #include "cache/write.h"
-#include "census.h"
 #include "engine.h"
 #include "mask.h"
-#include "verify.h"
+#include "passes.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -94,33 +93,14 @@ static attn_status bind_output(attn_tensor *planned, const attn_tensor *given, c
     return ATTN_OK;
 }
 
-/* The time since the last lap, less what was spent in the queue. */
-static double lap_ms(const struct control *control, int64_t *busy_ns)
-{
-    int64_t before = *busy_ns;
-    *busy_ns = now_ns() - control->queued_ns;
-    return (double)(*busy_ns - before) * 1e-6;
-}
-
 static attn_status run_stages(attn_plan *plan, struct run *run, const attn_outputs *outputs,
                               attn_metrics *metrics, attn_error *error)
 {
-    attn_verify verify = plan->options.verify;
-    int64_t busy_ns = now_ns() - run->control->queued_ns;
+    int64_t start = busy_ns(run->control);
     TRY(transaction_write(&plan->transaction, &plan->problem, run, error));
     TRY(mask_summarise(run->problem, run->pool, run->control, &run->summary));
-    TRY(loop_run(run));
-    census_take(run, metrics, &outputs->block_mask);
-    metrics->precision = run->tally.precision;
-    metrics->softmax =
-        run->problem->fast && metrics->precision != ATTN_F64 ? ATTN_FAST : ATTN_ACCURATE;
-    metrics->rows_redone = run->tally.rows_redone;
-    metrics->compute_ms = lap_ms(run->control, &busy_ns);
-    metrics->verified = verify != ATTN_UNVERIFIED;
-    if (metrics->verified) {
-        TRY(verify_run(run, verify == ATTN_FULL, &metrics->accuracy));
-        metrics->verify_ms = lap_ms(run->control, &busy_ns);
-    }
+    TRY(passes_run(run, &plan->options, &outputs->block_mask, metrics));
+    metrics->compute_ms = (double)(busy_ns(run->control) - start) * 1e-6 - metrics->verify_ms;
     return ATTN_OK;
 }
 

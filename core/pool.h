@@ -22,6 +22,12 @@ struct control {
     int64_t queued_ns;
 };
 
+/* A clock that stands still while the request waits in a queue. */
+static inline int64_t busy_ns(const struct control *control)
+{
+    return now_ns() - control->queued_ns;
+}
+
 /* Waits on a condition for a short while. False if the request has stopped; `control` may be NULL.
  */
 bool control_wait(struct control *control, pthread_cond_t *condition, pthread_mutex_t *lock);

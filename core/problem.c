@@ -2,6 +2,7 @@
 #include "problem.h"
 
 #include "cache/cache.h"
+#include "sparse/estimate.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -184,6 +185,12 @@ static attn_status check_options(const attn_options *options, attn_error *error)
         {isfinite(options->softcap) && options->softcap >= 0, "softcap", options->softcap,
          "positive and finite, or 0 for off"},
         {options->block_size > 0, "block_size", (double)options->block_size, "positive"},
+        {options->sparse_threshold > 0 && options->sparse_threshold <= 1, "sparse_threshold",
+         options->sparse_threshold, "above 0 and at most 1"},
+        {options->sparse_stride >= 1 && options->sparse_stride <= ATTN_MAX_STRIDE, "sparse_stride",
+         (double)options->sparse_stride, "from 1 to 128"},
+        {!(fabs(options->min_pcc) > 1), "min_pcc", options->min_pcc, "from -1 to 1"},
+        {!(options->max_rel_l2 < 0), "max_rel_l2", options->max_rel_l2, "0 or more"},
         {options->timeout_ms >= 0, "timeout_ms", options->timeout_ms, "0 or more"},
         {!options->precision ||
              (attn_dtype_is_float(options->precision) && options->precision != ATTN_F16),
@@ -210,6 +217,8 @@ static void read_options(struct problem *problem, const attn_options *options)
     problem->reach_left = reach(options->window_left);
     problem->reach_right = options->causal ? 0 : reach(options->window_right);
     problem->block_size = min64(options->block_size, UNLIMITED);
+    problem->sparse_stride = (int)options->sparse_stride;
+    problem->sparse_threshold = options->sparse_threshold;
     problem->fast = options->softmax == ATTN_FAST;
     bool all_bf16 = problem->q.dtype == ATTN_BF16 && problem->k.dtype == problem->v.dtype &&
                     (problem->k.dtype == ATTN_BF16 || problem->k.dtype == ATTN_I8);
@@ -328,18 +337,43 @@ static attn_status read_mask(const attn_tensor *mask, const char *name, int kind
     return ATTN_OK;
 }
 
-static struct shape block_shape(const struct problem *problem)
+attn_tensor problem_blocks(const struct problem *problem)
 {
-    return (struct shape){{problem->batch, problem->q_heads,
-                           ceil_div(problem->q_rows, problem->block_size),
-                           ceil_div(problem->kv_rows, problem->block_size)}};
+    return (attn_tensor){NULL,
+                         ATTN_BOOL,
+                         4,
+                         {problem->batch, problem->q_heads,
+                          ceil_div(problem->q_rows, problem->block_size),
+                          ceil_div(problem->kv_rows, problem->block_size)}};
+}
+
+static attn_status check_sparse(const struct problem *problem, attn_error *error)
+{
+    enum { MOST_BLOCKS = 1 << 30 };
+    attn_tensor blocks = problem_blocks(problem);
+    int stride = problem->sparse_stride;
+    if (problem->block_size % stride)
+        return attn_fail(error, ATTN_INVALID, "sparse_stride",
+                         "sparse_stride is %d, but must divide block_size, %" PRId64, stride,
+                         problem->block_size);
+    if (stride * problem->head_dim > MOST_CELL_WIDTH)
+        return attn_fail(error, ATTN_INVALID, "sparse_stride",
+                         "sparse_stride is %d, but with head size %d the most is %d", stride,
+                         problem->head_dim, MOST_CELL_WIDTH / problem->head_dim);
+    if (attn_tensor_bytes(&blocks) > MOST_BLOCKS || problem->block_size > MOST_BLOCKS)
+        return attn_fail(error, ATTN_TOO_LARGE, "block_size",
+                         "block_size is %" PRId64
+                         ", which gives %zu blocks to choose from, but the most for each is %d",
+                         problem->block_size, attn_tensor_bytes(&blocks), MOST_BLOCKS);
+    return ATTN_OK;
 }
 
 static attn_status read_modifiers(struct problem *problem, const attn_request *request,
                                   attn_error *error)
 {
     struct shape scores = {{problem->batch, problem->q_heads, problem->q_rows, problem->kv_rows}};
-    struct shape blocks = block_shape(problem);
+    attn_tensor all_blocks = problem_blocks(problem);
+    struct shape blocks = shape_of(&all_blocks, ATTN_BHLD);
     TRY(read_mask(&request->mask, "mask", FLOATS | INTEGERS | BOOLS, &scores, &problem->mask,
                   error));
     TRY(read_mask(&request->block_mask, "block_mask", INTEGERS | BOOLS, &blocks,
@@ -365,10 +399,8 @@ static attn_status shape_outputs(const struct problem *problem, const attn_reque
         outputs->lse = (attn_tensor){.dtype = ATTN_F32,
                                      .rank = 3,
                                      .shape = {problem->batch, problem->q_heads, problem->q_rows}};
-    if (options->return_block_mask) {
-        outputs->block_mask = (attn_tensor){.dtype = ATTN_BOOL, .rank = 4};
-        memcpy(outputs->block_mask.shape, block_shape(problem).size, sizeof(struct shape));
-    }
+    if (options->return_block_mask)
+        outputs->block_mask = problem_blocks(problem);
     /* Counts of pairs and blocks are kept in 64 bits. */
     double pairs = (double)problem->batch * (double)problem->q_heads * (double)problem->q_rows *
                    (double)problem->kv_rows;
@@ -402,6 +434,8 @@ attn_status problem_complete(struct problem *problem, const attn_request *reques
                        : ATTN_OK;
     }
     TRY(read_modifiers(problem, request, error));
+    if (options->sparse == ATTN_XATTENTION)
+        TRY(check_sparse(problem, error));
     TRY(align_queries(
         problem, !options->align && request->cache ? ATTN_BOTTOM_RIGHT : options->align, error));
     return shape_outputs(problem, request, outputs, error);
@@ -443,5 +477,9 @@ attn_options attn_default_options(void)
                           .window_left = -1,
                           .window_right = -1,
                           .block_size = 64,
-                          .position = ATTN_NO_POSITION};
+                          .position = ATTN_NO_POSITION,
+                          .sparse_threshold = 0.9,
+                          .sparse_stride = 8,
+                          .min_pcc = NAN,
+                          .max_rel_l2 = NAN};
 }

@@ -42,6 +42,9 @@ struct problem {
     double scale, softcap;
     attn_dtype precision; /* the narrowest allowed */
     bool fast;
+    int sparse_stride;
+    double sparse_threshold;
+    const bool *heads; /* [batch][q_heads]: those to compute; NULL for all */
 };
 
 /* Validation has two halves, between which a cache supplies the lengths that the masks must fit.
@@ -60,6 +63,9 @@ struct shape_text {
 };
 
 struct shape_text format_shape(const int64_t *sizes, int rank);
+
+/* The type of a block mask that broadcasts nothing. */
+attn_tensor problem_blocks(const struct problem *problem);
 
 /* Views a tensor of up to four axes, with missing leading axes taken as 1. */
 struct view view_of(const attn_tensor *tensor, attn_layout layout);

@@ -28,8 +28,7 @@ static const struct kernel *choose_kernel(const struct problem *problem,
         return NULL;
     if (rows <= backend->narrow->tile_rows)
         return backend->narrow;
-    return problem->precision == ATTN_BF16 && backend->wide_bf16 ? backend->wide_bf16
-                                                                 : backend->wide;
+    return backend_wide(backend, problem->precision);
 }
 
 /* Folding narrows a tile's range of positions, and so its share of the causal diagonal. But
@@ -37,7 +36,7 @@ static const struct kernel *choose_kernel(const struct problem *problem,
 static int64_t choose_fold(const struct problem *problem, int64_t q_len, int tile_rows)
 {
     bool apart = problem->block_mask.data || problem->mask.stride[1];
-    return apart && q_len >= tile_rows ? 1 : problem->group;
+    return problem->heads || (apart && q_len >= tile_rows) ? 1 : problem->group;
 }
 
 static double sequence_cost_ns(const struct problem *problem, int64_t batch, const struct cut *cut)
@@ -164,6 +163,8 @@ void schedule_panel(const struct schedule *schedule, int64_t task, struct panel 
     panel->kernel = cut->kernel;
     panel->kv_head = first_head / problem->group;
     panel->rows = (int)min64(cut->stream_rows - first_row, cut->panel_rows);
+    if (problem->heads && !problem->heads[panel->batch * problem->q_heads + first_head])
+        panel->rows = 0;
     panel->splits = cut->splits;
     panel->split = (int)((task - cut->first_task) % cut->splits);
     bool pads = first_row == 0 && panel->split == 0;

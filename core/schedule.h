@@ -28,7 +28,7 @@ struct schedule {
 struct panel {
     const struct kernel *kernel; /* NULL: the f64 reference */
     int64_t batch, kv_head;
-    int rows; /* 0 if the sequence has no queries */
+    int rows; /* 0 if there is nothing to compute */
     struct row_id ids[MAX_PANEL_ROWS];
     struct span keys;         /* `first` is a multiple of KEY_TILE */
     struct span padded_heads; /* the heads whose padded query rows this task fills */

@@ -3,8 +3,32 @@
 #define ATTN_VERIFY_H
 
 #include "loop.h"
+#include "moments.h"
+
+/* What the checked rows of some heads show. */
+struct findings {
+    struct moments output;
+    struct moments floor; /* with a budget: of the reference, rounded to the output's dtype */
+    /* Sums over rows of products of a row's squared error e and squared norm y, for doubt. */
+    long double ee, ey, yy;
+};
+
+struct verification {
+    bool full;
+    int round; /* each round has another sample */
+    /* With a budget: [batch * q_heads]. A full check keeps the findings of heads that the problem
+     * leaves out. */
+    struct findings *heads;
+    /* Results. */
+    struct findings overall;
+    int64_t rows_checked, rows_total;
+};
 
 /* Checks every row if `full` is set or the problem is small, else a sample. */
-attn_status verify_run(const struct run *run, bool full, attn_accuracy *accuracy);
+attn_status verify_run(const struct run *run, struct verification *verification);
+
+/* A factor on the squared error that a sample shows, beyond which the true one is unlikely to lie.
+ */
+double findings_doubt(const struct findings *findings);
 
 #endif

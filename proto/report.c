@@ -28,25 +28,30 @@ void report_metrics(struct metrics_text *out, const attn_metrics *metrics, doubl
     char *text = out->text;
     text += sprintf(text,
                     "{\"backend\":\"%s\",\"precision\":\"%s\",\"softmax\":\"%s\",\"threads\":%d,"
-                    "\"time_ms\":{\"parse\":%.4f,\"queue\":%.4f,\"compute\":%.4f,\"verify\":%.4f},"
+                    "\"time_ms\":{\"parse\":%.4f,\"queue\":%.4f,\"compute\":%.4f,\"select\":%.4f,"
+                    "\"verify\":%.4f},"
                     "\"throughput\":{\"tokens_per_s\":%.7g,\"gflops\":%.5g,\"kv_gb_per_s\":%.5g},"
-                    "\"sparsity\":{\"blocks_total\":%" PRId64 ",\"blocks_computed\":%" PRId64 "},"
+                    "\"sparsity\":{\"method\":\"%s\",\"blocks_total\":%" PRId64
+                    ",\"blocks_computed\":%" PRId64 "},"
                     "\"rows_redone\":%" PRId64,
                     metrics->backend, attn_dtype_name(metrics->precision),
                     metrics->softmax == ATTN_FAST ? "fast" : "accurate", metrics->threads, parse_ms,
-                    metrics->queue_ms, metrics->compute_ms, metrics->verify_ms,
+                    metrics->queue_ms, metrics->compute_ms, metrics->select_ms, metrics->verify_ms,
                     (double)metrics->tokens / seconds, metrics->flops / seconds * 1e-9,
-                    metrics->kv_bytes / seconds * 1e-9, metrics->blocks_total,
-                    metrics->blocks_computed, metrics->rows_redone);
+                    metrics->kv_bytes / seconds * 1e-9,
+                    metrics->sparse == ATTN_XATTENTION ? "xattention" : "none",
+                    metrics->blocks_total, metrics->blocks_computed, metrics->rows_redone);
     const attn_accuracy *accuracy = &metrics->accuracy;
     if (metrics->verified)
         text += sprintf(text,
                         ",\"accuracy\":{\"rows_checked\":%" PRId64 ",\"rows_total\":%" PRId64
-                        ",\"pcc\":%s,\"rel_l2\":%s,\"max_abs\":%s,\"nonfinite\":%" PRId64 "}",
+                        ",\"pcc\":%s,\"rel_l2\":%s,\"max_abs\":%s,\"nonfinite\":%" PRId64
+                        ",\"budget_met\":%s,\"retries\":%d}",
                         accuracy->rows_checked, accuracy->rows_total,
                         isnan(accuracy->pcc) ? "null" : measurement(accuracy->pcc, 16).text,
                         measurement(accuracy->rel_l2, 7).text,
-                        measurement(accuracy->max_abs, 7).text, accuracy->nonfinite);
+                        measurement(accuracy->max_abs, 7).text, accuracy->nonfinite,
+                        accuracy->budget_met ? "true" : "false", accuracy->retries);
     sprintf(text, "}");
 }
 

@@ -56,6 +56,7 @@ static const struct row options[] = {{"", {0}},
                                      {"softcap 50", {.softcap = 50}},
                                      {0}};
 static const struct row densities[] = {{"", {0}},
+                                       {"xattention 0.9", {.sparse = ATTN_XATTENTION}},
                                        {"density 1", {.density = 1}},
                                        {"density 0.5", {.density = 0.5}},
                                        {"density 0.25", {.density = 0.25}},
@@ -147,6 +148,8 @@ static void print_entry(const char *label, const struct entry *entry, const stru
            median(speeds, rounds), work / ms * 1e-6, memory ? "GB/s" : "GFLOP/s",
            100 * median(shares, rounds), 100 * median(verifying, VERIFY_ROUNDS),
            entry->metrics.accuracy.rel_l2);
+    if (entry->metrics.select_ms)
+        printf("%-28s %-18s %9.2f\n", "", "  of it, choosing", entry->metrics.select_ms);
     fflush(stdout);
 }
 

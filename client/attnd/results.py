@@ -28,6 +28,7 @@ class Times:
     parse: float
     queue: float
     compute: float
+    select: float
     verify: float
 
 
@@ -40,6 +41,7 @@ class Throughput:
 
 @dataclass(slots=True)
 class Sparsity:
+    method: str
     blocks_total: int
     blocks_computed: int
 
@@ -52,6 +54,8 @@ class Accuracy:
     rel_l2: float
     max_abs: float
     nonfinite: int
+    budget_met: bool
+    retries: int
 
     def __post_init__(self) -> None:  # either may have come as "Infinity"
         self.rel_l2, self.max_abs = float(self.rel_l2), float(self.max_abs)

@@ -196,6 +196,7 @@ const struct kernel avx512_wide_bf16 = {
     .pack_values = pack_values,
     .score = wide_score,
     .softmax = softmax,
+    .weigh = wide_adjust_and_weigh,
     .accumulate = wide_accumulate,
     .end = wide_end,
 };

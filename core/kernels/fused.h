@@ -27,6 +27,7 @@ static const struct kernel wide = {
     .pack_values = pack_f32,
     .score = wide_score,
     .softmax = wide_softmax,
+    .weigh = wide_adjust_and_weigh,
     .accumulate = wide_accumulate,
     .end = wide_end,
 };

@@ -36,14 +36,6 @@ static void sgemm_wide_score(const struct tile *tile, struct step *step)
                    (int)min64(tile->head_dim - d, SGEMM_CHANNELS), floats(&step->keys) + d,
                    leading(&step->keys), (float *)tile->queries + d * TILE_ROWS, TILE_ROWS,
                    d ? 1 : 0, step->scores, TILE_ROWS);
-    for (int v = 0; v < tile_vectors(tile); v++)
-        wide_adjust(tile, step, v);
-}
-
-static void sgemm_wide_softmax(struct tile *tile, struct step *step)
-{
-    keep_every_key(step, step->count);
-    wide_weigh_f32(tile, step);
 }
 
 static void sgemm_wide_accumulate(struct tile *tile, struct step *step)
@@ -88,7 +80,8 @@ static const struct kernel wide = {
     .pack_keys = pack_f32,
     .pack_values = pack_f32,
     .score = sgemm_wide_score,
-    .softmax = sgemm_wide_softmax,
+    .softmax = wide_adjust_and_weigh,
+    .weigh = wide_adjust_and_weigh,
     .accumulate = sgemm_wide_accumulate,
     .end = wide_end,
 };

@@ -133,4 +133,12 @@ static inline void wide_weigh_f32(struct tile *tile, struct step *step)
         wide_weigh(tile, step, ACCURATE_DEGREE);
 }
 
+static void wide_adjust_and_weigh(struct tile *tile, struct step *step)
+{
+    for (int v = 0; v < tile_vectors(tile); v++)
+        wide_adjust(tile, step, v);
+    keep_every_key(step, step->count);
+    wide_weigh_f32(tile, step);
+}
+
 #endif

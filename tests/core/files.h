@@ -4,7 +4,7 @@
 
 #include "tester.h"
 
-test_file case_tests, random_tests, accuracy_tests, softmax_tests, engine_tests, cache_tests,
-    cache_model_tests;
+test_file case_tests, random_tests, accuracy_tests, softmax_tests, engine_tests, sparse_tests,
+    cache_tests, cache_model_tests;
 
 #endif

@@ -3,13 +3,10 @@
 int main(void)
 {
     static const struct named_file files[] = {
-        {"cases", case_tests},
-        {"random", random_tests},
-        {"accuracy", accuracy_tests},
-        {"softmax", softmax_tests},
-        {"engine", engine_tests},
-        {"cache", cache_tests},
-        {"cache-model", cache_model_tests},
+        {"cases", case_tests},        {"random", random_tests},
+        {"accuracy", accuracy_tests}, {"softmax", softmax_tests},
+        {"engine", engine_tests},     {"sparse", sparse_tests},
+        {"cache", cache_tests},       {"cache-model", cache_model_tests},
     };
     return run_suite("core", files, COUNT(files));
 }

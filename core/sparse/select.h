@@ -1,0 +1,15 @@
+/* XAttention: chooses the blocks that hold most of each block row's estimated weight. */
+#ifndef ATTN_SELECT_H
+#define ATTN_SELECT_H
+
+#include "../loop.h"
+
+/* Makes `blocks` a bool tensor [batch, q_heads, block rows, block columns] whose data the caller
+ * frees. It stays absent if the estimate would pay for no sequence. */
+attn_status select_blocks(const struct run *run, attn_tensor *blocks);
+
+/* Makes one head dense again, as far as the client's own block mask allows. */
+void select_everything(const struct problem *problem, const attn_tensor *blocks, int64_t batch,
+                       int64_t head);
+
+#endif
