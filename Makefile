@@ -29,11 +29,11 @@ FOREIGN = $(if $(filter x86_64,$(ARCH)),,%avx2.c %avx512.c %avx512_bf16.c) \
 sources = $(filter-out $(FOREIGN),$(wildcard $(addsuffix /*.c,$(1))))
 objects = $(patsubst %.c,$(BUILD)/%.o,$(call sources,$(1)))
 
-CORE   = $(call objects,core core/cache core/kernels core/sparse)
+CORE   = $(call objects,core core/cache core/diagnose core/kernels core/sparse)
 PROTO  = $(call objects,proto)
 SERVER = $(call objects,server)
 
-.PHONY: all help run test test-c test-e2e test-emulated sanitize lint format bench bench-kernels \
+.PHONY: all help run test test-c test-e2e test-browser test-emulated sanitize lint format bench bench-kernels \
         bench-caches bench-peers accuracy clean
 .DELETE_ON_ERROR:
 
@@ -90,6 +90,10 @@ test-c: $(BUILD)/check-core $(BUILD)/check-proto
 
 test-e2e: $(BUILD)/attnd $(VENV)/test.installed
 	ATTND_BINARY=$(BUILD)/attnd $(VENV)/bin/pytest $(PYTEST_ARGS)
+
+test-browser: ## Check the diagnosis page in Chromium
+	@scripts/packages install build python browser
+	@$(SUBMAKE) -s test-e2e PYTEST_ARGS='-m browser'
 
 # The neon backend, and a CPU without AVX-512, under qemu. Fewer seeds keep it short.
 ARM = aarch64-linux-gnu

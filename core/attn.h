@@ -216,6 +216,8 @@ typedef struct attn_request {
     /* If set, k and v are written to it, and q attends over it. Either part may be absent. */
     attn_cache *cache;
     attn_tensor seq_ids, positions;
+    /* For attn_plan_diagnose: a device's output and, optionally, its softmax's input and output. */
+    attn_tensor candidate, scores, probs;
 } attn_request;
 
 typedef struct attn_outputs {
@@ -268,6 +270,75 @@ attn_status attn_plan_run(attn_plan *plan, const attn_outputs *outputs, attn_met
  * cannot run again. Without it the cache stays as it was. */
 void attn_plan_commit(attn_plan *plan);
 void attn_plan_destroy(attn_plan *plan);
+
+/* ---- Diagnosis (docs/diagnosis.md) ---- */
+
+enum {
+    ATTN_HEAT_BINS = 64,
+    ATTN_MAX_WORST_ROWS = 10,
+    ATTN_MAX_CAUSES = 32,
+    ATTN_MAX_OUTLIERS = 8,
+    ATTN_DETAIL_LENGTH = 192
+};
+
+typedef enum { ATTN_STAGE_SCORES, ATTN_STAGE_SOFTMAX, ATTN_STAGE_OUTPUT, ATTN_STAGES } attn_stage;
+
+typedef struct attn_comparison {
+    double pcc, rel_l2, max_abs, gain; /* pcc and gain are NaN where undefined */
+    int64_t nonfinite;                 /* in the candidate */
+} attn_comparison;
+
+typedef struct attn_head_report {
+    int64_t batch, head;
+    attn_comparison accuracy;
+    float heat[ATTN_HEAT_BINS]; /* rel_l2 of each run of rows_per_bin rows; NaN past the last */
+} attn_head_report;
+
+typedef struct attn_row_report {
+    int64_t batch, head, row;
+    double rel_l2;
+} attn_row_report;
+
+typedef struct attn_stage_report {
+    bool judged, passed;
+    attn_comparison accuracy; /* against the exact result for the device's own input */
+    double output_rel_l2;     /* what that error alone does to the output */
+} attn_stage_report;
+
+typedef struct attn_outliers {
+    int count, channels[ATTN_MAX_OUTLIERS];
+    double ratios[ATTN_MAX_OUTLIERS]; /* of the channel's RMS to the median channel's */
+} attn_outliers;
+
+typedef struct attn_input_risks {
+    double logit_min, logit_max;
+    int64_t rows_overflowing_f16, rows_overflowing_exp, rows_overflowing_exp_f16;
+    attn_outliers q, k;
+} attn_input_risks;
+
+typedef struct attn_cause {
+    const char *name, *fix;
+    double explains; /* a share of the squared error */
+    char detail[ATTN_DETAIL_LENGTH];
+} attn_cause;
+
+typedef struct attn_diagnosis {
+    bool passed;
+    attn_comparison accuracy;
+    double noise_floor; /* the rel_l2 of a correct kernel that works in noise_dtype */
+    attn_dtype noise_dtype;
+    attn_input_risks inputs;
+    attn_stage_report stages[ATTN_STAGES];
+    int cause_count, worst_count;
+    attn_cause causes[ATTN_MAX_CAUSES]; /* best first */
+    attn_row_report worst_rows[ATTN_MAX_WORST_ROWS];
+    int64_t head_count, rows_per_bin;
+    attn_head_report *heads;
+} attn_diagnosis;
+
+/* Judges the request's candidate. On success, free the diagnosis afterwards. */
+attn_status attn_plan_diagnose(attn_plan *plan, attn_diagnosis *diagnosis, attn_error *error);
+void attn_diagnosis_free(attn_diagnosis *diagnosis);
 
 #ifdef __cplusplus
 }

@@ -12,6 +12,7 @@ void moments_add(struct moments *moments, const double *candidate, const double 
         double x = candidate[i], y = reference[i];
         if (!isfinite(x) || !isfinite(y)) {
             row.nonfinite++;
+            row.candidate_nonfinite += !isfinite(x);
             row.mismatched += x != y && !(isnan(x) && isnan(y));
             continue;
         }
@@ -41,6 +42,7 @@ void moments_add(struct moments *moments, const double *candidate, const double 
 void moments_merge(struct moments *into, const struct moments *other)
 {
     into->nonfinite += other->nonfinite;
+    into->candidate_nonfinite += other->candidate_nonfinite;
     into->mismatched += other->mismatched;
     if (other->count == 0)
         return;

@@ -8,9 +8,10 @@
 #include "base.h"
 
 struct moments {
-    int64_t count;      /* pairs of finite values; nothing below counts any other */
-    int64_t nonfinite;  /* pairs with a side that is not finite */
-    int64_t mismatched; /* of those, pairs whose sides differ */
+    int64_t count;     /* pairs of finite values; nothing below counts any other */
+    int64_t nonfinite; /* pairs with a side that is not finite */
+    int64_t candidate_nonfinite;
+    int64_t mismatched;                     /* of those, pairs whose sides differ */
     long double mean_x, mean_y, xx, yy, xy; /* x is the candidate; xx, yy and xy are centred sums */
     long double error;                      /* sum of (x - y)^2 */
     double max_abs;

@@ -1,6 +1,7 @@
 /* Plans: a request's way through the library. Validate and claim the cache; write to it, summarise
  * the mask, and run the passes; commit. */
 #include "cache/write.h"
+#include "diagnose/diagnose.h"
 #include "engine.h"
 #include "mask.h"
 #include "passes.h"
@@ -15,6 +16,7 @@ struct attn_plan {
     struct problem problem;
     struct transaction transaction;
     attn_outputs outputs; /* without data */
+    attn_tensor candidate, scores, probs;
     bool succeeded;
 };
 
@@ -53,7 +55,11 @@ attn_status attn_plan_create(attn_engine *engine, const attn_request *request, a
     *plan = malloc(sizeof **plan);
     if (!*plan)
         return out_of_memory(error);
-    **plan = (attn_plan){.engine = engine, .options = request->options};
+    **plan = (attn_plan){.engine = engine,
+                         .options = request->options,
+                         .candidate = request->candidate,
+                         .scores = request->scores,
+                         .probs = request->probs};
     attn_status status = explain(prepare(*plan, request, error), &request->options, error);
     if (status != ATTN_OK) {
         attn_plan_destroy(*plan);
@@ -93,6 +99,16 @@ static attn_status bind_output(attn_tensor *planned, const attn_tensor *given, c
     return ATTN_OK;
 }
 
+static struct run run_of(attn_plan *plan)
+{
+    const attn_engine *engine = plan->engine;
+    return (struct run){.problem = &plan->problem,
+                        .backend = engine->backend,
+                        .pool = engine->pool,
+                        .threads = engine->threads,
+                        .control = &plan->control};
+}
+
 static attn_status run_stages(attn_plan *plan, struct run *run, const attn_outputs *outputs,
                               attn_metrics *metrics, attn_error *error)
 {
@@ -120,15 +136,36 @@ attn_status attn_plan_run(attn_plan *plan, const attn_outputs *outputs, attn_met
         bound.lse.shape[bound.lse.rank++] = 1; /* rows of one element */
     plan->problem.lse = view_of(&bound.lse, ATTN_BHLD);
 
-    struct run run = {.problem = &plan->problem,
-                      .backend = engine->backend,
-                      .pool = engine->pool,
-                      .threads = engine->threads,
-                      .control = &plan->control};
+    struct run run = run_of(plan);
     *metrics = (attn_metrics){.backend = engine->backend->name, .threads = engine->threads};
     attn_status status = run_stages(plan, &run, &bound, metrics, error);
     plan->succeeded = status == ATTN_OK;
     metrics->queue_ms = (double)plan->control.queued_ns * 1e-6;
     free(run.summary.data);
     return explain(status, options, error);
+}
+
+attn_status attn_plan_diagnose(attn_plan *plan, attn_diagnosis *diagnosis, attn_error *error)
+{
+    struct problem *problem = &plan->problem;
+    if (!plan->candidate.dtype)
+        return attn_fail(error, ATTN_INVALID, "candidate",
+                         "tensor candidate, the output to be judged, is missing");
+    if (plan->transaction.cache)
+        return attn_fail(error, ATTN_INVALID, "candidate",
+                         "a diagnosis takes k and v, not a cache");
+    attn_tensor matrix = {
+        NULL, ATTN_F32, 4, {problem->batch, problem->q_heads, problem->q_rows, problem->kv_rows}};
+    TRY(check_floats_like(&plan->candidate, "candidate", &plan->outputs.output, error));
+    TRY(check_floats_like(&plan->scores, "scores", &matrix, error));
+    TRY(check_floats_like(&plan->probs, "probs", &matrix, error));
+    problem->output = view_of(&plan->candidate, plan->options.layout);
+    struct view scores = view_of(&plan->scores, ATTN_BHLD),
+                probs = view_of(&plan->probs, ATTN_BHLD);
+    struct run run = run_of(plan);
+    *diagnosis = (attn_diagnosis){0};
+    attn_status status = diagnose_run(&run, &scores, &probs, &plan->options, diagnosis);
+    if (status != ATTN_OK)
+        attn_diagnosis_free(diagnosis);
+    return explain(status, &plan->options, error);
 }

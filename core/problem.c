@@ -245,6 +245,20 @@ attn_status check_integers(const attn_tensor *tensor, const char *name, int64_t 
     return check_vector(tensor, name, INTEGERS, batch, "sequence", error);
 }
 
+attn_status check_floats_like(const attn_tensor *tensor, const char *name, const attn_tensor *model,
+                              attn_error *error)
+{
+    if (!tensor->dtype)
+        return ATTN_OK;
+    TRY(check_tensor(tensor, name, FLOATS, 2, error));
+    if (memcmp(shape_of(tensor, ATTN_BHLD).size, shape_of(model, ATTN_BHLD).size,
+               sizeof(struct shape)) == 0)
+        return ATTN_OK;
+    return attn_fail(error, ATTN_INVALID, name, "%s has shape %s, but must be %s", name,
+                     format_shape(tensor->shape, tensor->rank).text,
+                     format_shape(model->shape, model->rank).text);
+}
+
 static attn_status read_length(const attn_tensor *lengths, const char *name, int64_t batch,
                                int64_t most, int64_t *length, attn_error *error)
 {

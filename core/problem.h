@@ -58,6 +58,10 @@ void problem_free(struct problem *problem);
 attn_status check_integers(const attn_tensor *tensor, const char *name, int64_t batch,
                            attn_error *error);
 
+/* Checks a float tensor, which may be absent, against the shape of another. */
+attn_status check_floats_like(const attn_tensor *tensor, const char *name, const attn_tensor *model,
+                              attn_error *error);
+
 struct shape_text {
     char text[4 * 22 + 3];
 };

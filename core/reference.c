@@ -18,7 +18,7 @@ struct row {
     int64_t position;
     const char *mask, *blocks;
     double slope, sink;
-    double max, sum;
+    double max, sum, min, largest_product;
     bool sees_nonfinite_value;
     bool overflowed; /* a visible logit was not finite */
 };
@@ -45,7 +45,8 @@ static void open_row(struct pass *pass, int r, struct row_id id)
                         .position = id.index + problem->sequences[pass->batch].shift,
                         .slope = head_value(&problem->slopes, id.head, 0),
                         .sink = head_value(&problem->sinks, id.head, -INFINITY),
-                        .max = -INFINITY};
+                        .max = -INFINITY,
+                        .min = INFINITY};
     if (problem->mask.data)
         row->mask = view_row(&problem->mask, pass->batch, id.head, id.index);
     if (problem->block_mask.data)
@@ -107,11 +108,14 @@ static void weigh(struct pass *pass, int r)
             continue;
         }
         double logit = scores[j] * problem->scale;
+        row->largest_product =
+            fabs(scores[j]) > row->largest_product ? fabs(scores[j]) : row->largest_product;
         row->overflowed |= !isfinite(logit + pass->bias[r][j]);
         if (problem->softcap)
             logit = problem->softcap * tanh(logit / problem->softcap);
         scores[j] = logit + pass->bias[r][j];
         max = scores[j] > max ? scores[j] : max;
+        row->min = scores[j] < row->min ? scores[j] : row->min;
     }
     if (max > row->max) {
         double decay = exp(row->max - max);
@@ -264,6 +268,9 @@ bool reference_rows(const struct problem *problem, const struct row_ops *ops, in
         result->pairs += step(pass, first);
         proceed = worker_proceed(worker);
     }
+    for (int r = 0; r < rows; r++)
+        result->range[r] =
+            (struct logit_range){pass->row[r].min, pass->row[r].max, pass->row[r].largest_product};
     for (int r = 0; proceed && r < rows; r++)
         if (!close_row(pass, r, &result->lse[r])) {
             result->lse[r] = extended_row(pass, r, extended);

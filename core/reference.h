@@ -7,9 +7,16 @@
 
 enum { REFERENCE_ROWS = 64 };
 
+/* Over the keys that a row sees. */
+struct logit_range {
+    double min, max;
+    double largest_product; /* the magnitude of a score before the scale */
+};
+
 struct reference {
     double *output; /* [rows][value_dim], the caller's */
     double lse[REFERENCE_ROWS];
+    struct logit_range range[REFERENCE_ROWS];
     int64_t pairs; /* visible */
 };
 

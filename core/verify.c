@@ -32,11 +32,10 @@ struct check {
     } * pieces;
 };
 
-static int64_t sampled_row(const struct check *check, int64_t i)
+int64_t stratified_row(int64_t total, int64_t sampled, int64_t i, int round)
 {
-    int64_t size = check->total / check->sampled, larger = check->total % check->sampled;
-    double place =
-        fmod((double)(i + 1) * 0.6180339887498949 + check->verification->round * M_SQRT2, 1);
+    int64_t size = total / sampled, larger = total % sampled;
+    double place = fmod((double)(i + 1) * 0.6180339887498949 + round * M_SQRT2, 1);
     return i * size + min64(i, larger) + (int64_t)(place * (double)(size + (i < larger)));
 }
 
@@ -132,7 +131,8 @@ static void check_rows(void *context, int64_t task, struct worker *worker)
     int64_t batch = 0, first = task * check->rows_per_task;
     int rows = 0;
     for (int64_t i = first; i < min64(first + check->rows_per_task, check->sampled); i++) {
-        int64_t row = sampled_row(check, i), b = sequence_of(check, row);
+        int64_t row = stratified_row(check->total, check->sampled, i, check->verification->round),
+                b = sequence_of(check, row);
         int64_t within = row - check->first_row[b], q_len = problem->sequences[b].q_len;
         struct row_id id = {within / q_len, within % q_len};
         if (stands(check, b * problem->q_heads + id.head))

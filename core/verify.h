@@ -27,6 +27,9 @@ struct verification {
 /* Checks every row if `full` is set or the problem is small, else a sample. */
 attn_status verify_run(const struct run *run, struct verification *verification);
 
+/* The i-th of `sampled` rows, spread evenly over `total`. */
+int64_t stratified_row(int64_t total, int64_t sampled, int64_t i, int round);
+
 /* A factor on the squared error that a sample shows, beyond which the true one is unlikely to lie.
  */
 double findings_doubt(const struct findings *findings);

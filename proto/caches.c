@@ -87,7 +87,6 @@ attn_status decode_fork(struct bytes body, attn_fork *fork, attn_error *error)
 struct listing {
     json_t *sequences;
     int64_t layers;
-    int failed;
 };
 
 static void list_sequence(void *context, int64_t id, const int64_t *lengths)
@@ -95,20 +94,16 @@ static void list_sequence(void *context, int64_t id, const int64_t *lengths)
     struct listing *listing = context;
     json_t *array = json_array();
     for (int64_t layer = 0; layer < listing->layers; layer++)
-        listing->failed |= json_array_append_new(array, json_integer(lengths[layer]));
-    listing->failed |= json_array_append_new(
+        array = json_appended(array, json_integer(lengths[layer]));
+    listing->sequences = json_appended(
         listing->sequences, json_pack("{sI so}", "id", (json_int_t)id, "lengths", array));
 }
 
 json_t *encode_cache(const char *name, attn_cache *cache, double ttl_s)
 {
     attn_cache_geometry geometry = attn_cache_describe(cache);
-    struct listing listing = {json_array(), geometry.layers, 0};
+    struct listing listing = {json_array(), geometry.layers};
     attn_cache_list(cache, list_sequence, &listing);
-    if (listing.failed) {
-        json_decref(listing.sequences);
-        return NULL;
-    }
     return json_pack("{ss sI sI sI sI ss so sI so}", "name", name, "layers",
                      (json_int_t)geometry.layers, "kv_heads", (json_int_t)geometry.kv_heads,
                      "head_dim", (json_int_t)geometry.head_dim, "value_dim",

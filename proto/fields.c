@@ -18,7 +18,7 @@
         }                                                                                          \
     }
 
-enum { ALL = CALL_ATTENTION | CALL_CACHED };
+enum { ALL = CALL_ATTENTION | CALL_CACHED | CALL_DIAGNOSIS };
 
 const struct tensor_field tensor_fields[] = {
     {TENSOR(q), ATTN_F32, ALL},
@@ -30,6 +30,9 @@ const struct tensor_field tensor_fields[] = {
     {TENSOR(kv_lens), ATTN_I64, ALL},
     {TENSOR(sinks), ATTN_F32, ALL},
     {TENSOR(alibi_slopes), ATTN_F32, ALL},
+    {TENSOR(candidate), ATTN_F32, CALL_DIAGNOSIS},
+    {TENSOR(scores), ATTN_F32, CALL_DIAGNOSIS},
+    {TENSOR(probs), ATTN_F32, CALL_DIAGNOSIS},
     {TENSOR(seq_ids), ATTN_I64, CALL_CACHED},
     {TENSOR(positions), ATTN_I64, CALL_CACHED},
     {0},

@@ -9,7 +9,7 @@
 enum encoding { ENCODING_JSON, ENCODING_SAFETENSORS };
 
 /* The kinds of call, as bits: a field belongs to some of them. */
-enum call_kind { CALL_ATTENTION = 1, CALL_CACHED = 2 };
+enum call_kind { CALL_ATTENTION = 1, CALL_CACHED = 2, CALL_DIAGNOSIS = 4 };
 
 enum { MAX_CALL_TENSORS = 16 };
 

@@ -168,3 +168,11 @@ json_t *json_any_number(double value)
 {
     return isfinite(value) ? json_real(value) : json_string(nonfinite_name(value));
 }
+
+json_t *json_appended(json_t *array, json_t *item)
+{
+    if (json_array_append_new(array, item) == 0)
+        return array;
+    json_decref(array);
+    return NULL;
+}

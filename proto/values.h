@@ -40,6 +40,9 @@ attn_status read_tensor_type(const json_t *dtype, const json_t *shape, const cha
 /* Writes the member `"shape":[...]`, and returns its end. */
 char *write_shape(char *text, const attn_tensor *tensor);
 
+/* Returns the array with `item` added. On failure, or if either is NULL, releases both: NULL. */
+json_t *json_appended(json_t *array, json_t *item);
+
 /* "NaN", "Infinity" or "-Infinity". */
 const char *nonfinite_name(double value);
 

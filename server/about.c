@@ -1,14 +1,12 @@
 /* Routes that tell about the server itself. */
+#include "proto/values.h"
 #include "routes.h"
 
 static json_t *backend_names(void)
 {
     json_t *names = json_array();
     for (int i = 0; attn_backend_name(i); i++)
-        if (json_array_append_new(names, json_string(attn_backend_name(i))) != 0) {
-            json_decref(names);
-            return NULL;
-        }
+        names = json_appended(names, json_string(attn_backend_name(i)));
     return names;
 }
 

@@ -1,18 +1,6 @@
-/* The attention routes, with a cache and without: decode, validate, compute, encode, commit. */
-#include "proto/decode.h"
+/* The attention routes, with a cache and without: compute, encode, commit. */
+#include "calls.h"
 #include "routes.h"
-
-static attn_status read_call(struct exchange *exchange, struct call *call)
-{
-    TRY(call_decode(call, exchange->body.data, exchange->body.size, &exchange->error));
-    TRY(exchange_query(exchange, call));
-    if (call->request.options.timeout_ms == 0)
-        call->request.options.timeout_ms = (double)exchange->service->settings->timeout_ms;
-    call->request.cancelled = exchange_abandoned;
-    call->request.context = exchange;
-    call->request.cache = exchange->cache ? exchange->cache->cache : NULL;
-    return ATTN_OK;
-}
 
 static enum encoding reply_encoding(const struct exchange *exchange, const struct call *call)
 {
@@ -47,18 +35,5 @@ static attn_status answer(struct exchange *exchange, const struct call *call, at
 
 attn_status serve_attention(struct exchange *exchange)
 {
-    int64_t start = now_ns();
-    struct call call;
-    attn_plan *plan = NULL;
-    call_init(&call, exchange->cache ? CALL_CACHED : CALL_ATTENTION);
-    attn_status status = read_call(exchange, &call);
-    double parse_ms = ms_since(start);
-    if (status == ATTN_OK)
-        status =
-            attn_plan_create(exchange->service->engine, &call.request, &plan, &exchange->error);
-    if (status == ATTN_OK)
-        status = answer(exchange, &call, plan, parse_ms);
-    attn_plan_destroy(plan);
-    call_free(&call);
-    return status;
+    return serve_call(exchange, exchange->cache ? CALL_CACHED : CALL_ATTENTION, answer);
 }

@@ -1,5 +1,6 @@
 /* The routes that manage caches and their sequences. */
 #include "proto/caches.h"
+#include "proto/values.h"
 #include "routes.h"
 
 #include <stdlib.h>
@@ -13,10 +14,7 @@ static json_t *describe(struct named_cache *entry)
 static void list_one(void *array, struct named_cache *entry)
 {
     json_t **caches = array;
-    if (json_array_append_new(*caches, describe(entry)) != 0) {
-        json_decref(*caches);
-        *caches = NULL;
-    }
+    *caches = json_appended(*caches, describe(entry));
 }
 
 attn_status list_caches(struct exchange *exchange)

@@ -8,6 +8,7 @@
 static const struct route routes[] = {
     {"POST", "/v1/attention", serve_attention, false},
     {"POST", "/v1/caches/{name}/attention", serve_attention, true},
+    {"POST", "/v1/diagnose", serve_diagnosis, false},
     {"GET", "/v1/caches", list_caches, false},
     {"PUT", "/v1/caches/{name}", create_cache, false},
     {"GET", "/v1/caches/{name}", show_cache, false},

@@ -20,6 +20,7 @@ void routes_serve(struct exchange *exchange);
 
 handler serve_info;                                                       /* about.c */
 handler serve_attention;                                                  /* attention.c */
+handler serve_diagnosis;                                                  /* diagnose.c */
 handler list_caches, create_cache, show_cache, delete_cache;              /* caches.c */
 handler fork_sequence, export_sequence, import_sequence, delete_sequence; /* likewise */
 

@@ -5,6 +5,7 @@
 
 from attnd.cache import Cache, CacheInfo
 from attnd.client import Client
+from attnd.diagnosis import Diagnosis
 from attnd.errors import AttndError, CacheFull, Conflict, InvalidRequest, NotFound, Unavailable
 from attnd.merge import merge_states
 from attnd.results import Accuracy, Metrics, Result
@@ -17,6 +18,7 @@ __all__ = [
     "CacheInfo",
     "Client",
     "Conflict",
+    "Diagnosis",
     "InvalidRequest",
     "Metrics",
     "NotFound",

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import ssl
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlencode
 
-from attnd._calls import attend, call_json
+from attnd._calls import attend, call_json, encode
 from attnd._tensors import dtype_name
-from attnd._transport import Transport
+from attnd._transport import Part, Transport
 from attnd.cache import Cache, CacheInfo
+from attnd.diagnosis import Diagnosis
 from attnd.errors import Unavailable
 from attnd.results import Result, Tensor
 
@@ -73,6 +77,38 @@ class Client:
             "verify": "none",
         } | options
         return _sdpa.attend(self, query, key, value, attn_mask, enable_gqa, options)
+
+    def diagnose(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        candidate: Tensor,
+        *,
+        html: str | Path | None = None,
+        **arguments: Any,
+    ) -> Diagnosis:
+        """Judges `candidate`, a device's output. Takes `scores`, `probs` and all that `attention` takes.
+
+        `html` names a file in which to save the report as a page.
+        """
+        return self._diagnose(
+            encode({"q": q, "k": k, "v": v, "candidate": candidate, **arguments}), "", html
+        )
+
+    def diagnose_file(
+        self, path: str | Path, *, html: str | Path | None = None, **options: object
+    ) -> Diagnosis:
+        """The same for a request in a file. The options override the file's."""
+        return self._diagnose([Path(path).read_bytes()], f"?{urlencode(options)}", html)
+
+    def _diagnose(self, body: list[Part], query: str, html: str | Path | None) -> Diagnosis:
+        def ask(accept: str) -> bytes:
+            return self._transport.request("POST", f"/v1/diagnose{query}", body, accept).tobytes()
+
+        if html:
+            Path(html).write_bytes(ask("text/html"))
+        return Diagnosis.parse(json.loads(ask("application/json")))
 
     def create_cache(
         self,

@@ -1,0 +1,198 @@
+"""Diagnosis, against faulty kernels that were written apart from it."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from collections import Counter
+
+import faulty
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+from wire import TINY, normal, send
+
+import attnd.capture
+from bench import models
+from bench.launch import ROOT, Server
+
+
+@pytest.fixture(scope="module")
+def layers():
+    return models.capture(models.SMOLLM2, 256)
+
+
+def diagnose(client, case, candidate, **more):
+    return client.diagnose(case.q, case.k, case.v, candidate, **case.options, **more)
+
+
+def confusion(client, layers, cases_per_fault):
+    """Counts (fault, first cause), over cases whose error is above the noise floor."""
+    counts = Counter()
+    for number, fault in enumerate(faulty.KNOWN):
+        seed = 10000 * number
+        while sum(n for (name, _), n in counts.items() if name == fault.__name__) < cases_per_fault:
+            case, rng = faulty.seeded(seed := seed + 1, layers)
+            report = diagnose(client, case, fault(case, rng)[2])
+            assert not (report.passed and report.accuracy.rel_l2 > 5 * report.noise_floor)
+            if not report.passed:
+                counts[fault.__name__, report.causes[0].name] += 1
+    return counts
+
+
+@pytest.mark.native
+def test_the_right_cause_comes_first(client, layers):
+    counts = confusion(client, layers, 20)
+    print(*(f"{fault} -> {cause}: {n}" for (fault, cause), n in counts.items()), sep="\n")
+    assert sum(n for (fault, cause), n in counts.items() if fault == cause) >= 0.95 * 300, counts
+
+
+@pytest.mark.parametrize("fault", faulty.KNOWN, ids=lambda fault: fault.__name__)
+def test_the_blame_lands_on_the_faulty_stage(client, fault):
+    blamed = {
+        "sum_rounded": "softmax",
+        "no_max_subtraction": "softmax",
+        "approximate_exp": "softmax",
+        "output_gain": "output",
+    }
+    tensors = normal(1, 4, 2, 150, 150, 48)
+    tensors["q"][..., 0], tensors["k"][..., 0] = 30, -30  # logits near -130, where exp gives 0
+    case = faulty.Case(**tensors, options={"causal": True})
+    scores, probs, output = fault(case, faulty.seeded(1, [])[1])
+    report = diagnose(client, case, output, scores=scores, probs=probs)
+    failed = [name for name, stage in report.stages.items() if stage.verdict == "fail"]
+    assert failed[0] == blamed.get(fault.__name__, "scores")
+    assert len(failed) == 1 or fault is faulty.gqa_interleaved  # which reads the wrong values too
+    assert report.causes[0].name == fault.__name__
+
+
+@pytest.mark.native
+def test_correct_kernels_raise_no_alarm(client, layers):
+    with Server("--backend=openblas") as other, attnd.Client(other.url) as blas:
+        for seed in range(60):
+            case, _ = faulty.seeded(seed, layers)
+            if seed % 10 == 0:
+                case.q, case.k, case.v = case.q.double(), case.k.double(), case.v.double()
+            tensors = case.q, case.k, case.v
+            fused = sdpa(*tensors, is_causal=case.options["causal"], enable_gqa=True)
+            ours = [c.attention(*tensors, **case.options).output for c in (client, blas)]
+            for candidate in (fused, fused.double(), *ours):
+                report = diagnose(client, case, candidate)
+                assert (report.verdict, report.causes) == ("pass", []), (seed, str(report))
+
+
+@pytest.mark.native
+def test_foreign_faults_are_unexplained_and_located(client, layers):
+    right = 0
+    for seed in range(60):
+        case, rng = faulty.seeded(seed, layers)
+        head, output = faulty.foreign(case, rng)
+        report = diagnose(client, case, output)
+        located = head in (None, max(report.heads, key=lambda each: each.rel_l2).head)
+        right += report.causes[0].name == "unexplained" and located
+    print(f"{right} of 60 foreign faults are unexplained and located")
+    assert right >= 0.9 * 60
+
+
+def test_a_gain_fails_though_its_pcc_is_perfect(client):
+    tensors = normal(1, 2, 2, 64, 64, 32, torch.bfloat16)
+    output = sdpa(*tensors.values())
+    report = client.diagnose(**tensors, candidate=output * 1.04)
+    assert (report.verdict, report.causes[0].name) == ("fail", "output_gain")
+    assert report.accuracy.pcc > 0.9999
+    assert report.accuracy.gain == pytest.approx(1.04, abs=1e-3)
+    assert client.diagnose(**tensors, candidate=output).passed
+    assert not client.diagnose(**tensors, candidate=output, min_pcc=1 - 1e-9).passed
+
+
+def test_one_bad_row_among_many_fails(client):
+    tensors = normal(1, 16, 16, 512, 64, 8, torch.bfloat16)
+    output = sdpa(*tensors.values())
+    output[0, 5, 300] *= 1.3
+    report = client.diagnose(**tensors, candidate=output)
+    assert report.accuracy.rel_l2 < 3 * report.noise_floor
+    assert (report.verdict, report.worst_rows[0].head, report.worst_rows[0].row) == ("fail", 5, 300)
+
+
+def test_pcc_against_a_constant_is_null(client):
+    tensors = normal(1, 1, 1, 9, 9, 4)
+    report = client.diagnose(tensors["q"], tensors["k"], torch.ones(9, 4), tensors["v"])
+    assert (report.accuracy.pcc, report.verdict) == (None, "fail")
+
+
+def test_a_bad_request_is_named(server):
+    assert send(server, "POST", "/v1/diagnose", TINY).error(400)["field"] == "candidate"
+    body = TINY | {"candidate": [[1, 2]], "scores": [[1, 2, 3]]}
+    assert (
+        "must be [1, 1, 1, 2]" in send(server, "POST", "/v1/diagnose", body).error(400)["message"]
+    )
+
+
+@pytest.fixture
+def phi2_file(tmp_path):
+    """The kind of drop that phi-2 shows on accelerators."""
+    q, k, v = normal(1, 8, 8, 256, 256, 80).values()
+    q[..., :4] += 25  # logits reach 300
+    k[..., :4] += 25
+    q, k, v = q.bfloat16(), k.bfloat16(), v.bfloat16()
+    with attnd.capture.record() as calls:
+        sdpa(q, k, v, is_causal=True)
+    calls[0].save(tmp_path / "good.safetensors")
+    scores = ((q @ k.mT) * 80**-0.5).masked_fill(torch.ones(256, 256).triu(1) > 0, -torch.inf)
+    calls[0].output = scores.softmax(-1) @ v
+    calls[0].save(tmp_path / "bad.safetensors")
+    return tmp_path / "bad.safetensors"
+
+
+def test_the_phi2_drop_is_explained(client, phi2_file):
+    report = client.diagnose_file(phi2_file)
+    assert 0.85 < report.accuracy.pcc < 0.96
+    assert (report.causes[0].name, report.causes[0].explains) == (
+        "scores_rounded",
+        pytest.approx(1, abs=0.01),
+    )
+    assert "bf16 both before and after" in report.causes[0].detail
+    assert {each["channel"] for each in report.inputs["outlier_channels"]["k"]} == {0, 1, 2, 3}
+    assert report.inputs["rows_overflowing_exp"] == 8 * 256
+    assert report.inputs["logit_min"] > 88
+
+
+def test_the_command_gates_ci(server, phi2_file):
+    def run(*arguments):
+        environment = os.environ | {"PYTHONPATH": str(ROOT / "client"), "ATTND_URL": server.url}
+        command = [sys.executable, "-m", "attnd", "diagnose", *arguments]
+        return subprocess.run(
+            command, cwd=phi2_file.parent, env=environment, capture_output=True, text=True
+        )
+
+    bad = run("bad.safetensors", "--html", "page.html", "min_pcc=0.99")
+    assert (bad.returncode, bad.stdout[:4]) == (1, "FAIL")
+    assert "scores_rounded" in (phi2_file.parent / "page.html").read_text()
+    assert run("good.safetensors").returncode == 0
+    for arguments in (["missing"], ["good.safetensors", "colour=red"], ["page.html"]):
+        result = run(*arguments)
+        assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+
+
+@pytest.mark.browser
+@pytest.mark.native
+def test_the_page_in_a_browser(client, phi2_file):
+    page = phi2_file.with_name("page.html")
+    client.diagnose_file(phi2_file, html=page)
+    assert not re.search(r"src=|href=|url\(|<script", page.read_text())
+    probe = """<script>const cells = [...document.querySelectorAll('#heat td')];
+        document.title = JSON.stringify([verdict.innerText, causes.firstElementChild.innerText, cells.length,
+            cells.every(cell => cell.offsetWidth > 3 && cell.offsetHeight > 8 && cell.style.background),
+            document.documentElement.scrollWidth <= innerWidth])</script>"""
+    page.write_text(page.read_text() + probe)
+    flags = [
+        "--headless",
+        "--no-sandbox",
+        "--disable-background-networking",
+        f"--user-data-dir={page.parent}/profile",
+    ]
+    dom = subprocess.check_output(["chromium", *flags, "--dump-dom", page.as_uri()], text=True)
+    verdict, cause, cells, painted, fits = json.loads(re.search("<title>(.*)</title>", dom)[1])
+    assert (verdict, cells, painted, fits) == ("fail", 8 * 64, True, True)
+    assert cause.startswith("scores_rounded explains")
