@@ -1,0 +1,39 @@
+"""The manual's examples run as they are written."""
+
+import re
+import subprocess
+
+import pytest
+
+from bench.launch import BINARY, ROOT
+
+
+def blocks(page, language, server):
+    text = (ROOT / page).read_text()
+    text = re.sub(r"(localhost|127\.0\.0\.1):8080", f"127.0.0.1:{server.port}", text)
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.M | re.S)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/caches.md"])
+def test_curl_examples(server, page):
+    (script,) = (block for block in blocks(page, "sh", server) if block.startswith("curl"))
+    output = subprocess.check_output(["sh", "-ec", script], text=True)
+    assert "[1.66047692,2.66047692]" in output
+    assert "error" not in output
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_python_examples(server, page, capsys):
+    for block in blocks(page, "python", server):
+        exec(block, {})
+    assert capsys.readouterr().out
+
+
+def test_every_flag_and_option_is_documented():
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    flags = re.findall(r"^  (--\S+) [A-Z]", subprocess.check_output([BINARY, "--help"], text=True), re.M)
+    fields = re.findall(r"\{(?:OPTION|TENSOR)\((\w+)\)", (ROOT / "proto/fields.c").read_text())
+    assert flags
+    assert fields
+    assert [name for name in flags + fields if f"`{name}`" not in manual] == []
