@@ -164,7 +164,9 @@ def speed(client: attnd.Client) -> None:
         client_cost_us(client, convert) for convert in (torch.Tensor.numpy, torch.Tensor.clone)
     ]
     text = table(["SmolLM2-135M at 8k context", "Prefill, tokens/s", "Decoding, tokens/s"], rows)
-    text += f"\n\nThe client's own cost for a small call is {costs[0]:.0f} µs with NumPy arrays, and {costs[1]:.0f} µs with PyTorch tensors."
+    text += f"\n\nThe client's own cost for a small call is {costs[0]:.0f} µs"
+    text += " with NumPy arrays,"
+    text += f" and {costs[1]:.0f} µs with PyTorch tensors."
     publish(PAGE, "speed", text)
 
 

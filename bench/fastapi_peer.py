@@ -12,6 +12,6 @@ async def attention(request: Request) -> Response:
     tensors = safetensors.torch.load(await request.body())
     with torch.inference_mode():
         output = torch.nn.functional.scaled_dot_product_attention(
-            *(tensors[name] for name in "qkv")
+            tensors["q"], tensors["k"], tensors["v"]
         )
     return Response(safetensors.torch.save({"output": output.contiguous()}))

@@ -4,6 +4,7 @@
 #include "cache/cache.h"
 #include "sparse/estimate.h"
 
+#include <assert.h>
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
@@ -315,6 +316,7 @@ static attn_status check_zeros_and_ones(const attn_tensor *mask, const char *nam
                                         attn_error *error)
 {
     size_t size = attn_dtype_size(mask->dtype), bytes = attn_tensor_bytes(mask);
+    assert(size > 0);
     uint64_t ones = UINT64_MAX / low_bits(8 * (int64_t)size), word = 0;
     const char *data = mask->data;
     size_t at = 0;

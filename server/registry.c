@@ -145,7 +145,7 @@ attn_status registry_delete(struct registry *registry, const char *name, attn_er
     if (!entry->deleted)
         withdraw(registry, entry);
     pthread_mutex_unlock(&registry->lock);
-    registry_release(registry, entry, false);
+    registry_release(registry, entry, false); // NOLINT(clang-analyzer-unix.Malloc): it is held
     return ATTN_OK;
 }
 

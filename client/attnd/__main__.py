@@ -15,7 +15,8 @@ def main() -> int:
     diagnose = parser.add_subparsers(required=True, dest="command").add_parser(
         "diagnose",
         help="judge a kernel's output, and name the cause of its error",
-        epilog="Exits with 0 on a pass, 1 on a fail, and 2 if there was no diagnosis. The key, if any, is ATTND_API_KEY.",
+        epilog="Exits with 0 on a pass, 1 on a fail, and 2 if there was no diagnosis. "
+        "The key, if any, is ATTND_API_KEY.",
     )
     diagnose.add_argument("file", type=Path, help="safetensors or JSON with q, k, v and candidate")
     diagnose.add_argument(

@@ -9,9 +9,8 @@ from attnd import _tensors
 from attnd._transport import Part, Transport
 from attnd.results import Metrics, Result
 
-_TENSORS = frozenset(
-    "q k v mask block_mask q_lens kv_lens sinks alibi_slopes seq_ids positions candidate scores probs".split()  # noqa: SIM905
-)
+_TENSORS = {"q", "k", "v", "mask", "block_mask", "q_lens", "kv_lens", "sinks", "alibi_slopes"}
+_TENSORS |= {"seq_ids", "positions", "candidate", "scores", "probs"}
 
 
 def encode(arguments: dict[str, Any]) -> list[Part]:

@@ -33,7 +33,8 @@ def attend(
 ) -> torch.Tensor:
     if not query.dtype == key.dtype == value.dtype:
         raise ValueError(
-            f"query, key and value must share a dtype, but have {query.dtype}, {key.dtype} and {value.dtype}"
+            f"query, key and value must share a dtype, "
+            f"but have {query.dtype}, {key.dtype} and {value.dtype}"
         )
     if min(query.ndim, key.ndim, value.ndim) < 2:
         raise ValueError("query, key and value must have at least two axes")

@@ -79,7 +79,8 @@ def encode(tensors: Mapping[str, Any], options: Mapping[str, object]) -> list[Pa
         if name.endswith("mask") and 0 in array.strides:  # the server broadcasts it again
             array = array[tuple(slice(None if stride else 1) for stride in array.strides)]
         start, end = end, end + array.nbytes
-        header += f',"{name}":{{"dtype":"{code}","shape":{[*array.shape]},"data_offsets":[{start},{end}]}}'
+        header += f',"{name}":{{"dtype":"{code}","shape":{[*array.shape]},'
+        header += f'"data_offsets":[{start},{end}]}}'
         parts.append(array.ravel().view(np.uint8).data)
     text = f"{header}{' ' * (~len(header) % 8)}}}".encode()
     parts[0] = len(text).to_bytes(8, "little") + text

@@ -39,7 +39,7 @@ class Call:
         return {**tensors, "causal": self.causal, "scale": self.scale, "align": "top_left"}
 
     def save(self, path: str | PathLike[str], output: bool = True) -> None:
-        """With the output, named `candidate`, it is a file for /v1/diagnose; else for /v1/attention."""
+        """With the output, as `candidate`, the file is for /v1/diagnose; else /v1/attention."""
         with open(path, "wb") as file:
             file.writelines(
                 encode(self.arguments() | {"candidate": self.output if output else None})

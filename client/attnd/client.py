@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class Client:
     """A connection to attnd, which threads may share.
 
-    Tensors are NumPy arrays or PyTorch tensors, and come back as the kind that `q` is, on its device.
+    Tensors are NumPy arrays or PyTorch tensors, and come back like `q`, on its device.
     `timeout` bounds each wait on the socket, in seconds. A 503 is tried `retries` more times.
     `api_key` is sent as a bearer token.
     """
@@ -88,7 +88,7 @@ class Client:
         html: str | Path | None = None,
         **arguments: Any,
     ) -> Diagnosis:
-        """Judges `candidate`, a device's output. Takes `scores`, `probs` and all that `attention` takes.
+        """Judges a device's output. Takes `scores`, `probs` and all that `attention` takes.
 
         `html` names a file in which to save the report as a page.
         """

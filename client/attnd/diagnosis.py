@@ -91,7 +91,8 @@ class Diagnosis:
             lines += [f"Cause: {cause.name}{share}. {cause.detail}", f"  Fix: {cause.fix}"]
         lines += [f"Stage {name}: {each.verdict}" for name, each in self.stages.items()]
         lines.append(
-            f"Logits range from {float(inputs['logit_min']):.4g} to {float(inputs['logit_max']):.4g}."
+            f"Logits range from {float(inputs['logit_min']):.4g} "
+            f"to {float(inputs['logit_max']):.4g}."
         )
         for name, outliers in inputs["outlier_channels"].items():
             if outliers:

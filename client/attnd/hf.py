@@ -13,6 +13,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -138,7 +139,7 @@ class _Layer(CacheLayerMixin):
 class RemoteCache(Cache):
     """Keeps K and V on the server, so that only new tokens are sent.
 
-    `dtype` is f32, f16, bf16 or int8, and by default the model's. `close()`, or leaving a `with`
+    `dtype` is f32, f16, bf16 or int8; by default the model's. `close()`, or leaving a `with`
     block, frees the server's memory; failing that, it expires after `ttl_s` idle seconds.
     """
 
@@ -213,11 +214,10 @@ class RemoteCache(Cache):
         ) -> Callable[..., attnd.Result[torch.Tensor]]:
             if key is not key_states or value is not value_states:
                 raise RuntimeError(
-                    "this model changes its cached keys or values before attention, so they cannot stay on the server"
+                    "this model changes its cached keys or values before attention, "
+                    "so they cannot stay on the server"
                 )
-            return lambda *tensors, **arguments: self.remote.attention(
-                *tensors, **place, **arguments
-            )
+            return partial(self.remote.attention, **place)
 
         _pending.write = write
         return super().update(key_states, value_states, layer_idx)

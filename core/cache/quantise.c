@@ -24,7 +24,7 @@ static void hadamard(float *row, int size)
         from = filled;
     }
     for (int i = 0; i < size; i++)
-        row[i] = from[i] * unit;
+        row[i] = from[i] * unit; // NOLINT(clang-analyzer-core.Undefined*): size is even or 1
 }
 
 void rotate(float *row, int width)

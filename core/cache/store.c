@@ -133,6 +133,7 @@ static attn_status add_slab(struct store *store, int64_t page_bytes, int64_t wan
     }
     madvise(shape.data, bytes, is_huge(&shape) ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
     *slab = shape;
+    // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it misses that LIST_REMOVE moves the head
     LIST_INSERT_HEAD(&store->slabs, slab, link);
     *added = slab;
     return ATTN_OK;

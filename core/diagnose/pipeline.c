@@ -184,6 +184,23 @@ static double largest(const double *values, int64_t count, double least)
     return least;
 }
 
+/* Weighs keys against `base`, and returns their sum. `probs` gets the weights against `max`. */
+static double weigh(struct bench *bench, const struct flaws *flaws, struct span keys, double base,
+                    double max)
+{
+    double sum = 0, decay = base == max ? 1 : exp(base - max);
+    for (int64_t j = keys.first; j < keys.end; j++) {
+        bench->probs[j] = 0;
+        if (bench->logits[j] == -INFINITY)
+            continue;
+        double weight = flawed_exp(flaws, bench->logits[j] - base);
+        sum += weight;
+        bench->probs[j] = rounded(flaws->weights, weight) * decay;
+        bench->empty = false;
+    }
+    return sum;
+}
+
 void stage_softmax(struct bench *bench, const struct flaws *flaws)
 {
     int64_t keys = bench->problem->kv_rows, tile = flaws->sum_tile ? flaws->sum_tile : keys;
@@ -194,18 +211,8 @@ void stage_softmax(struct bench *bench, const struct flaws *flaws)
     for (int64_t first = 0; first < keys; first += tile) {
         int64_t end = min64(first + tile, keys);
         double raised =
-                   flaws->online ? largest(bench->logits + first, end - first, running) : running,
-               part = 0;
-        for (int64_t j = first; j < end; j++) {
-            bench->probs[j] = 0;
-            if (bench->logits[j] == -INFINITY)
-                continue;
-            double weight = flawed_exp(flaws, bench->logits[j] - raised);
-            part += weight;
-            bench->probs[j] =
-                rounded(flaws->weights, weight) * (raised == max ? 1 : exp(raised - max));
-            bench->empty = false;
-        }
+            flaws->online ? largest(bench->logits + first, end - first, running) : running;
+        double part = weigh(bench, flaws, (struct span){first, end}, raised, max);
         if (part != 0 || raised != running)
             sum =
                 rounded(flaws->sum, (raised == running ? sum : sum * exp(running - raised)) + part);

@@ -112,7 +112,7 @@ static void replay_row(void *context, int64_t task, struct worker *worker)
     const struct problem *problem = probing->run->problem;
     struct probe *probe = &replaying->probing->probes[task];
     struct bench *bench = worker_scratch(worker, sizeof *bench);
-    double candidate[ATTN_MAX_HEAD_DIM];
+    double candidate[ATTN_MAX_HEAD_DIM] = {0};
     if (!bench_open(bench, problem, probing->run->backend->ops, probe->row.batch, probe->row.id)) {
         replaying->starved = true;
         return;

@@ -54,7 +54,7 @@ static void sift_down(uint64_t heap[], int64_t count, int64_t at)
 {
     uint64_t item = heap[at];
     for (int64_t child; (child = 2 * at + 1) < count; at = child) {
-        child += child + 1 < count && heap[child + 1] > heap[child];
+        child += heap[min64(child + 1, count - 1)] > heap[child];
         if (heap[child] <= item)
             break;
         heap[at] = heap[child];
@@ -119,7 +119,7 @@ static void select_region(void *context, int64_t task, struct worker *worker)
     if (lines <= 0 || !pays(problem, region.batch))
         return;
 
-    uint64_t *heap = malloc(sizeof *heap * (size_t)columns);
+    uint64_t *heap = calloc((size_t)columns, sizeof *heap);
     region.mass = calloc((size_t)(lines * columns), sizeof *region.mass);
     attn_status status =
         heap && region.mass ? estimate_mass(selection->run, &region, worker) : ATTN_NO_MEMORY;

@@ -10,8 +10,9 @@ from collections import Counter
 import faulty
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.nn.functional import scaled_dot_product_attention as sdpa
-from wire import TINY, normal, send
+from wire import TINY, exact, normal, send
 
 import attnd.capture
 from bench import models
@@ -147,7 +148,10 @@ def phi2_file(tmp_path):
 
 def test_the_phi2_drop_is_explained(client, phi2_file):
     report = client.diagnose_file(phi2_file)
-    assert 0.85 < report.accuracy.pcc < 0.96
+    tensors = load_file(phi2_file)
+    assert report.accuracy.pcc == pytest.approx(
+        models.pcc(tensors["candidate"], exact(tensors, is_causal=True))
+    )
     assert (report.causes[0].name, report.causes[0].explains) == (
         "scores_rounded",
         pytest.approx(1, abs=0.01),
@@ -182,8 +186,9 @@ def test_the_page_in_a_browser(client, phi2_file):
     client.diagnose_file(phi2_file, html=page)
     assert not re.search(r"src=|href=|url\(|<script", page.read_text())
     probe = """<script>const cells = [...document.querySelectorAll('#heat td')];
-        document.title = JSON.stringify([verdict.innerText, causes.firstElementChild.innerText, cells.length,
-            cells.every(cell => cell.offsetWidth > 3 && cell.offsetHeight > 8 && cell.style.background),
+        document.title = JSON.stringify([verdict.innerText, causes.firstElementChild.innerText,
+            cells.length,
+            cells.every(c => c.offsetWidth > 3 && c.offsetHeight > 8 && c.style.background),
             document.documentElement.scrollWidth <= innerWidth])</script>"""
     page.write_text(page.read_text() + probe)
     flags = [

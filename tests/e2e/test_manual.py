@@ -31,8 +31,9 @@ def test_python_examples(server, page, capsys):
 
 
 def test_every_flag_and_option_is_documented():
+    usage = subprocess.check_output([BINARY, "--help"], text=True)
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    flags = re.findall(r"^  (--\S+) [A-Z]", subprocess.check_output([BINARY, "--help"], text=True), re.M)
+    flags = re.findall(r"^  (--\S+) [A-Z]", usage, re.M)
     fields = re.findall(r"\{(?:OPTION|TENSOR)\((\w+)\)", (ROOT / "proto/fields.c").read_text())
     assert flags
     assert fields
