@@ -139,8 +139,8 @@ class _Layer(CacheLayerMixin):
 class RemoteCache(Cache):
     """Keeps K and V on the server, so that only new tokens are sent.
 
-    `dtype` is f32, f16, bf16 or int8; by default the model's. `close()`, or leaving a `with`
-    block, frees the server's memory; failing that, it expires after `ttl_s` idle seconds.
+    `dtype` is f32, f16, bf16 or int8, and by default the model's. `close()`, or leaving a
+    `with` block, frees the server's memory. Failing that, it expires after `ttl_s` idle seconds.
     """
 
     def __init__(
@@ -209,9 +209,7 @@ class RemoteCache(Cache):
             "seq_ids": self._ids,
         }
 
-        def write(
-            key: torch.Tensor, value: torch.Tensor
-        ) -> Callable[..., attnd.Result[torch.Tensor]]:
+        def write(key: torch.Tensor, value: torch.Tensor) -> Callable[..., attnd.Result[Any]]:
             if key is not key_states or value is not value_states:
                 raise RuntimeError(
                     "this model changes its cached keys or values before attention, "
