@@ -34,7 +34,7 @@ PROTO  = $(call objects,proto)
 SERVER = $(call objects,server)
 
 .PHONY: all help run test test-c test-e2e test-browser test-emulated sanitize lint format bench bench-kernels \
-        bench-caches bench-peers accuracy clean
+        bench-caches bench-peers load trials fuzz accuracy clean
 .DELETE_ON_ERROR:
 
 all: $(BUILD)/attnd ## Build the server; installs nothing
@@ -63,6 +63,12 @@ $(BUILD)/check-proto: $(call objects,tests tests/proto) $(PROTO) $(CORE)
 $(BUILD)/attn-bench: $(call objects,bench/kernel bench/kernel/limits) $(CORE)
 	$(LINK) $(call library_libs,$(CORE_LIBRARIES))
 
+$(BUILD)/failing-malloc.so: tests/faults/failing_malloc.c
+	$(CC) $(LANGUAGE) $(WARNINGS) -O1 -shared -fPIC -o $@ $<
+
+$(BUILD)/fuzz-%: $(BUILD)/tests/fuzz/%.o $(BUILD)/tests/fuzz/harness.o $(PROTO) $(CORE)
+	$(LINK) -fsanitize=fuzzer $(call library_libs,$(PROTO_LIBRARIES))
+
 # $(VENV)/NAME.installed stands for the Python packages of requirements/NAME.txt.
 $(VENV)/%.installed: requirements/%.txt
 	@scripts/packages install python
@@ -88,7 +94,7 @@ test-c: $(BUILD)/check-core $(BUILD)/check-proto
 	$(BUILD)/check-core
 	$(BUILD)/check-proto
 
-test-e2e: $(BUILD)/attnd $(VENV)/test.installed
+test-e2e: $(BUILD)/attnd $(BUILD)/failing-malloc.so $(VENV)/test.installed
 	ATTND_BINARY=$(BUILD)/attnd $(VENV)/bin/pytest $(PYTEST_ARGS)
 
 test-browser: ## Check the diagnosis page in Chromium
@@ -110,6 +116,21 @@ sanitize: ## Run the tests under ASan with UBSan, and under TSan
 	@$(SUBMAKE) -s BUILD=$(BUILD)/asan SANITIZE=address,undefined CFLAGS='-O1 -g' $(SANITIZED)
 	@$(SUBMAKE) -s BUILD=$(BUILD)/tsan SANITIZE=thread CFLAGS='-O1 -g' $(SANITIZED)
 SANITIZED = test-c test-e2e PYTEST_ARGS='-m "not native"'
+
+FUZZERS    = json safetensors caches compute
+FUZZ_FLAGS ?= -seed=1 -runs=20000
+
+fuzz: ## Run each fuzzer briefly; FUZZ_FLAGS=-max_total_time=600 runs them longer
+	@scripts/packages install build fuzz
+	@$(SUBMAKE) -s BUILD=$(BUILD)/fuzz CC=clang SANITIZE=address,undefined,fuzzer-no-link \
+	    CFLAGS='-O1 -g -Wno-pass-failed' $(addprefix fuzz/,$(FUZZERS))
+
+.PRECIOUS: $(BUILD)/fuzz-% $(BUILD)/%.o
+fuzz/%: $(BUILD)/fuzz-%
+	mkdir -p $(BUILD)/corpus/$*
+	$< $(FUZZ_FLAGS) -max_len=8192 -timeout=60 -artifact_prefix=$(BUILD)/ $(BUILD)/corpus/$* \
+	    tests/fuzz/seeds/$* 2>$(BUILD)/$*.log || { tail -n 60 $(BUILD)/$*.log; exit 1; }
+	echo "$*: $$(tail -n 1 $(BUILD)/$*.log)"
 
 C_FILES = $(shell find core proto server tests bench -name '*.[ch]')
 TIDY    = $(addprefix tidy/,$(filter-out $(FOREIGN),$(filter %.c,$(C_FILES))))
@@ -150,6 +171,16 @@ bench-peers: $(VENV)/peers.installed ## Compare with PyTorch, OpenVINO and ONNX 
 	@scripts/packages install build
 	@$(SUBMAKE) -s all
 	@$(BEST_BLAS) $(RUN_PYTHON) -m bench.peers $(ARGS)
+
+load: $(VENV)/bench.installed ## Drive a server with wrk; ARGS='--url URL' picks your own
+	@scripts/packages install build load
+	@$(SUBMAKE) -s all
+	@$(BEST_BLAS) $(RUN_PYTHON) -m bench.load $(ARGS)
+
+trials: $(VENV)/bench.installed ## Overload, fairness and a million mixed requests, on loopback
+	@scripts/packages install build load
+	@$(SUBMAKE) -s all
+	@$(BEST_BLAS) $(RUN_PYTHON) -m bench.trials $(ARGS)
 
 accuracy: $(VENV)/accuracy.installed ## Measure what each mode costs GPT-2 and SmolLM2
 	@scripts/packages install build

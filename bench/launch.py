@@ -7,7 +7,7 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -17,10 +17,12 @@ BINARY = ROOT / os.environ.get("ATTND_BINARY", "build/attnd")
 class Server:
     """A running attnd on a free port. Leaving the `with` block stops it and checks its exit."""
 
-    def __init__(self, *flags: str, env: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, *flags: str, env: Mapping[str, str] | None = None, launcher: Sequence[str] = ()
+    ) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the server
         self.process = subprocess.Popen(
-            [BINARY, "--port=0", *flags],
+            [*launcher, BINARY, "--port=0", *flags],
             stdout=subprocess.PIPE,
             stderr=self._log,
             text=True,

@@ -44,6 +44,9 @@ typedef enum attn_status {
     ATTN_CACHE_FULL,
     /* The rest come from the server, not the library. */
     ATTN_BAD_METHOD,
+    ATTN_DENIED,
+    ATTN_BUSY,
+    ATTN_DRAINING,
 } attn_status;
 
 typedef struct attn_error {
@@ -255,13 +258,21 @@ typedef struct attn_metrics {
 
 typedef struct attn_plan attn_plan;
 
-/* The request's tensor data must outlive the plan; the struct itself need not.
+/* The request's tensor data must stay while the plan runs; the struct itself need not.
  * A plan holds its cache's sequences until it is destroyed, and others who need them wait. */
 attn_status attn_plan_create(attn_engine *engine, const attn_request *request, attn_plan **plan,
                              attn_error *error);
 
 /* The dtype and shape of each output that the options ask for. The caller supplies `data`. */
 attn_outputs attn_plan_outputs(const attn_plan *plan);
+
+/* What running or diagnosing a plan may take at most, before masks and sparsity. */
+typedef struct attn_demand {
+    double flops; /* in the time of f32 products: exponentials and f64 count for what they cost */
+    double bytes; /* beyond its tensors and the engine's fixed scratch memory */
+} attn_demand;
+
+attn_demand attn_plan_demand(const attn_plan *plan);
 
 attn_status attn_plan_run(attn_plan *plan, const attn_outputs *outputs, attn_metrics *metrics,
                           attn_error *error);

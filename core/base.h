@@ -71,6 +71,13 @@ static inline int64_t now_ns(void)
     return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
 }
 
+/* A moment this far ahead, for waits on CLOCK_MONOTONIC. */
+static inline struct timespec timespec_in(int64_t ns)
+{
+    int64_t then = now_ns() + ns;
+    return (struct timespec){then / 1000000000, then % 1000000000};
+}
+
 static inline double ms_since(int64_t start_ns)
 {
     return (double)(now_ns() - start_ns) * 1e-6;

@@ -90,7 +90,9 @@ static struct walk *open_walk(struct run *run, const struct panel *panel, struct
     step->alibi = problem->slopes.data;
     step->adjusted = scores_are_adjusted(problem);
     step->scale = (float)problem->scale;
-    step->softcap = (float)problem->softcap;
+    /* NaN sends every row to the reference, which has the range for such a cap. */
+    step->softcap =
+        problem->softcap && fabs(log10(problem->softcap)) > 20 ? NAN : (float)problem->softcap;
     step->unit = step->adjusted ? 1 : step->scale;
 
     for (int t = 0; t < tiles; t++) {

@@ -16,7 +16,7 @@ struct attn_plan {
     struct problem problem;
     struct transaction transaction;
     attn_outputs outputs; /* without data */
-    attn_tensor candidate, scores, probs;
+    attn_tensor mask, candidate, scores, probs;
     bool succeeded;
 };
 
@@ -57,6 +57,7 @@ attn_status attn_plan_create(attn_engine *engine, const attn_request *request, a
         return out_of_memory(error);
     **plan = (attn_plan){.engine = engine,
                          .options = request->options,
+                         .mask = request->mask,
                          .candidate = request->candidate,
                          .scores = request->scores,
                          .probs = request->probs};
@@ -77,6 +78,40 @@ void attn_plan_commit(attn_plan *plan)
 attn_outputs attn_plan_outputs(const attn_plan *plan)
 {
     return plan->outputs;
+}
+
+attn_demand attn_plan_demand(const attn_plan *plan)
+{
+    enum { EXP_FLOPS = 128, F64_FACTOR = 10 };
+    const struct problem *problem = &plan->problem;
+    const attn_options *options = &plan->options;
+    bool diagnosis = plan->candidate.dtype,
+         budget = !isnan(options->min_pcc) || !isnan(options->max_rel_l2);
+    double width = problem->head_dim + problem->value_dim, pairs = 0;
+    for (int64_t b = 0; b < problem->batch; b++) {
+        int64_t q_len = problem->sequences[b].q_len;
+        struct span ends[] = {problem_span(problem, b, 0), problem_span(problem, b, q_len / 2),
+                              problem_span(problem, b, q_len)};
+        for (size_t i = 0; i < COUNT(ends); i++) /* Simpson's rule */
+            pairs += (i == 1 ? 4 : 1) / 6.0 * (double)(ends[i].end - ends[i].first) *
+                     (double)(q_len * problem->q_heads);
+    }
+    bool exact = diagnosis || options->precision == ATTN_F64 || options->verify == ATTN_FULL;
+    attn_demand demand = {pairs * (2 * width + EXP_FLOPS) * (exact ? F64_FACTOR : 1),
+                          256 * (double)problem->batch};
+
+    double heads = (double)(problem->batch * problem->q_heads),
+           rows = heads * (double)problem->q_rows;
+    double keys_in_use = (double)problem->kv_rows * plan->engine->threads;
+    attn_tensor blocks = problem_blocks(problem);
+    demand.bytes += (budget || diagnosis ? 2048 * heads : 0) + (exact ? 64 * rows : 0);
+    demand.bytes += (double)attn_tensor_bytes(&plan->mask) / 16 + (problem->mask.data ? rows : 0);
+    demand.bytes += diagnosis ? keys_in_use * (width + 4) * sizeof(double) : 0;
+    demand.bytes += problem->k.dtype == ATTN_I8 ? rows * problem->head_dim * sizeof(float) : 0;
+    if (options->sparse)
+        demand.bytes += (double)attn_tensor_bytes(&blocks) +
+                        keys_in_use * (4096 / (double)problem->block_size + 32);
+    return demand;
 }
 
 void attn_plan_destroy(attn_plan *plan)

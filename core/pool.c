@@ -98,9 +98,8 @@ static bool control_proceed(struct control *control, int64_t now)
 
 static void nap(pthread_cond_t *condition, pthread_mutex_t *lock)
 {
-    int64_t until = now_ns() + INT64_C(10) * POLL_NS;
-    pthread_cond_clockwait(condition, lock, CLOCK_MONOTONIC,
-                           &(struct timespec){until / 1000000000, until % 1000000000});
+    struct timespec until = timespec_in(INT64_C(10) * POLL_NS);
+    pthread_cond_clockwait(condition, lock, CLOCK_MONOTONIC, &until);
 }
 
 bool control_wait(struct control *control, pthread_cond_t *condition, pthread_mutex_t *lock)

@@ -12,6 +12,7 @@
 #include <string.h>
 
 enum { BATCH, HEAD, ROW, COLUMN };
+enum { MOST_HEADS = 1 << 20 };
 enum kind { FLOATS = 1, INTEGERS = 2, BOOLS = 4 };
 
 struct shape {
@@ -161,6 +162,10 @@ static attn_status read_operands(struct problem *problem, const attn_request *re
     problem->head_dim = (int)k.size[COLUMN];
     problem->value_dim = (int)v.size[COLUMN];
     problem->group = problem->q_heads / problem->kv_heads;
+    if (problem->batch * problem->q_heads > MOST_HEADS)
+        return attn_fail(error, ATTN_TOO_LARGE, "q",
+                         "the batch has %" PRId64 " heads in all, but the most is %d",
+                         problem->batch * problem->q_heads, MOST_HEADS);
     if (problem->q_heads % problem->kv_heads)
         return attn_fail(error, ATTN_INVALID, "q",
                          "q has %" PRId64 " heads, which is not a multiple of the %" PRId64

@@ -1,5 +1,6 @@
 #include "decode.h"
 
+#include "json_heap.h"
 #include "json_tensor.h"
 #include "safetensors.h"
 #include "values.h"
@@ -83,4 +84,14 @@ attn_status call_decode(struct call *call, char *body, size_t size, attn_error *
     call->encoding = safetensors_detect(body, size) ? ENCODING_SAFETENSORS : ENCODING_JSON;
     return call->encoding == ENCODING_JSON ? decode_json(call, body, size, error)
                                            : decode_safetensors(call, body, size, error);
+}
+
+double decode_bound(const char *body, size_t size)
+{
+    if (!safetensors_detect(body, size))
+        return json_heap_bound(body, size);
+    /* The options in its header are parsed a second time. */
+    return 2 * json_heap_bound(
+                   body, (size_t)min64((int64_t)size, min64((int64_t)safetensors_data_offset(body),
+                                                            SAFETENSORS_MAX_HEADER)));
 }

@@ -8,4 +8,7 @@
  */
 attn_status call_decode(struct call *call, char *body, size_t size, attn_error *error);
 
+/* An upper bound on the memory that decoding a body takes. */
+double decode_bound(const char *body, size_t size);
+
 #endif

@@ -168,8 +168,8 @@ struct bytes encode_diagnosis_page(const attn_diagnosis *diagnosis)
     print_stages(page, diagnosis);
     bool whole = print_heat(page, diagnosis);
     print_details(page, diagnosis);
-    whole &= !ferror(page);
-    if (fclose(page) == 0 && whole)
+    text = close_text(page, &text);
+    if (whole)
         return text;
     free(text.data);
     return (struct bytes){0};

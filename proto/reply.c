@@ -2,7 +2,7 @@
 
 #include "json_tensor.h"
 
-#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 static const struct {
@@ -80,4 +80,13 @@ struct bytes reply_finish(const struct reply *reply, char *buffer, const char *m
                            : NULL;
     json_decref(metadata);
     return (struct bytes){start, start ? (size_t)(end - start) : 0};
+}
+
+struct bytes close_text(FILE *stream, const struct bytes *text)
+{
+    bool whole = !ferror(stream);
+    if (fclose(stream) == 0 && whole)
+        return *text;
+    free(text->data);
+    return (struct bytes){0};
 }

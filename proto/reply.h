@@ -8,6 +8,8 @@
 #include "fields.h"
 #include "safetensors.h"
 
+#include <stdio.h>
+
 enum { REPLY_HEADER_ROOM = 4096 };
 
 struct reply {
@@ -21,6 +23,10 @@ struct bytes {
     char *data;
     size_t size;
 };
+
+/* Closes a stream from open_memstream into `text`, and returns that; no data if any write failed.
+ */
+struct bytes close_text(FILE *stream, const struct bytes *text);
 
 /* The buffer that a reply with these outputs needs; SIZE_MAX if that overflows. */
 size_t reply_plan(struct reply *reply, const attn_outputs *outputs, enum encoding encoding,

@@ -21,7 +21,8 @@ static struct number_text measurement(double value, int digits)
 }
 
 /* Every string here is the server's own, and a decode step cannot spare the time of building and
- * dumping a tree, so the text is printed directly. */
+ * dumping a tree, so the text is printed directly. It goes in pieces because glibc 2.36
+ * allocates for a format with over a dozen conversions, and so could fail. */
 void report_metrics(struct metrics_text *out, const attn_metrics *metrics, double parse_ms)
 {
     double seconds = fmax(metrics->compute_ms, 1e-6) * 1e-3;

@@ -1,5 +1,7 @@
 #include "values.h"
 
+#include "json_heap.h"
+
 #include <ctype.h>
 #include <inttypes.h>
 #include <math.h>
@@ -52,11 +54,11 @@ attn_status parse_json(const char *text, size_t size, const char *what, json_t *
         size -= 3;
     }
     json_error_t failure;
-    *value = json_loadb(
+    *value = json_load_guarded(
         text, size, JSON_REJECT_DUPLICATES | JSON_DECODE_INT_AS_REAL | JSON_DECODE_ANY, &failure);
     if (*value)
         return ATTN_OK;
-    if (!failure.text[0] || json_error_code(&failure) == json_error_out_of_memory)
+    if (!failure.text[0])
         return out_of_memory(error);
     return attn_fail(
         error, ATTN_INVALID, NULL, "%s is not valid UTF-8 JSON: %s at line %d, column %d%s", what,

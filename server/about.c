@@ -12,11 +12,34 @@ static json_t *backend_names(void)
 
 static json_t *limits(const struct settings *settings, const attn_engine_info *info)
 {
-    return json_pack("{sI sI sI sI sI si si}", "cache_memory", (json_int_t)info->cache_memory,
-                     "max_body", (json_int_t)settings->max_body, "max_json",
-                     (json_int_t)settings->max_json, "max_reply", (json_int_t)settings->max_reply,
-                     "timeout_ms", (json_int_t)settings->timeout_ms, "max_rank", ATTN_MAX_RANK,
-                     "max_head_dim", ATTN_MAX_HEAD_DIM);
+    const struct {
+        const char *name;
+        int64_t value;
+    } all[] = {{"max_body", settings->max_body},
+               {"max_json", settings->max_json},
+               {"max_reply", settings->max_reply},
+               {"max_in_flight", settings->max_in_flight},
+               {"max_gflop", settings->max_gflop},
+               {"max_queue", settings->max_queue},
+               {"max_connections", settings->max_connections},
+               {"cache_memory", info->cache_memory},
+               {"timeout_ms", settings->timeout_ms},
+               {"max_rank", ATTN_MAX_RANK},
+               {"max_head_dim", ATTN_MAX_HEAD_DIM}};
+    json_t *object = json_object();
+    for (size_t i = 0; i < COUNT(all); i++)
+        if (json_object_set_new(object, all[i].name, json_integer(all[i].value)) != 0) {
+            json_decref(object);
+            return NULL;
+        }
+    return object;
+}
+
+attn_status serve_readiness(struct exchange *exchange)
+{
+    if (exchange->service->admission.state == SERVING)
+        return exchange_reply_ok(exchange);
+    return attn_fail(&exchange->error, ATTN_DRAINING, NULL, "the server is shutting down");
 }
 
 attn_status serve_info(struct exchange *exchange)

@@ -1,4 +1,4 @@
-/* The attention routes, with a cache and without: compute, encode, commit. */
+/* The attention routes, with a cache and without: compute and encode. */
 #include "calls.h"
 #include "routes.h"
 
@@ -10,18 +10,16 @@ static enum encoding reply_encoding(const struct exchange *exchange, const struc
                                                                      : call->encoding;
 }
 
-static attn_status answer(struct exchange *exchange, const struct call *call, attn_plan *plan,
-                          double parse_ms)
+static attn_status answer(struct exchange *exchange, const struct call *call)
 {
     struct reply reply;
-    attn_outputs outputs = attn_plan_outputs(plan);
+    attn_outputs outputs = attn_plan_outputs(exchange->plan);
     TRY(exchange_reserve_reply(
         exchange, reply_plan(&reply, &outputs, reply_encoding(exchange, call), call->base64)));
     reply_place(&reply, &outputs, exchange->reply_buffer.data);
 
-    attn_metrics metrics;
-    TRY(attn_plan_run(plan, &outputs, &metrics, &exchange->error));
-    report_metrics(&exchange->metrics, &metrics, parse_ms);
+    TRY(attn_plan_run(exchange->plan, &outputs, &exchange->measured, &exchange->error));
+    report_metrics(&exchange->metrics, &exchange->measured, exchange->parse_ms);
     exchange->reply = reply_finish(&reply, exchange->reply_buffer.data, exchange->metrics.text);
     exchange->media_type = reply.encoding == ENCODING_JSON ? MEDIA_JSON : MEDIA_SAFETENSORS;
     if (!exchange->reply.data)
@@ -29,7 +27,6 @@ static attn_status answer(struct exchange *exchange, const struct call *call, at
     if (exchange->cache && exchange_abandoned(exchange))
         return attn_fail(&exchange->error, ATTN_CANCELLED, NULL,
                          "the client closed its connection");
-    attn_plan_commit(plan);
     return ATTN_OK;
 }
 

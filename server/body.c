@@ -38,7 +38,11 @@ attn_status body_begin(struct exchange *exchange)
         return attn_fail(&exchange->error, ATTN_INVALID, NULL,
                          "Content-Encoding is '%.32s', but bodies must not be compressed",
                          encoding);
-    return check_size(exchange, body_declared(exchange), false);
+    size_t declared = body_declared(exchange);
+    TRY(check_size(exchange, declared, false));
+    /* Only a trial: the body is charged as it comes, so that one that never comes holds nothing. */
+    return admission_charge(&exchange->service->admission, &exchange->pass, (double)declared, true,
+                            &exchange->error);
 }
 
 /* Moves the body to a buffer for `size` bytes, placed so that its tensors start on a cache line.
@@ -68,10 +72,22 @@ attn_status body_append(struct exchange *exchange, const char *data, size_t size
         TRY(make_room(exchange, declared ? declared : 2 * needed,
                       body->size ? *body : (struct bytes){(char *)data, size}));
     }
+    /* A large buffer is touched a huge page at a time; a growing one is there twice as it moves. */
+    int64_t touched =
+        min64(round_up((int64_t)needed, 2 << 20), (int64_t)exchange->body_buffer.capacity);
+    TRY(exchange_charge(exchange,
+                        (double)max64((declared ? 1 : 2) * touched - exchange->pass.bytes, 0)));
     memcpy(body->data + body->size, data, size);
     body->size = needed;
     bool json = body->size >= 8 && !safetensors_detect(body->data, body->size);
     return check_size(exchange, declared ? declared : needed, json);
+}
+
+void body_drop(struct exchange *exchange)
+{
+    buffers_give(&exchange->service->buffers, &exchange->body_buffer);
+    admission_refund(&exchange->service->admission, &exchange->pass,
+                     (int64_t)exchange->reply_buffer.capacity);
 }
 
 void body_linger(const struct exchange *exchange)

@@ -7,7 +7,6 @@
 enum {
     LEAST_MAPPED = 128 << 10, /* malloc serves smaller ones well */
     HUGE_PAGE = 2 << 20,
-    MOST_IDLE_BYTES = 512 << 20,
 };
 
 static void release(struct buffer buffer)
@@ -83,12 +82,12 @@ attn_status buffers_take(struct buffers *buffers, size_t size, struct buffer *bu
 
 void buffers_give(struct buffers *buffers, struct buffer *buffer)
 {
-    if (buffer->capacity < LEAST_MAPPED || buffer->capacity > MOST_IDLE_BYTES) {
+    if (buffer->capacity < LEAST_MAPPED || buffer->capacity > buffers->most_idle_bytes) {
         release(*buffer);
     } else {
         pthread_mutex_lock(&buffers->lock);
         while (buffers->count == MAX_IDLE_BUFFERS ||
-               buffers->idle_bytes + buffer->capacity > MOST_IDLE_BYTES)
+               buffers->idle_bytes + buffer->capacity > buffers->most_idle_bytes)
             evict(buffers);
         buffers->idle[buffers->count++] = (struct idle_buffer){*buffer, now_ns()};
         buffers->idle_bytes += buffer->capacity;

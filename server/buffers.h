@@ -21,12 +21,12 @@ struct buffers {
         int64_t since_ns;
     } idle[MAX_IDLE_BUFFERS]; /* oldest first */
     int count;
-    size_t idle_bytes;
+    size_t idle_bytes, most_idle_bytes;
 };
 
-#define BUFFERS_INIT                                                                               \
+#define BUFFERS_INIT(most)                                                                         \
     {                                                                                              \
-        .lock = PTHREAD_MUTEX_INITIALIZER                                                          \
+        .lock = PTHREAD_MUTEX_INITIALIZER, .most_idle_bytes = (size_t)(most)                       \
     }
 
 attn_status buffers_take(struct buffers *buffers, size_t size, struct buffer *buffer,

@@ -14,20 +14,30 @@ static attn_status read_call(struct exchange *exchange, struct call *call)
     return ATTN_OK;
 }
 
+static attn_status plan_call(struct exchange *exchange, const struct call *call)
+{
+    const struct service *service = exchange->service;
+    TRY(attn_plan_create(service->engine, &call->request, &exchange->plan, &exchange->error));
+    attn_demand demand = attn_plan_demand(exchange->plan);
+    if (demand.flops * 1e-9 > (double)service->settings->max_gflop)
+        return attn_fail(
+            &exchange->error, ATTN_TOO_LARGE, NULL,
+            "the request is worth %.0f GFLOP of work, but the limit is %.0f (--max-gflop)",
+            demand.flops * 1e-9, (double)service->settings->max_gflop);
+    return exchange_charge(exchange, demand.bytes);
+}
+
 attn_status serve_call(struct exchange *exchange, enum call_kind kind, answerer *answer)
 {
     int64_t start = now_ns();
     struct call call;
-    attn_plan *plan = NULL;
     call_init(&call, kind);
     attn_status status = read_call(exchange, &call);
-    double parse_ms = ms_since(start);
+    exchange->parse_ms = ms_since(start);
     if (status == ATTN_OK)
-        status =
-            attn_plan_create(exchange->service->engine, &call.request, &plan, &exchange->error);
+        status = plan_call(exchange, &call);
     if (status == ATTN_OK)
-        status = answer(exchange, &call, plan, parse_ms);
-    attn_plan_destroy(plan);
+        status = answer(exchange, &call);
     call_free(&call);
     return status;
 }

@@ -4,8 +4,8 @@
 
 #include "exchange.h"
 
-typedef attn_status answerer(struct exchange *exchange, const struct call *call, attn_plan *plan,
-                             double parse_ms);
+/* Runs the exchange's plan, and sets the reply. */
+typedef attn_status answerer(struct exchange *exchange, const struct call *call);
 
 attn_status serve_call(struct exchange *exchange, enum call_kind kind, answerer *answer);
 

@@ -58,13 +58,18 @@ bool exchange_prefers(const struct exchange *exchange, const char *a, const char
 
 int exchange_socket(const struct exchange *exchange)
 {
-    return MHD_get_connection_info(exchange->connection, MHD_CONNECTION_INFO_CONNECTION_FD)
-        ->connect_fd;
+    return exchange->peer->socket;
 }
 
 bool exchange_abandoned(void *exchange)
 {
     return poll(&(struct pollfd){.fd = exchange_socket(exchange), .events = POLLRDHUP}, 1, 0) > 0;
+}
+
+attn_status exchange_charge(struct exchange *exchange, double bytes)
+{
+    return admission_charge(&exchange->service->admission, &exchange->pass, bytes, false,
+                            &exchange->error);
 }
 
 attn_status exchange_reserve_reply(struct exchange *exchange, size_t size)
@@ -74,6 +79,7 @@ attn_status exchange_reserve_reply(struct exchange *exchange, size_t size)
         return attn_fail(&exchange->error, ATTN_TOO_LARGE, NULL,
                          "the reply needs %zu bytes, but the limit is %" PRId64 " (--max-reply)",
                          size, service->settings->max_reply);
+    TRY(exchange_charge(exchange, (double)size));
     return buffers_take(&service->buffers, size, &exchange->reply_buffer, &exchange->error);
 }
 
@@ -93,6 +99,22 @@ attn_status exchange_reply_json(struct exchange *exchange, json_t *value)
     exchange->reply = (struct bytes){exchange->reply_buffer.data, size + 1};
     exchange->media_type = MEDIA_JSON;
     return ATTN_OK;
+}
+
+attn_status exchange_reply_text(struct exchange *exchange, struct bytes text,
+                                const char *media_type)
+{
+    attn_error *error = &exchange->error;
+    attn_status status = text.data ? buffers_take(&exchange->service->buffers, text.size,
+                                                  &exchange->reply_buffer, error)
+                                   : out_of_memory(error);
+    if (status == ATTN_OK) {
+        exchange->reply =
+            (struct bytes){memcpy(exchange->reply_buffer.data, text.data, text.size), text.size};
+        exchange->media_type = media_type;
+    }
+    free(text.data);
+    return status;
 }
 
 attn_status exchange_reply_ok(struct exchange *exchange)

@@ -2,11 +2,14 @@
 #ifndef SERVER_EXCHANGE_H
 #define SERVER_EXCHANGE_H
 
+#include "access.h"
+#include "admission.h"
 #include "buffers.h"
+#include "peers.h"
 #include "proto/reply.h"
 #include "proto/report.h"
 #include "registry.h"
-#include "settings.h"
+#include "telemetry.h"
 
 /* What all exchanges share. */
 struct service {
@@ -14,6 +17,10 @@ struct service {
     attn_engine *engine;
     struct buffers buffers;
     struct registry registry;
+    struct access access;
+    struct admission admission;
+    struct peers peers;
+    struct telemetry telemetry;
 };
 
 #define MEDIA_JSON        "application/json"
@@ -24,9 +31,13 @@ enum { MAX_PATH_PARTS = 2 };
 struct exchange {
     struct service *service;
     struct MHD_Connection *connection;
+    struct peer *peer;
+    struct pass pass;
+    char id[65], method[16], path[256]; /* the last two may be cut short */
     const struct route *route;
     char parts[MAX_PATH_PARTS][MAX_NAME_LENGTH + 2]; /* what the route's {placeholders} matched */
-    struct named_cache *cache;                       /* held until the reply is ready */
+    struct named_cache *cache;                       /* held until the reply is queued */
+    attn_plan *plan;                                 /* likewise, and then committed */
     attn_error error;                                /* the reply, if its status is not ATTN_OK */
 
     struct bytes body; /* within body_buffer */
@@ -37,7 +48,11 @@ struct exchange {
     struct buffer reply_buffer;
     const char *media_type;
     struct metrics_text metrics; /* for the Attnd-Metrics header, if not empty */
-    char allow[32];              /* for the Allow header, likewise */
+    char allow[32];              /* for the Allow header of a 405 */
+
+    int64_t start_ns;
+    double receive_ms, gate_ms, parse_ms;
+    attn_metrics measured; /* of an attention call */
 };
 
 /* NULL if the request has no such header. */
@@ -52,11 +67,18 @@ bool exchange_prefers(const struct exchange *exchange, const char *a, const char
 /* Whether the client has closed its connection. Takes an exchange; any thread may call it. */
 bool exchange_abandoned(void *exchange);
 
+/* Charges the exchange for memory that it is about to use. */
+attn_status exchange_charge(struct exchange *exchange, double bytes);
+
 /* Gives the exchange a reply buffer of this size, if the limits allow. */
 attn_status exchange_reserve_reply(struct exchange *exchange, size_t size);
 
 /* Makes `value` the reply, and releases it. NULL stands for a failed allocation. */
 attn_status exchange_reply_json(struct exchange *exchange, json_t *value);
+
+/* Makes `text` the reply, and frees it. No data stands for a failed allocation. */
+attn_status exchange_reply_text(struct exchange *exchange, struct bytes text,
+                                const char *media_type);
 
 /* Replies {"status":"ok"}. It cannot fail, so it may follow a change. */
 attn_status exchange_reply_ok(struct exchange *exchange);

@@ -7,6 +7,7 @@
 struct http {
     struct MHD_Daemon *daemon;
     char url[128];
+    bool loopback;
 };
 
 attn_status http_start(struct http *http, struct service *service, attn_error *error);

@@ -17,6 +17,7 @@ static bool describe(struct listener *listener)
         getnameinfo((struct sockaddr *)&bound, size, host, sizeof host, port, sizeof port,
                     NI_NUMERICHOST | NI_NUMERICSERV) != 0)
         return false;
+    listener->loopback = strncmp(host, "127.", 4) == 0 || strcmp(host, "::1") == 0;
     snprintf(listener->address, sizeof listener->address,
              bound.ss_family == AF_INET6 ? "[%s]:%s" : "%s:%s", host, port);
     return true;

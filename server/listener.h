@@ -6,6 +6,7 @@
 
 struct listener {
     int socket;
+    bool loopback;
     char address[96]; /* as in a URL: 127.0.0.1:8080 or [::1]:8080 */
 };
 

@@ -5,8 +5,9 @@
 #include <semaphore.h>
 #include <signal.h>
 #include <stdio.h>
+#include <sys/resource.h>
 
-enum { BUFFER_IDLE_S = 10 };
+enum { BUFFER_IDLE_S = 10, MOST_IDLE_BYTES = 512 << 20 };
 
 static sem_t stop_requested;
 
@@ -26,12 +27,40 @@ static void catch_signals(void)
     sigaction(SIGPIPE, &(struct sigaction){.sa_handler = SIG_IGN}, NULL);
 }
 
-/* True if a signal came within this time. */
-static bool await_signal(int milliseconds)
+/* Waits a moment, and then does the chores. False if a signal came. */
+static bool keep_house(struct service *service, int64_t wait_ms)
 {
-    int64_t until = now_ns() + milliseconds * INT64_C(1000000);
-    return sem_clockwait(&stop_requested, CLOCK_MONOTONIC,
-                         &(struct timespec){until / 1000000000, until % 1000000000}) == 0;
+    struct timespec until = timespec_in(wait_ms * 1000000);
+    bool signalled = sem_clockwait(&stop_requested, CLOCK_MONOTONIC, &until) == 0;
+    peers_drop_late(&service->peers);
+    registry_expire(&service->registry);
+    attn_engine_trim(service->engine);
+    buffers_trim(&service->buffers, BUFFER_IDLE_S * INT64_C(1000000000));
+    return !signalled;
+}
+
+/* Fails readiness, then refuses new requests, and waits for the rest. Another signal cuts it short.
+ */
+static void drain(struct service *service)
+{
+    const struct settings *settings = service->settings;
+    int64_t start = now_ns();
+    bool patient = true;
+    service->admission.state = UNREADY;
+    while (patient && ms_since(start) < 1e3 * (double)settings->drain_delay_s)
+        patient = keep_house(service, 10);
+    service->admission.state = DRAINING;
+    while (patient && service->admission.in_flight &&
+           ms_since(start) < 1e3 * (double)(settings->drain_delay_s + settings->drain_timeout_s))
+        patient = keep_house(service, 10);
+}
+
+/* The usual soft limit, 1024, is below the connections that are allowed. */
+static void raise_descriptor_limit(void)
+{
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0)
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
 }
 
 static void greet(const struct http *http, const attn_engine *engine)
@@ -47,31 +76,41 @@ static void greet(const struct http *http, const attn_engine *engine)
 
 int main(int argc, char **argv)
 {
-    struct settings settings;
+    static struct settings settings;
     settings_read(&settings, argc, argv);
     catch_signals();
 
-    struct service service = {
-        .settings = &settings, .buffers = BUFFERS_INIT, .registry = REGISTRY_INIT};
+    raise_descriptor_limit();
+
+    static struct service service; /* static, so that a failed start is no leak */
+    service = (struct service){.settings = &settings,
+                               .buffers =
+                                   BUFFERS_INIT(min64(settings.max_in_flight / 4, MOST_IDLE_BYTES)),
+                               .registry = REGISTRY_INIT,
+                               .admission = ADMISSION_INIT(&settings),
+                               .peers = PEERS_INIT,
+                               .telemetry = TELEMETRY_INIT};
     attn_engine_config config = {.threads = (int)settings.threads,
                                  .backend = settings.backend,
                                  .cache_memory = settings.cache_memory};
     struct http http;
     attn_error error;
-    if (attn_engine_create(&config, &service.engine, &error) != ATTN_OK ||
+    if (access_load(&service.access, &settings, &error) != ATTN_OK ||
+        attn_engine_create(&config, &service.engine, &error) != ATTN_OK ||
         http_start(&http, &service, &error) != ATTN_OK)
         errx(1, "%s", error.message);
+    if (!http.loopback && !service.access.has_key)
+        warnx("warning: anyone who can reach %s may use it; set --api-key-file", http.url);
     greet(&http, service.engine);
 
-    while (!await_signal(250)) {
-        registry_expire(&service.registry);
-        attn_engine_trim(service.engine);
-        buffers_trim(&service.buffers, BUFFER_IDLE_S * INT64_C(1000000000));
-    }
+    while (keep_house(&service, 250))
+        continue;
+    drain(&service);
 
     http_stop(&http);
     buffers_trim(&service.buffers, 0);
     registry_clear(&service.registry);
+    access_free(&service.access);
     attn_engine_destroy(service.engine);
     return 0;
 }

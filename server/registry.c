@@ -50,9 +50,7 @@ static attn_status not_found(const char *name, attn_error *error)
 
 static attn_status check_name(const char *name, attn_error *error)
 {
-    static const char allowed[] =
-        "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789._-";
-    if (strlen(name) <= MAX_NAME_LENGTH && !name[strspn(name, allowed)])
+    if (strlen(name) <= MAX_NAME_LENGTH && !name[strspn(name, NAME_CHARACTERS)])
         return ATTN_OK;
     return attn_fail(
         error, ATTN_INVALID, "name",

@@ -1,25 +1,30 @@
 #include "routes.h"
 
+#include "proto/decode.h"
 #include "proto/values.h"
 
 #include <stdio.h>
 #include <string.h>
 
-static const struct route routes[] = {
-    {"POST", "/v1/attention", serve_attention, false},
-    {"POST", "/v1/caches/{name}/attention", serve_attention, true},
-    {"POST", "/v1/diagnose", serve_diagnosis, false},
-    {"GET", "/v1/caches", list_caches, false},
-    {"PUT", "/v1/caches/{name}", create_cache, false},
-    {"GET", "/v1/caches/{name}", show_cache, false},
-    {"DELETE", "/v1/caches/{name}", delete_cache, false},
-    {"POST", "/v1/caches/{name}/sequences/{id}/fork", fork_sequence, true},
-    {"GET", "/v1/caches/{name}/sequences/{id}", export_sequence, true},
-    {"PUT", "/v1/caches/{name}/sequences/{id}", import_sequence, true},
-    {"DELETE", "/v1/caches/{name}/sequences/{id}", delete_sequence, true},
-    {"GET", "/v1/info", serve_info, false},
-    {"GET", "/healthz", exchange_reply_ok, false},
+const struct route routes[] = {
+    {"POST", "/v1/attention", serve_attention, QUEUED},
+    {"POST", "/v1/caches/{name}/attention", serve_attention, QUEUED | CACHED},
+    {"POST", "/v1/diagnose", serve_diagnosis, QUEUED},
+    {"GET", "/v1/caches", list_caches, 0},
+    {"PUT", "/v1/caches/{name}", create_cache, 0},
+    {"GET", "/v1/caches/{name}", show_cache, 0},
+    {"DELETE", "/v1/caches/{name}", delete_cache, 0},
+    {"POST", "/v1/caches/{name}/sequences/{id}/fork", fork_sequence, QUEUED | CACHED},
+    {"GET", "/v1/caches/{name}/sequences/{id}", export_sequence, QUEUED | CACHED},
+    {"PUT", "/v1/caches/{name}/sequences/{id}", import_sequence, QUEUED | CACHED},
+    {"DELETE", "/v1/caches/{name}/sequences/{id}", delete_sequence, QUEUED | CACHED},
+    {"GET", "/v1/info", serve_info, 0},
+    {"GET", "/healthz", exchange_reply_ok, PROBE},
+    {"GET", "/readyz", serve_readiness, PROBE},
+    {"GET", "/metrics", serve_metrics, 0},
 };
+
+_Static_assert(COUNT(routes) <= MAX_ROUTES, "each route has counters");
 
 /* A {placeholder} matches one segment, and a trailing slash is ignored. */
 static bool matches(const char *pattern, const char *path, struct exchange *exchange)
@@ -62,13 +67,36 @@ attn_status routes_match(struct exchange *exchange, const char *method, const ch
                      exchange->allow, method);
 }
 
+static attn_status dispatch(struct exchange *exchange)
+{
+    if (exchange->body.size)
+        TRY(exchange_charge(exchange, decode_bound(exchange->body.data, exchange->body.size)));
+    if (exchange->route->traits & CACHED)
+        TRY(registry_hold(&exchange->service->registry, exchange->parts[0], &exchange->cache,
+                          &exchange->error));
+    return exchange->route->handle(exchange);
+}
+
 void routes_serve(struct exchange *exchange)
 {
-    struct registry *registry = &exchange->service->registry;
-    if (exchange->route->needs_cache &&
-        registry_hold(registry, exchange->parts[0], &exchange->cache, &exchange->error) != ATTN_OK)
+    struct admission *admission = &exchange->service->admission;
+    if (!(exchange->route->traits & QUEUED)) {
+        dispatch(exchange);
         return;
-    exchange->route->handle(exchange);
+    }
+    int64_t start = now_ns();
+    if (admission_enqueue(admission, &exchange->error) != ATTN_OK)
+        return;
+    exchange->gate_ms = ms_since(start);
+    dispatch(exchange);
+    admission_dequeue(admission);
+}
+
+void routes_conclude(struct exchange *exchange)
+{
+    if (exchange->plan && exchange->error.status == ATTN_OK)
+        attn_plan_commit(exchange->plan);
+    attn_plan_destroy(exchange->plan);
     if (exchange->cache)
-        registry_release(registry, exchange->cache, true);
+        registry_release(&exchange->service->registry, exchange->cache, true);
 }

@@ -7,18 +7,30 @@
 /* Sets the exchange's reply, or its error. */
 typedef attn_status handler(struct exchange *exchange);
 
+enum route_trait {
+    PROBE = 1,  /* needs no key, and no limit applies to it */
+    QUEUED = 2, /* may take long, so it needs a place in the queue */
+    CACHED = 4, /* uses the cache that the path's first placeholder names */
+};
+
 struct route {
     const char *method, *pattern;
     handler *handle;
-    bool needs_cache; /* the one that the path's first placeholder names */
+    unsigned traits;
 };
+
+extern const struct route routes[];
 
 /* Sets the exchange's route, or its error. */
 attn_status routes_match(struct exchange *exchange, const char *method, const char *path);
 
 void routes_serve(struct exchange *exchange);
 
-handler serve_info;                                                       /* about.c */
+/* Once the reply is queued: commits what the exchange wrote, unless it failed, and lets go. */
+void routes_conclude(struct exchange *exchange);
+
+handler serve_info, serve_readiness;                                      /* about.c */
+handler serve_metrics;                                                    /* telemetry.c */
 handler serve_attention;                                                  /* attention.c */
 handler serve_diagnosis;                                                  /* diagnose.c */
 handler list_caches, create_cache, show_cache, delete_cache;              /* caches.c */

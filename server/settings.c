@@ -11,7 +11,7 @@
 #include <strings.h>
 
 enum { USAGE_ERROR = 2 };
-enum type { TEXT, NUMBER, BYTES };
+enum type { TEXT, NUMBER, BYTES, LEVEL };
 
 #define AT(member) offsetof(struct settings, member)
 #define ANY        (INT64_C(1) << 60)
@@ -34,9 +34,27 @@ static const struct setting {
     {"max-reply", AT(max_reply), BYTES, "4G", 1, ANY, "largest reply"},
     {"cache-memory", AT(cache_memory), BYTES, NULL, 1, ANY,
      "memory for all caches (default half of the container's)"},
+    {"max-in-flight", AT(max_in_flight), BYTES, NULL, 1, ANY,
+     "memory for all requests (default a quarter of the container's)"},
+    {"max-gflop", AT(max_gflop), NUMBER, "300000", 1, ANY, "most work for one request"},
+    {"max-queue", AT(max_queue), NUMBER, "256", 1, 1000000,
+     "requests that may wait or compute at once"},
+    {"max-connections", AT(max_connections), NUMBER, "1024", 1, 1000000, "open connections"},
     {"timeout-ms", AT(timeout_ms), NUMBER, "600000", 1, ANY,
      "deadline of a request that sets none"},
-    {"idle-timeout-s", AT(idle_timeout_s), NUMBER, "120", 1, 1000000, "closes a silent connection"},
+    {"idle-timeout-s", AT(idle_timeout_s), NUMBER, "120", 1, 1000000,
+     "wait for a connection's next request"},
+    {"transfer-timeout-s", AT(transfer_timeout_s), NUMBER, "30", 1, 1000000,
+     "wait for a body or a reply to pass, plus 1 s a MiB"},
+    {"drain-delay-s", AT(drain_delay_s), NUMBER, "0", 0, 1000000,
+     "go on serving, unready, after SIGTERM"},
+    {"drain-timeout-s", AT(drain_timeout_s), NUMBER, "30", 0, 1000000,
+     "then wait for requests in flight"},
+    {"api-key-file", AT(api_key_file), TEXT, NULL, 0, 0, "file that holds the bearer key"},
+    {"api-key", AT(api_key), TEXT, NULL, 0, 0, "the key itself; as a flag, other users can see it"},
+    {"tls-cert", AT(tls_cert), TEXT, NULL, 0, 0, "certificate chain file, in PEM"},
+    {"tls-key", AT(tls_key), TEXT, NULL, 0, 0, "its private key file"},
+    {"log", AT(log), LEVEL, "all", 0, 0, "requests to log: all, errors or none"},
 };
 
 /* 1 for no suffix; 1024 for K, KB or KiB, and so on; NaN for anything else. */
@@ -50,6 +68,16 @@ static double unit_of(const char *suffix)
     return prefix ? ldexp(1, 10 * (int)(prefix - prefixes + 1)) : 1;
 }
 
+static int64_t read_level(const char *source, const char *text)
+{
+    static const char *const levels[] = {
+        [LOG_ALL] = "all", [LOG_ERRORS] = "errors", [LOG_NONE] = "none"};
+    for (size_t level = 0; level < COUNT(levels); level++)
+        if (strcasecmp(text, levels[level]) == 0)
+            return (int64_t)level;
+    errx(USAGE_ERROR, "%s is '%s', but must be all, errors or none", source, text);
+}
+
 /* `source` is the flag or the variable that gave the text. */
 static void assign(struct settings *settings, const struct setting *setting, const char *source,
                    const char *text)
@@ -57,6 +85,10 @@ static void assign(struct settings *settings, const struct setting *setting, con
     void *place = (char *)settings + setting->offset;
     if (setting->type == TEXT) {
         *(const char **)place = text;
+        return;
+    }
+    if (setting->type == LEVEL) {
+        *(int64_t *)place = read_level(source, text);
         return;
     }
     char *end;
@@ -72,7 +104,8 @@ static void assign(struct settings *settings, const struct setting *setting, con
 
 static void print_help(void)
 {
-    static const char *const placeholders[] = {[TEXT] = "TEXT", [NUMBER] = "N", [BYTES] = "SIZE"};
+    static const char *const placeholders[] = {
+        [TEXT] = "TEXT", [NUMBER] = "N", [BYTES] = "SIZE", [LEVEL] = "LEVEL"};
     puts("Usage: attnd [OPTION]...\n"
          "Serve scaled dot-product attention over HTTP, with measured accuracy.\n\n"
          "Options:");
@@ -98,7 +131,8 @@ static void read_environment(struct settings *settings, const struct setting *se
     for (char *c = variable; *c; c++)
         *c = (char)(*c == '-' ? '_' : toupper(*c));
     const char *text = getenv(variable);
-    if (!text || !*text)
+    if (!text ||
+        (!*text && setting->offset != AT(api_key))) /* a blank key must not open the door */
         text = setting->preset;
     if (text)
         assign(settings, setting, variable, text);
@@ -131,7 +165,7 @@ void settings_read(struct settings *settings, int argc, char **argv)
     if (optind < argc)
         errx(USAGE_ERROR, "%s is not an option; see --help", argv[optind]);
 
-    *settings = (struct settings){0};
+    *settings = (struct settings){.max_in_flight = attn_host_memory() / 4};
     for (size_t i = 0; i < COUNT(table); i++) {
         char flag[48];
         snprintf(flag, sizeof flag, "--%s", table[i].name);

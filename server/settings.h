@@ -4,11 +4,15 @@
 
 #include "core/base.h"
 
+enum { LOG_ALL, LOG_ERRORS, LOG_NONE };
+
+/* A text that was not given is NULL. */
 struct settings {
-    const char *host, *backend;
-    int64_t port, threads;
-    int64_t max_body, max_json, max_reply, cache_memory; /* bytes */
-    int64_t timeout_ms, idle_timeout_s;
+    const char *host, *backend, *api_key, *api_key_file, *tls_cert, *tls_key;
+    int64_t port, threads, log;
+    int64_t max_body, max_json, max_reply, max_in_flight, cache_memory; /* bytes */
+    int64_t max_gflop, max_queue, max_connections;
+    int64_t timeout_ms, idle_timeout_s, transfer_timeout_s, drain_delay_s, drain_timeout_s;
 };
 
 /* Reads the environment, then the flags. Exits after --help, --version or a bad setting. */

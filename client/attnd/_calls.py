@@ -30,5 +30,5 @@ def attend(transport: Transport, path: str, arguments: dict[str, Any]) -> Result
 
 
 def call_json(transport: Transport, method: str, path: str, message: object = None) -> Any:
-    body = [] if message is None else [json.dumps(message, default=int).encode()]
+    body = [] if message is None else [_tensors.to_json(message).encode()]
     return json.loads(transport.request(method, path, body).tobytes())

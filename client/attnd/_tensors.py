@@ -53,6 +53,14 @@ def _array(name: str, value: Any) -> tuple[str, NDArray[Any]]:
             force=True
         )
     array = np.asarray(value)
+    if (
+        name == "mask"
+        and isinstance(value, list)
+        and array.dtype.kind == "f"
+        and array.any()
+        and np.isin(array, (0, 1)).all()
+    ):
+        raise ValueError("a list of 0.0 and 1.0 is an ambiguous mask: use bools, or a float array")
     return _code(name, array.dtype), array
 
 
@@ -65,14 +73,14 @@ def _plain(value: object) -> object:
     )
 
 
-_encode_options = json.JSONEncoder(default=_plain).encode
+to_json = json.JSONEncoder(default=_plain).encode
 
 
 def encode(tensors: Mapping[str, Any], options: Mapping[str, object]) -> list[Part]:
     """The parts of a safetensors file, in order. Tensors that are None are left out."""
     arrays = [(name, *_array(name, value)) for name, value in tensors.items() if value is not None]
     arrays.sort(key=lambda entry: -entry[2].itemsize)  # which keeps each one aligned
-    header = f'{{"__metadata__":{{"options":{json.dumps(_encode_options(options))}}}'
+    header = f'{{"__metadata__":{{"options":{json.dumps(to_json(options))}}}'
     parts: list[Part] = [b""]
     end = 0
     for name, code, array in arrays:

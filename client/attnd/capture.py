@@ -12,12 +12,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from attnd._calls import encode
 
+_SDPA = torch.nn.functional.scaled_dot_product_attention
 _SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
 
 
@@ -67,18 +69,26 @@ class _Recorder(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func is torch.nn.functional.scaled_dot_product_attention:
-            if self.wanted is None or self.seen in self.wanted:
-                given = dict(zip(_SDPA_ARGUMENTS, args, strict=False)) | (kwargs or {})
-                if given.get("dropout_p"):
-                    raise ValueError("the model's attention has dropout: call model.eval()")
-                q, k, v, mask = (_copy(given.get(name)) for name in _SDPA_ARGUMENTS[:4])
-                self.calls[self.seen] = Call(
-                    q, k, v, mask, _copy(result), bool(given.get("is_causal")), given.get("scale")
-                )
-            self.seen += 1
-        return result
+        if func is _SDPA:
+            return self.attend(*args, **(kwargs or {}))
+        if func is not torch.nn.functional.multi_head_attention_forward:
+            return func(*args, **(kwargs or {}))
+        # This mode is off within the functions that it sees, and that one calls attention itself.
+        with mock.patch("torch.nn.functional.scaled_dot_product_attention", self.attend):
+            return func(*args, **(kwargs or {}))
+
+    def attend(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        output = _SDPA(*args, **kwargs)
+        if self.wanted is None or self.seen in self.wanted:
+            given = dict(zip(_SDPA_ARGUMENTS, args, strict=False)) | kwargs
+            if given.get("dropout_p"):
+                raise ValueError("the model's attention has dropout: call model.eval()")
+            q, k, v, mask = (_copy(given.get(name)) for name in _SDPA_ARGUMENTS[:4])
+            self.calls[self.seen] = Call(
+                q, k, v, mask, _copy(output), bool(given.get("is_causal")), given.get("scale")
+            )
+        self.seen += 1
+        return output
 
 
 @contextmanager

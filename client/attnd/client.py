@@ -100,7 +100,8 @@ class Client:
         self, path: str | Path, *, html: str | Path | None = None, **options: object
     ) -> Diagnosis:
         """The same for a request in a file. The options override the file's."""
-        return self._diagnose([Path(path).read_bytes()], f"?{urlencode(options)}", html)
+        query = urlencode({name: value for name, value in options.items() if value is not None})
+        return self._diagnose([Path(path).read_bytes()], f"?{query}", html)
 
     def _diagnose(self, body: list[Part], query: str, html: str | Path | None) -> Diagnosis:
         def ask(accept: str) -> bytes:
@@ -147,9 +148,19 @@ class Client:
     def info(self) -> dict[str, Any]:
         return dict(call_json(self._transport, "GET", "/v1/info"))
 
+    def metrics(self) -> str:
+        """The server's counters, as Prometheus text."""
+        return self._transport.request("GET", "/metrics").tobytes().decode()
+
     def healthy(self) -> bool:
+        return self._probe("/healthz")
+
+    def ready(self) -> bool:
+        return self._probe("/readyz")
+
+    def _probe(self, path: str) -> bool:
         try:
-            self._transport.request("GET", "/healthz", retry=False)
+            self._transport.request("GET", path, retry=False)
         except (OSError, Unavailable):
             return False
         return True

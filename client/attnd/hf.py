@@ -150,8 +150,8 @@ class RemoteCache(Cache):
         attention = AttentionInterface().get(config._attn_implementation)
         if not isinstance(attention, _Attention):
             raise ValueError(
-                f"the model's attention is {config._attn_implementation!r}, but a RemoteCache needs "
-                'attnd.hf.register(url) and attn_implementation="attnd"'
+                f"the model's attention is {config._attn_implementation!r}, but a RemoteCache "
+                'needs attnd.hf.register(url) and attn_implementation="attnd"'
             )
         if model.config.is_encoder_decoder:
             raise ValueError("a RemoteCache serves decoder-only models")

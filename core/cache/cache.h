@@ -9,6 +9,8 @@
 #include "../pool.h"
 #include "paging.h"
 
+#include <sys/queue.h>
+
 struct history {
     int64_t length; /* tokens */
     int64_t capacity;

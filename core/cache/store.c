@@ -22,7 +22,7 @@ struct slab {
     int64_t page_bytes, capacity;
     int64_t touched, live; /* pages */
     struct page *free;
-    LIST_ENTRY(slab) link;
+    struct slab *next;
     struct page pages[];
 };
 
@@ -46,12 +46,13 @@ static int64_t footprint(const struct slab *slab, int64_t touched)
 
 static void trim_locked(struct store *store)
 {
-    for (struct slab *slab = LIST_FIRST(&store->slabs), *next; slab; slab = next) {
-        next = LIST_NEXT(slab, link);
-        if (slab->live)
+    for (struct slab **link = &store->slabs, *slab; (slab = *link);) {
+        if (slab->live) {
+            link = &slab->next;
             continue;
+        }
         store->charged -= footprint(slab, slab->touched);
-        LIST_REMOVE(slab, link);
+        *link = slab->next;
         munmap(slab->data, (size_t)(slab->capacity * slab->page_bytes));
         free(slab);
     }
@@ -133,8 +134,8 @@ static attn_status add_slab(struct store *store, int64_t page_bytes, int64_t wan
     }
     madvise(shape.data, bytes, is_huge(&shape) ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
     *slab = shape;
-    // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it misses that LIST_REMOVE moves the head
-    LIST_INSERT_HEAD(&store->slabs, slab, link);
+    slab->next = store->slabs;
+    store->slabs = slab;
     *added = slab;
     return ATTN_OK;
 }
@@ -145,7 +146,7 @@ static attn_status touch_page(struct store *store, struct slab *slab, attn_error
     int64_t growth = footprint(slab, slab->touched + 1) - footprint(slab, slab->touched);
     slab->live++; /* so that making room does not take this very slab */
     attn_status status = charge(store, growth, error);
-    slab->live--;
+    slab->live--; // NOLINT(clang-analyzer-unix.Malloc): it was live
     TRY(status);
     slab->free = &slab->pages[slab->touched];
     *slab->free =
@@ -158,7 +159,7 @@ static attn_status take_locked(struct store *store, int64_t bytes, struct page *
 {
     struct slab *chosen = NULL;
     int64_t pages = 0;
-    for (struct slab *slab = LIST_FIRST(&store->slabs); slab; slab = LIST_NEXT(slab, link)) {
+    for (struct slab *slab = store->slabs; slab; slab = slab->next) {
         if (slab->page_bytes != bytes)
             continue;
         pages += slab->capacity;

@@ -6,7 +6,6 @@
 
 #include <pthread.h>
 #include <stdatomic.h>
-#include <sys/queue.h>
 
 struct page {
     char *data;
@@ -19,7 +18,7 @@ struct store {
     pthread_mutex_t lock;
     int64_t limit, charged; /* bytes; charged counts free pages that are still mapped, too */
     _Atomic int64_t used;   /* the sum of the accounts */
-    LIST_HEAD(, slab) slabs;
+    struct slab *slabs;     /* newest first */
 };
 
 /* A cache's share of the store. */

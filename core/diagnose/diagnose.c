@@ -157,7 +157,8 @@ static double explained(const struct probing *probing, const struct variant *var
     attn_stage stage = variant->fault->stage;
     if (variant->spread_residual > spread.open[stage] + 4 * spread.floor)
         return 0;
-    return fmin((all.open[stage] - variant->residual) / all.error, 1);
+    double share = (all.open[stage] - variant->residual) / all.error;
+    return share > 0 ? fmin(share, 1) : 0; /* not NaN */
 }
 
 static void insert_cause(attn_diagnosis *diagnosis, int at, const char *name, double share,

@@ -103,6 +103,12 @@ static void measure(const struct probing *probing, struct probe *probe, struct b
     double least = 0.4 * roundoff(honest->output) + summing;
     energies->floor =
         fmax(distance(probing, outputs[0], bench->output), least * least * energies->signal);
+    /* Where the terms cancel, their own rounding remains. */
+    double terms = 0, per_term = 0.4 * roundoff(honest->weights) + summing;
+    for (int64_t j = 0; j < bench->problem->kv_rows; j++)
+        for (int d = 0; bench->probs[j] > 0 && d < width; d++)
+            terms += pow(bench->probs[j] * bench->values[j * width + d], 2);
+    energies->floor = fmax(energies->floor, isfinite(terms) ? per_term * per_term * terms : 0);
 }
 
 static void replay_row(void *context, int64_t task, struct worker *worker)

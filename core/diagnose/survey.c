@@ -9,6 +9,10 @@
 
 enum { OUTLIER_RATIO = 5 };
 
+/* A float mask that puts all of a row's logits below this means to hide the row. What is left of
+ * its scores depends on the arithmetic, so no output is wrong. */
+static const double MASKED_OUT = -6e4;
+
 /* What one task finds in up to REFERENCE_ROWS rows of one head. */
 struct chunk {
     int64_t first, rows;
@@ -56,6 +60,12 @@ static void survey_chunk(void *context, int64_t task, struct worker *worker)
     if (!reference_rows(problem, ops, reports->batch, ids, (int)chunk->rows, worker, &reference))
         return;
     for (int r = 0; r < chunk->rows; r++) {
+        struct logit_range range = reference.range[r];
+        reports[r].exempt = attn_dtype_is_float(problem->mask.dtype) && isfinite(range.max) &&
+                            range.max < MASKED_OUT &&
+                            range.largest_product * fabs(problem->scale) < -MASKED_OUT / 2;
+        if (reports[r].exempt)
+            continue;
         struct rows row = view_one_row(&problem->output, reports->batch, ids[r], width);
         struct moments moments = {0};
         ops->to_f64(candidate, &row);
@@ -63,7 +73,6 @@ static void survey_chunk(void *context, int64_t task, struct worker *worker)
         moments_merge(&chunk->moments, &moments);
         reports[r].error = moments.mismatched ? INFINITY : (double)moments.error;
         reports[r].energy = (double)moments_energy(&moments);
-        struct logit_range range = reference.range[r];
         merge_risks(&chunk->risks,
                     &(attn_input_risks){.logit_min = range.min,
                                         .logit_max = range.max,
@@ -120,7 +129,7 @@ static int64_t list_rows(const struct problem *problem, struct survey *survey, s
                     survey->count, .risks = {.logit_min = INFINITY, .logit_max = -INFINITY}};
             chunks[count - 1].rows++;
             survey->rows[survey->count++] =
-                (struct row_report){batch, {plane % problem->q_heads, i}, 0, 0};
+                (struct row_report){batch, {plane % problem->q_heads, i}, 0, 0, false};
         }
     return count;
 }
@@ -182,6 +191,11 @@ attn_status survey_run(const struct run *run, struct survey *survey, attn_diagno
         if (status == ATTN_OK)
             summarise(&surveying, job.tasks, diagnosis);
     }
+    int64_t judged = 0;
+    for (int64_t i = 0; i < survey->count; i++)
+        if (!survey->rows[i].exempt)
+            survey->rows[judged++] = survey->rows[i];
+    survey->count = judged;
     free(surveying.chunks);
     return status;
 }

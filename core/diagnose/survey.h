@@ -10,6 +10,7 @@ struct row_report {
     int64_t batch;
     struct row_id id;
     double error, energy; /* squared norms; the error is infinite if only one side is finite */
+    bool exempt;          /* it is not judged, and survey_run leaves it out */
 };
 
 struct survey {

@@ -233,7 +233,8 @@ static void visit_cell_tile(struct estimate *estimate, int64_t cell_tile)
             step->count = cells_seen(estimate->cells + t * tile_rows, estimate->tiles[t][0].rows);
             if (step->count == 0)
                 continue;
-            float *totals = estimate->totals + t * tile_rows * KEY_TILE;
+            /* A panel with several chunks has no more than MAX_TILE_ROWS. */
+            float *totals = estimate->totals + t * tile_rows % MAX_TILE_ROWS * KEY_TILE;
             estimate->kernel->score(&estimate->tiles[t][chunk], step);
             if (chunk > 0)
                 add_floats(step->scores, totals, step->count * tile_rows);

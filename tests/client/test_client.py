@@ -58,6 +58,8 @@ def test_errors_carry_the_servers_message(client):
         client.attention(q, q, q, is_causal=True)
     with pytest.raises(TypeError, match="complex64"):
         client.attention(q, q, q.astype(np.complex64))
+    with pytest.raises(ValueError, match="ambiguous"):
+        client.attention(q, q, q, mask=[1.0, 0.0])
     with pytest.raises(attnd.NotFound):
         client.cache("a b\r\n").info()
 

@@ -116,6 +116,30 @@ def test_one_bad_row_among_many_fails(client):
     assert (report.verdict, report.worst_rows[0].head, report.worst_rows[0].row) == ("fail", 5, 300)
 
 
+def test_rows_under_a_finite_mask_do_not_raise_the_floor(client):
+    tensors = normal(1, 2, 2, 128, 128, 16)
+    mask = -1e9 * ~(torch.ones(128, 128).tril().bool() & (torch.arange(128) >= 16))
+    output = sdpa(*tensors.values(), mask)
+    assert client.diagnose(**tensors, candidate=output, mask=mask, min_pcc=0.999999).passed
+    assert (
+        client.diagnose(**tensors, candidate=1.01 * output, mask=mask).causes[0].name
+        == "output_gain"
+    )
+
+
+def test_terms_that_cancel_raise_no_alarm(client):
+    for seed in range(300):
+        tensors = normal(1, 1, 1, 1, 8, 1, seed=seed)
+        assert client.diagnose(**tensors, candidate=sdpa(*tensors.values())).passed, seed
+
+
+def test_capture_sees_inside_multihead_attention(client):
+    x = torch.ones(5, 1, 16).cumsum(0)
+    with attnd.capture.record() as calls:
+        torch.nn.MultiheadAttention(16, 2).eval()(x, x, x, need_weights=False)
+    assert client.diagnose(**calls[0].arguments(), candidate=calls[0].output).passed
+
+
 def test_pcc_against_a_constant_is_null(client):
     tensors = normal(1, 1, 1, 9, 9, 4)
     report = client.diagnose(tensors["q"], tensors["k"], torch.ones(9, 4), tensors["v"])

@@ -159,6 +159,16 @@ START_TEST(softcap_does_not_unhide_keys)
 }
 END_TEST
 
+START_TEST(a_softcap_may_lie_outside_the_range_of_f32)
+{
+    attn_request request = keys_and_values(COLUMN(0, 1), COLUMN(0, 1));
+    request.options.softcap = 1e-300;
+    expect(_i, request, 1, 0.5, M_LN2);
+    request.options.softcap = 2e38;
+    expect(_i, request, 1, 0.73105858, 1.3132617);
+}
+END_TEST
+
 START_TEST(causal_alignment_is_as_asked)
 {
     attn_request request =
@@ -214,6 +224,7 @@ void case_tests(TCase *tests)
         nan_is_not_turned_into_zero,
         the_denominator_is_wider_than_16_bits,
         softcap_does_not_unhide_keys,
+        a_softcap_may_lie_outside_the_range_of_f32,
         causal_alignment_is_as_asked,
         the_window_is_no_key_too_wide,
         lse_is_a_natural_logarithm,

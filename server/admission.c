@@ -1,0 +1,79 @@
+#include "admission.h"
+
+#include <inttypes.h>
+
+/* How long a request waits for a place in a full queue. It rides out bursts, and it keeps clients
+ * that retry at once from spending the cores on refusals. */
+enum { PATIENCE_NS = 250000000 };
+
+attn_status admission_enter(struct admission *admission, struct pass *pass, attn_error *error)
+{
+    admission->in_flight++; /* first, so that a drain that begins now cannot miss it */
+    pass->entered = admission->state != DRAINING;
+    if (pass->entered)
+        return ATTN_OK;
+    admission->in_flight--;
+    return attn_fail(error, ATTN_DRAINING, NULL, "the server is shutting down");
+}
+
+void admission_leave(struct admission *admission, struct pass *pass)
+{
+    admission_refund(admission, pass, 0);
+    admission->in_flight -= pass->entered;
+    pass->entered = false;
+}
+
+attn_status admission_charge(struct admission *admission, struct pass *pass, double bytes,
+                             bool trial, attn_error *error)
+{
+    int64_t limit = admission->settings->max_in_flight;
+    if ((double)pass->bytes + bytes > (double)limit)
+        return attn_fail(
+            error, ATTN_TOO_LARGE, NULL,
+            "the request needs at least %.0f bytes of memory, but the limit is %" PRId64
+            " (--max-in-flight)",
+            (double)pass->bytes + bytes, limit);
+    int64_t more = (int64_t)bytes, held = admission->bytes;
+    do {
+        if (held + more > limit)
+            return attn_fail(error, ATTN_BUSY, NULL,
+                             "other requests hold %" PRId64 " of %" PRId64
+                             " bytes (--max-in-flight)",
+                             held - pass->bytes, limit);
+    } while (!trial && !atomic_compare_exchange_weak(&admission->bytes, &held, held + more));
+    pass->bytes += trial ? 0 : more;
+    return ATTN_OK;
+}
+
+void admission_refund(struct admission *admission, struct pass *pass, int64_t bytes)
+{
+    int64_t refund = max64(pass->bytes - bytes, 0);
+    admission->bytes -= refund;
+    pass->bytes -= refund;
+}
+
+attn_status admission_enqueue(struct admission *admission, attn_error *error)
+{
+    int64_t limit = admission->settings->max_queue;
+    struct timespec until = timespec_in(PATIENCE_NS);
+    pthread_mutex_lock(&admission->lock);
+    while (admission->queued >= limit &&
+           pthread_cond_clockwait(&admission->vacancy, &admission->lock, CLOCK_MONOTONIC, &until) ==
+               0)
+        continue;
+    bool admitted = admission->queued < limit;
+    admission->queued += admitted;
+    pthread_mutex_unlock(&admission->lock);
+    if (admitted)
+        return ATTN_OK;
+    return attn_fail(error, ATTN_BUSY, NULL,
+                     "the queue is full, with %" PRId64 " requests (--max-queue)", limit);
+}
+
+void admission_dequeue(struct admission *admission)
+{
+    pthread_mutex_lock(&admission->lock);
+    admission->queued--;
+    pthread_cond_signal(&admission->vacancy);
+    pthread_mutex_unlock(&admission->lock);
+}

@@ -1,0 +1,47 @@
+/* The gate: bounds the bytes and the requests in flight, and closes for shutdown. */
+#ifndef SERVER_ADMISSION_H
+#define SERVER_ADMISSION_H
+
+#include "settings.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+enum service_state { SERVING, UNREADY, DRAINING };
+
+struct admission {
+    const struct settings *settings;
+    _Atomic enum service_state state;
+    _Atomic int64_t bytes;
+    _Atomic int64_t in_flight; /* requests, from their headers to the end of their reply */
+    _Atomic int64_t
+        queued; /* of those, the ones that are being decoded, wait for cores, or compute */
+    pthread_mutex_t lock;
+    pthread_cond_t vacancy;
+};
+
+#define ADMISSION_INIT(given)                                                                      \
+    {                                                                                              \
+        given, .lock = PTHREAD_MUTEX_INITIALIZER, .vacancy = PTHREAD_COND_INITIALIZER              \
+    }
+
+/* What one request holds. */
+struct pass {
+    bool entered;
+    int64_t bytes;
+};
+
+attn_status admission_enter(struct admission *admission, struct pass *pass, attn_error *error);
+void admission_leave(struct admission *admission, struct pass *pass);
+
+/* Charges the request for more memory. A `trial` only asks whether that would succeed. */
+attn_status admission_charge(struct admission *admission, struct pass *pass, double bytes,
+                             bool trial, attn_error *error);
+
+/* Lowers the request's charge to at most `bytes`. */
+void admission_refund(struct admission *admission, struct pass *pass, int64_t bytes);
+
+attn_status admission_enqueue(struct admission *admission, attn_error *error);
+void admission_dequeue(struct admission *admission);
+
+#endif

@@ -1,0 +1,44 @@
+/* The open connections, and the deadlines by which their clients must act.
+ *
+ * libmicrohttpd 0.9.75 times out on silence alone, which a byte a minute defeats, and at its
+ * connection limit it resets newcomers while idle connections stay. */
+#ifndef SERVER_PEERS_H
+#define SERVER_PEERS_H
+
+#include "core/base.h"
+
+#include <pthread.h>
+#include <sys/queue.h>
+
+#define NO_DEADLINE INT64_MAX
+
+struct peer {
+    int socket;
+    _Atomic int64_t deadline_ns; /* NO_DEADLINE while it is the server's turn */
+    _Atomic int64_t since_ns;    /* when the client last began something */
+    bool dropped;
+    LIST_ENTRY(peer) link;
+};
+
+struct peers {
+    pthread_mutex_t lock;
+    LIST_HEAD(, peer) all;
+    _Atomic int64_t count; /* not dropped */
+};
+
+#define PEERS_INIT                                                                                 \
+    {                                                                                              \
+        .lock = PTHREAD_MUTEX_INITIALIZER                                                          \
+    }
+
+/* Past `limit`, drops the connection that has kept the server waiting longest. NULL without memory.
+ */
+struct peer *peers_add(struct peers *peers, int socket, int64_t limit);
+void peers_remove(struct peers *peers, struct peer *peer);
+
+/* Gives the client this long, from now. */
+void peer_await(struct peer *peer, double seconds);
+
+void peers_drop_late(struct peers *peers);
+
+#endif

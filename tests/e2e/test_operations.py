@@ -1,0 +1,244 @@
+"""Admission, lifecycle, access and observability."""
+
+import json
+import re
+import signal
+import ssl
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+
+import pytest
+import torch
+from wire import TINY, attend, endless, normal, pack, post_head, raw, send
+
+import attnd
+from bench.launch import BINARY, Server
+
+
+def gauge(server, name):
+    return float(
+        re.search(rf"^attnd_{name} (\S+)", send(server, "GET", "/metrics").body.decode(), re.M)[1]
+    )
+
+
+def until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def hog(server):
+    """Starts a request that takes minutes. Closing the socket ends it."""
+    body = pack(endless())
+    connection = raw(server, post_head(len(body)) + body)
+    until(lambda: gauge(server, "queue_depth") == 1)
+    return connection
+
+
+def test_a_small_request_cannot_ask_for_hours(server):
+    tensors = {name: torch.zeros(1 << 22, 1, dtype=torch.float16) for name in "qkv"}
+    assert "--max-gflop" in attend(server, tensors).error(413)["message"]
+    assert "--max-gflop" in attend(server, endless(), verify="full").error(413)["message"]
+
+
+def test_a_full_queue_refuses_while_probes_answer_and_a_leaver_frees_it():
+    with Server("--max-queue=1") as server:
+        with hog(server):
+            reply = send(server, "POST", "/v1/attention", TINY)
+            assert (reply.error(503)["code"], reply.headers["Retry-After"]) == ("busy", "1")
+            assert (
+                send(server, "GET", "/healthz").status
+                == send(server, "GET", "/readyz").status
+                == 200
+            )
+        until(lambda: gauge(server, "queue_depth") == 0)
+        assert send(server, "POST", "/v1/attention", TINY).status == 200
+
+
+def test_a_decode_step_overtakes_a_prefill():
+    with Server("--threads=1") as server, hog(server):
+        assert attend(server, normal(1, 8, 2, 1, 512, 64)).status == 200
+        assert gauge(server, "queue_depth") == 1
+
+
+def test_memory_in_flight_is_bounded_and_comes_back():
+    with Server("--max-in-flight=16M") as server:
+        large = normal(1, 1, 1, 1, 20000, 64)
+        with raw(server, post_head(15 << 20)):  # a body that is only promised holds nothing
+            assert attend(server, large).status == 200
+        with raw(server, post_head(15 << 20) + bytes(9 << 20)):
+            until(lambda: gauge(server, "in_flight_bytes") >= 9 << 20)
+            assert attend(server, large).error(503)["code"] == "busy"
+        until(lambda: gauge(server, "in_flight_bytes") == 0)
+        huge_reply = normal(1, 1, 1, 9000, 1, 1) | {"v": torch.ones(1, 1, 1, 999)}
+        for body in (bytes(17 << 20), b"[" + b"[]," * 100000, pack(huge_reply)):
+            assert (
+                "--max-in-flight"
+                in send(server, "POST", "/v1/attention", body).error(413)["message"]
+            )
+
+
+@pytest.mark.parametrize("start", [b"POST /v1/attention HTTP/1.1\r\nX: ", post_head(100000)])
+def test_a_trickle_is_cut_off(start):
+    with (
+        Server("--idle-timeout-s=1", "--transfer-timeout-s=1") as server,
+        raw(server, start) as connection,
+    ):
+
+        def trickle():
+            for _ in range(600):
+                connection.sendall(b"a")
+                time.sleep(0.1)
+
+        with pytest.raises(ConnectionError):
+            trickle()
+
+
+def test_idle_connections_make_way():
+    with Server("--max-connections=4") as server, ExitStack() as stack:
+        idle = [stack.enter_context(raw(server)) for _ in range(12)]
+        assert send(server, "POST", "/v1/attention", TINY).status == 200
+        assert idle[0].recv(1) == b""
+
+
+def test_sigterm_fails_readiness_and_finishes_what_is_in_flight():
+    body = json.dumps(TINY).encode().ljust(64)
+    with Server() as server, raw(server, post_head(128) + body) as connection:
+        until(lambda: gauge(server, "in_flight_bytes") > 0)
+        server.process.send_signal(signal.SIGTERM)
+        until(lambda: not attnd.Client(server.url).ready())
+        assert send(server, "GET", "/healthz").status == 200
+        assert send(server, "POST", "/v1/attention", TINY).error(503)["code"] == "draining"
+        connection.sendall(b" " * 64)
+        assert connection.recv(4096).startswith(b"HTTP/1.1 200")
+        assert server.process.wait(60) == 0
+
+
+def test_sigterm_under_load_loses_no_admitted_request():
+    tensors = normal(1, 2, 2, 256, 256, 32)
+
+    def call_until_refused(_):
+        answered = 0
+        with suppress(OSError):
+            while (reply := attend(server, tensors)).status == 200:
+                answered += torch.equal(reply.output, expected)
+        return answered
+
+    with Server() as server, ThreadPoolExecutor(8) as threads:
+        expected = attend(server, tensors).output
+        results = threads.map(call_until_refused, range(8))
+        until(lambda: gauge(server, "tokens_total") > 256 * 30)
+        server.process.send_signal(signal.SIGTERM)
+        answered = sum(results)
+        assert server.process.wait(60) == 0
+        entries = [
+            json.loads(line) for line in server.log().splitlines() if "/v1/attention" in line
+        ]
+    admitted = [entry["status"] for entry in entries if entry["status"] != 503]
+    assert admitted == [200] * (answered + 1)
+
+
+def test_the_drain_has_a_deadline():
+    with Server("--drain-timeout-s=0") as server, hog(server):
+        server.process.send_signal(signal.SIGTERM)
+        assert server.process.wait(60) == 0
+
+
+def test_the_key_guards_all_but_the_probes(tmp_path):
+    (tmp_path / "key").write_text("s3cret\r\n")
+    with Server(f"--api-key-file={tmp_path}/key") as server:
+        for path in ("/v1/info", "/metrics", "/v1/caches", "/nowhere"):
+            assert send(server, "GET", path).error(401)["code"] == "unauthorized"
+        for key in ("s3cre", "s3crett", ""):
+            reply = send(server, "GET", "/v1/info", headers={"Authorization": f"Bearer {key}"})
+            assert (reply.status, reply.headers["WWW-Authenticate"]) == (401, "Bearer")
+        with raw(server, post_head(1 << 30)) as connection:
+            assert connection.recv(4096).startswith(b"HTTP/1.1 401")
+        assert attnd.Client(server.url).ready()
+        assert "attnd_" in attnd.Client(server.url, api_key="s3cret").metrics()
+        assert "s3cre" not in server.log()
+
+
+@pytest.mark.parametrize(
+    ("flags", "says"),
+    [
+        (["--api-key="], "empty"),
+        (["--api-key-file=missing"], "No such file"),
+        (["--tls-cert=x"], "together"),
+        ([f"--tls-cert={__file__}", f"--tls-key={__file__}"], "PEM"),
+    ],
+)
+@pytest.mark.native  # libmicrohttpd 0.9.75 leaks its TLS state when it fails to start
+def test_bad_access_settings_give_one_line(flags, says):
+    result = subprocess.run(
+        [BINARY, "--port=0", *flags], capture_output=True, text=True, timeout=60
+    )
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert says in result.stderr
+
+
+def test_an_open_address_without_a_key_is_warned_of(server):
+    with Server("--host=0.0.0.0") as exposed:
+        assert "--api-key-file" in exposed.log()
+    assert "warning" not in server.log()
+
+
+def test_tls_is_version_1_2_or_later(tmp_path):
+    subprocess.run(
+        "openssl req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=test "
+        "-addext subjectAltName=IP:127.0.0.1",
+        shell=True,
+        cwd=tmp_path,
+        check=True,
+        capture_output=True,
+    )
+    with Server(f"--tls-cert={tmp_path}/cert", f"--tls-key={tmp_path}/key") as server:
+        context = ssl.create_default_context(cafile=tmp_path / "cert")
+        with attnd.Client(server.url, ssl_context=context) as client:
+            assert client.attention(**normal(1, 4, 4, 300, 300, 64)).metrics.accuracy.rel_l2 < 2e-6
+        for version, works in (("-tls1_1", False), ("-tls1_2", True)):
+            command = [
+                "openssl",
+                "s_client",
+                version,
+                "-cipher",
+                "ALL:@SECLEVEL=0",
+                "-connect",
+                f"127.0.0.1:{server.port}",
+            ]
+            assert (
+                subprocess.run(command, input=b"", capture_output=True).returncode == 0
+            ) == works
+
+
+def test_metrics_count_what_happened_and_pass_promtool():
+    with Server() as server:
+        attend(server, normal(1, 2, 2, 8, 8, 4), max_rel_l2=4e-8)
+        send(server, "GET", "/v1/caches/%22%0aevil")
+        until(
+            lambda: (
+                gauge(server, "tokens_total") == 8
+                and b"404" in send(server, "GET", "/metrics").body
+            )
+        )
+        assert gauge(server, "budget_retries_total") == 1
+        assert gauge(server, "flops_total") == 2 * (2 * 64 * 16)
+        text = send(server, "GET", "/metrics").body.decode()
+    assert 'route="/v1/attention",status="200",code="ok"} 1\n' in text
+    assert 'attnd_phase_seconds_count{phase="compute"} 1\n' in text
+    assert "evil" not in text
+    subprocess.run(["promtool", "check", "metrics"], input=text, text=True, check=True)
+
+
+def test_each_request_is_one_line_of_json_with_its_id():
+    with Server() as server:
+        given = send(server, "POST", "/v1/attention", TINY, {"X-Request-Id": "job-7"})
+        made = send(server, "GET", "/a%0a%22%ff", headers={"X-Request-Id": 'not "plain"'})
+        until(lambda: server.log().count("\n") == 2)
+        entries = {entry["id"]: entry for entry in map(json.loads, server.log().splitlines())}
+    assert given.headers["X-Request-Id"] == "job-7"
+    assert (entries["job-7"]["status"], entries["job-7"]["bytes_out"]) == (200, len(given.body))
+    assert entries[made.headers["X-Request-Id"]]["path"] == '/a\n"?'

@@ -1,0 +1,42 @@
+/* The cache's decoders and operations. The input is messages, separated by "\n\n". The first is a
+ * geometry; each other is tried as a fork, as an exported sequence and as an attention call. */
+#include "proto/caches.h"
+#include "harness.h"
+
+#include <assert.h>
+#include <stdlib.h>
+#include <string.h>
+
+static void apply(attn_engine *engine, attn_cache *cache, struct bytes message)
+{
+    attn_fork fork = {0};
+    attn_sequence_data sequence;
+    attn_error error;
+    if (decode_fork(message, &fork, &error) == ATTN_OK)
+        attn_cache_fork(cache, &fork, &error);
+    else if (sequence_file_read(message, &sequence, &error) == ATTN_OK)
+        attn_cache_import(cache, 0, &sequence, &error);
+    else
+        fuzz_body(engine, cache, message);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    attn_engine *engine = fuzz_engine(size);
+    attn_cache *cache = NULL;
+    for (size_t at = 0; at < size;) {
+        const uint8_t *end = memmem(data + at, size - at, "\n\n", 2);
+        struct bytes message = fuzz_copy(data + at, end ? (size_t)(end - data) - at : size - at);
+        attn_cache_geometry geometry;
+        attn_error error;
+        if (cache)
+            apply(engine, cache, message);
+        else if (decode_cache(message, &geometry, &(double){0}, &error) == ATTN_OK)
+            attn_cache_create(engine, &geometry, &cache, &error);
+        at += message.size + 2;
+        free(message.data);
+    }
+    attn_cache_destroy(cache);
+    assert(attn_engine_describe(engine).cache_bytes == 0);
+    return 0;
+}

@@ -1,0 +1,91 @@
+#include "harness.h"
+
+#include "proto/decode.h"
+#include "proto/diagnosis.h"
+#include "proto/report.h"
+
+#include <assert.h>
+#include <stdlib.h>
+#include <string.h>
+
+attn_engine *fuzz_engine(size_t choice)
+{
+    static attn_engine *engines[4];
+    static size_t count;
+    attn_error error;
+    for (const char *name; count < COUNT(engines) && (name = attn_backend_name((int)count));
+         count++)
+        if (attn_engine_create(&(attn_engine_config){2, name, 8 << 20}, &engines[count], &error) !=
+            ATTN_OK)
+            abort();
+    return engines[choice % count];
+}
+
+struct bytes fuzz_copy(const uint8_t *data, size_t size)
+{
+    return (struct bytes){memcpy(malloc(size + !size), data, size), size};
+}
+
+static void run(attn_plan *plan, const struct call *call)
+{
+    struct reply reply;
+    attn_outputs outputs = attn_plan_outputs(plan);
+    size_t size = reply_plan(&reply, &outputs, call->encoding, call->base64);
+    if (size > 1 << 22)
+        return;
+    char *buffer = malloc(size);
+    attn_metrics metrics;
+    attn_error error;
+    reply_place(&reply, &outputs, buffer);
+    if (attn_plan_run(plan, &outputs, &metrics, &error) == ATTN_OK) {
+        struct metrics_text text;
+        report_metrics(&text, &metrics, 0);
+        json_t *parsed = json_loads(text.text, 0, NULL);
+        struct bytes body = reply_finish(&reply, buffer, text.text);
+        assert(parsed && body.data >= buffer && body.data + body.size <= buffer + size);
+        json_decref(parsed);
+        attn_plan_commit(plan);
+    }
+    free(buffer);
+}
+
+static void diagnose(attn_plan *plan)
+{
+    attn_diagnosis diagnosis;
+    attn_error error;
+    if (attn_plan_diagnose(plan, &diagnosis, &error) != ATTN_OK)
+        return;
+    json_t *encoded = encode_diagnosis(&diagnosis, 0);
+    assert(encoded && diagnosis.passed == (diagnosis.cause_count == 0));
+    json_decref(encoded);
+    free(encode_diagnosis_page(&diagnosis).data);
+    attn_diagnosis_free(&diagnosis);
+}
+
+void fuzz_call(attn_engine *engine, const struct call *call)
+{
+    attn_plan *plan;
+    attn_error error;
+    if (attn_plan_create(engine, &call->request, &plan, &error) != ATTN_OK)
+        return;
+    attn_demand demand = attn_plan_demand(plan);
+    if (demand.flops < 1e8 && demand.bytes < 1e8)
+        call->request.candidate.dtype ? diagnose(plan) : run(plan, call);
+    attn_plan_destroy(plan);
+}
+
+void fuzz_body(attn_engine *engine, attn_cache *cache, struct bytes body)
+{
+    struct call call;
+    attn_error error;
+    call_init(&call, cache ? CALL_CACHED : CALL_DIAGNOSIS);
+    call.request.cache = cache;
+    if (call_decode(&call, body.data, body.size, &error) == ATTN_OK) {
+        fuzz_call(engine, &call);
+    } else {
+        json_t *report = report_error(&error, "invalid_request");
+        assert(report && error.message[0]);
+        json_decref(report);
+    }
+    call_free(&call);
+}
