@@ -27,19 +27,22 @@ void report_metrics(struct metrics_text *out, const attn_metrics *metrics, doubl
 {
     double seconds = fmax(metrics->compute_ms, 1e-6) * 1e-3;
     char *text = out->text;
+    text +=
+        sprintf(text, "{\"backend\":\"%s\",\"precision\":\"%s\",\"softmax\":\"%s\",\"threads\":%d,",
+                metrics->backend, attn_dtype_name(metrics->precision),
+                metrics->softmax == ATTN_FAST ? "fast" : "accurate", metrics->threads);
     text += sprintf(text,
-                    "{\"backend\":\"%s\",\"precision\":\"%s\",\"softmax\":\"%s\",\"threads\":%d,"
                     "\"time_ms\":{\"parse\":%.4f,\"queue\":%.4f,\"compute\":%.4f,\"select\":%.4f,"
-                    "\"verify\":%.4f},"
-                    "\"throughput\":{\"tokens_per_s\":%.7g,\"gflops\":%.5g,\"kv_gb_per_s\":%.5g},"
-                    "\"sparsity\":{\"method\":\"%s\",\"blocks_total\":%" PRId64
-                    ",\"blocks_computed\":%" PRId64 "},"
-                    "\"rows_redone\":%" PRId64,
-                    metrics->backend, attn_dtype_name(metrics->precision),
-                    metrics->softmax == ATTN_FAST ? "fast" : "accurate", metrics->threads, parse_ms,
-                    metrics->queue_ms, metrics->compute_ms, metrics->select_ms, metrics->verify_ms,
+                    "\"verify\":%.4f},",
+                    parse_ms, metrics->queue_ms, metrics->compute_ms, metrics->select_ms,
+                    metrics->verify_ms);
+    text += sprintf(text,
+                    "\"throughput\":{\"tokens_per_s\":%.7g,\"gflops\":%.5g,\"kv_gb_per_s\":%.5g},",
                     (double)metrics->tokens / seconds, metrics->flops / seconds * 1e-9,
-                    metrics->kv_bytes / seconds * 1e-9,
+                    metrics->kv_bytes / seconds * 1e-9);
+    text += sprintf(text,
+                    "\"sparsity\":{\"method\":\"%s\",\"blocks_total\":%" PRId64
+                    ",\"blocks_computed\":%" PRId64 "},\"rows_redone\":%" PRId64,
                     metrics->sparse == ATTN_XATTENTION ? "xattention" : "none",
                     metrics->blocks_total, metrics->blocks_computed, metrics->rows_redone);
     const attn_accuracy *accuracy = &metrics->accuracy;

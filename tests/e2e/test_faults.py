@@ -3,7 +3,7 @@
 import http.client
 import json
 import mmap
-from itertools import count
+from itertools import count, pairwise
 
 import pytest
 import torch
@@ -92,4 +92,4 @@ def test_no_crash_no_leak_and_no_change(name, tmp_path):
             assert victim.sweep(name) > 0
             live.append(victim.counts[1])
     # A leak grows with each sweep; threads that are ending make the count waver.
-    assert min(live[2:]) - max(live[:2]) < 2 or sorted(live) != live, live
+    assert not all(before < after for before, after in pairwise(live)), live
