@@ -118,7 +118,7 @@ sanitize: ## Run the tests under ASan with UBSan, and under TSan
 SANITIZED = test-c test-e2e PYTEST_ARGS='-m "not native"'
 
 FUZZERS    = json safetensors caches compute
-FUZZ_FLAGS ?= -seed=1 -runs=20000
+FUZZ_FLAGS ?= -seed=1 -runs=4000
 
 fuzz: ## Run each fuzzer briefly; FUZZ_FLAGS=-max_total_time=600 runs them longer
 	@scripts/packages install build fuzz

@@ -4,7 +4,6 @@
 #include "cache/cache.h"
 #include "sparse/estimate.h"
 
-#include <assert.h>
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
@@ -321,8 +320,9 @@ static attn_status check_zeros_and_ones(const attn_tensor *mask, const char *nam
                                         attn_error *error)
 {
     size_t size = attn_dtype_size(mask->dtype), bytes = attn_tensor_bytes(mask);
-    assert(size > 0);
-    uint64_t ones = UINT64_MAX / low_bits(8 * (int64_t)size), word = 0;
+    uint64_t word = 0, ones = size == 1   ? UINT64_C(0x0101010101010101)
+                              : size == 4 ? UINT64_C(0x100000001)
+                                          : 1;
     const char *data = mask->data;
     size_t at = 0;
     for (; at + sizeof word <= bytes; at += sizeof word) {
@@ -330,8 +330,8 @@ static attn_status check_zeros_and_ones(const attn_tensor *mask, const char *nam
         if (word & ~ones)
             break;
     }
-    for (size_t i = at / size; i < bytes / size; i++) {
-        double value = attn_load(data, mask->dtype, i);
+    for (; at < bytes; at += size) {
+        double value = attn_load(data + at, mask->dtype, 0);
         if (value != 0 && value != 1)
             return attn_fail(error, ATTN_INVALID, name,
                              "%s holds %.0f, but an integer mask holds 1 to attend and 0 to hide",
