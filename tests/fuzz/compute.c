@@ -2,6 +2,7 @@
  * requests are valid, span several tiles, and hold every kind of number. */
 #include "harness.h"
 
+#include <assert.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -13,6 +14,7 @@ struct source {
 
 static int next(struct source *source, int bound)
 {
+    assert(bound > 0 && source->size > 0);
     return source->data[source->at++ % source->size] % bound;
 }
 

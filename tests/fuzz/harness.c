@@ -18,6 +18,7 @@ attn_engine *fuzz_engine(size_t choice)
         if (attn_engine_create(&(attn_engine_config){2, name, 8 << 20}, &engines[count], &error) !=
             ATTN_OK)
             abort();
+    assert(count > 0);
     return engines[choice % count];
 }
 
