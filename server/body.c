@@ -95,8 +95,8 @@ void body_linger(const struct exchange *exchange)
     struct pollfd socket = {.fd = exchange_socket(exchange), .events = POLLIN};
     int64_t start = now_ns();
     shutdown(socket.fd, SHUT_WR);
-    /* With MSG_TRUNC, TCP discards the bytes instead of copying them. */
+    char dropped[64 << 10];
     while (ms_since(start) < LINGER_MS && poll(&socket, 1, LINGER_SILENCE_MS) > 0)
-        if (recv(socket.fd, NULL, INT32_MAX, MSG_TRUNC) <= 0)
+        if (recv(socket.fd, dropped, sizeof dropped, 0) <= 0)
             return;
 }
