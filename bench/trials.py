@@ -44,7 +44,7 @@ def overload() -> list[str]:
     with Server("--max-queue=50") as server:
         peak = max(drive(server.url, requests, connections, 4).rate for connections in (2, 8))
         with meanwhile(Exchange(server.port, "GET", "/readyz"), 0.05) as probes:
-            got = drive(server.url, requests, 512, 10)
+            got = drive(server.url, requests, 512, 30)
     return [
         "512 connections on a queue of 50",
         f"{got.right} right, {got.refused} refused, {got.wrong + got.broken} else; "
