@@ -52,28 +52,45 @@ void admission_refund(struct admission *admission, struct pass *pass, int64_t by
     pass->bytes -= refund;
 }
 
-attn_status admission_enqueue(struct admission *admission, attn_error *error)
+/* With the lock held. Both lines wait for the same places, and the front one is served first. */
+static attn_status wait_in(struct admission *admission, struct line *line, attn_error *error)
 {
     int64_t limit = admission->settings->max_queue;
     struct timespec until = timespec_in(PATIENCE_NS);
-    pthread_mutex_lock(&admission->lock);
-    while (admission->queued >= limit &&
-           pthread_cond_clockwait(&admission->vacancy, &admission->lock, CLOCK_MONOTONIC, &until) ==
-               0)
-        continue;
-    bool admitted = admission->queued < limit;
-    admission->queued += admitted;
-    pthread_mutex_unlock(&admission->lock);
-    if (admitted)
+    int late = 0;
+    line->waiting++;
+    while (admission->queued >= limit && !late)
+        late = pthread_cond_clockwait(&line->vacancy, &admission->lock, CLOCK_MONOTONIC, &until);
+    line->waiting--;
+    if (admission->queued < limit)
         return ATTN_OK;
     return attn_fail(error, ATTN_BUSY, NULL,
                      "the queue is full, with %" PRId64 " requests (--max-queue)", limit);
 }
 
+attn_status admission_approach(struct admission *admission, attn_error *error)
+{
+    pthread_mutex_lock(&admission->lock);
+    attn_status status = wait_in(admission, &admission->back, error);
+    pthread_mutex_unlock(&admission->lock);
+    return status;
+}
+
+attn_status admission_enqueue(struct admission *admission, attn_error *error)
+{
+    pthread_mutex_lock(&admission->lock);
+    attn_status status = wait_in(admission, &admission->front, error);
+    admission->queued += status == ATTN_OK;
+    pthread_mutex_unlock(&admission->lock);
+    return status;
+}
+
 void admission_dequeue(struct admission *admission)
 {
     pthread_mutex_lock(&admission->lock);
-    admission->queued--;
-    pthread_cond_signal(&admission->vacancy);
+    int64_t vacancies = admission->settings->max_queue - --admission->queued;
+    pthread_cond_signal(&admission->front.vacancy);
+    if (vacancies > admission->front.waiting)
+        pthread_cond_signal(&admission->back.vacancy);
     pthread_mutex_unlock(&admission->lock);
 }

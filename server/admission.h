@@ -9,20 +9,26 @@
 
 enum service_state { SERVING, UNREADY, DRAINING };
 
+/* Requests that wait for a place in the queue. */
+struct line {
+    pthread_cond_t vacancy;
+    int64_t waiting;
+};
+
 struct admission {
     const struct settings *settings;
     _Atomic enum service_state state;
     _Atomic int64_t bytes;
     _Atomic int64_t in_flight; /* requests, from their headers to the end of their reply */
-    _Atomic int64_t
-        queued; /* of those, the ones that are being decoded, wait for cores, or compute */
+    _Atomic int64_t queued;    /* of those, the ones between decoding and a reply */
     pthread_mutex_t lock;
-    pthread_cond_t vacancy;
+    struct line front, back; /* with their bodies, and before them */
 };
 
 #define ADMISSION_INIT(given)                                                                      \
     {                                                                                              \
-        given, .lock = PTHREAD_MUTEX_INITIALIZER, .vacancy = PTHREAD_COND_INITIALIZER              \
+        given, .lock = PTHREAD_MUTEX_INITIALIZER, .front.vacancy = PTHREAD_COND_INITIALIZER,       \
+               .back.vacancy = PTHREAD_COND_INITIALIZER                                            \
     }
 
 /* What one request holds. */
@@ -40,6 +46,10 @@ attn_status admission_charge(struct admission *admission, struct pass *pass, dou
 
 /* Lowers the request's charge to at most `bytes`. */
 void admission_refund(struct admission *admission, struct pass *pass, int64_t bytes);
+
+/* Before the body: waits until the queue has a place, so that a refusal needs no buffer. It does
+ * not take the place, or slow uploads could hold them all. */
+attn_status admission_approach(struct admission *admission, attn_error *error);
 
 attn_status admission_enqueue(struct admission *admission, attn_error *error);
 void admission_dequeue(struct admission *admission);

@@ -107,7 +107,8 @@ static attn_status admit(struct exchange *exchange, const char *method, const ch
                      &exchange->error));
     TRY(matched);
     TRY(admission_enter(&service->admission, &exchange->pass, &exchange->error));
-    return body_begin(exchange);
+    TRY(body_begin(exchange));
+    return routes_approach(exchange);
 }
 
 static enum MHD_Result on_headers(struct exchange *exchange, const char *method, const char *path)
@@ -158,7 +159,7 @@ static enum MHD_Result on_request(void *service, struct MHD_Connection *connecti
         return MHD_YES;
     }
     exchange->peer->deadline_ns = NO_DEADLINE;
-    exchange->receive_ms = ms_since(exchange->start_ns);
+    exchange->receive_ms = ms_since(exchange->start_ns) - exchange->gate_ms;
     if (exchange->error.status == ATTN_OK)
         routes_serve(exchange);
     return respond(exchange);

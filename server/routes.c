@@ -77,6 +77,16 @@ static attn_status dispatch(struct exchange *exchange)
     return exchange->route->handle(exchange);
 }
 
+attn_status routes_approach(struct exchange *exchange)
+{
+    if (!(exchange->route->traits & QUEUED))
+        return ATTN_OK;
+    int64_t start = now_ns();
+    attn_status status = admission_approach(&exchange->service->admission, &exchange->error);
+    exchange->gate_ms = ms_since(start);
+    return status;
+}
+
 void routes_serve(struct exchange *exchange)
 {
     struct admission *admission = &exchange->service->admission;
@@ -87,7 +97,7 @@ void routes_serve(struct exchange *exchange)
     int64_t start = now_ns();
     if (admission_enqueue(admission, &exchange->error) != ATTN_OK)
         return;
-    exchange->gate_ms = ms_since(start);
+    exchange->gate_ms += ms_since(start);
     dispatch(exchange);
     admission_dequeue(admission);
 }

@@ -24,6 +24,9 @@ extern const struct route routes[];
 /* Sets the exchange's route, or its error. */
 attn_status routes_match(struct exchange *exchange, const char *method, const char *path);
 
+/* Before the body: waits for room in the queue, if the route needs it. */
+attn_status routes_approach(struct exchange *exchange);
+
 void routes_serve(struct exchange *exchange);
 
 /* Once the reply is queued: commits what the exchange wrote, unless it failed, and lets go. */
