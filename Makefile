@@ -47,6 +47,8 @@ $(BUILD)/%.o: %.c Makefile | $(BUILD)/libraries-found
 	$(CC) $(LANGUAGE) $(WARNINGS) $(CPPFLAGS) $(CFLAGS) $(SANITIZERS) \
 	    $(call target_flags,$<) -pthread -MMD -MP -c -o $@ $<
 
+$(BUILD)/proto/openapi.o: proto/openapi.json
+
 $(BUILD)/libraries-found:
 	@$(if $(CORE_ONLY),,scripts/packages check build)
 	@mkdir -p $(@D) && touch $@
@@ -117,7 +119,7 @@ sanitize: ## Run the tests under ASan with UBSan, and under TSan
 	@$(SUBMAKE) -s BUILD=$(BUILD)/tsan SANITIZE=thread CFLAGS='-O1 -g' $(SANITIZED)
 SANITIZED = test-c test-e2e PYTEST_ARGS='-m "not native"'
 
-FUZZERS    = json safetensors caches compute
+FUZZERS    = json safetensors v2 caches compute
 FUZZ_FLAGS ?= -seed=1 -runs=4000
 
 fuzz: ## Run each fuzzer briefly; FUZZ_FLAGS=-max_total_time=600 runs them longer

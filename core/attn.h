@@ -210,6 +210,9 @@ typedef struct attn_options {
 
 attn_options attn_default_options(void);
 
+/* Whether each option is within its range. attn_plan_create checks that too. */
+attn_status attn_options_check(const attn_options *options, attn_error *error);
+
 typedef struct attn_request {
     attn_tensor q, k, v, mask, block_mask, q_lens, kv_lens, sinks, alibi_slopes;
     attn_options options;

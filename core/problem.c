@@ -174,7 +174,7 @@ static attn_status read_operands(struct problem *problem, const attn_request *re
     return ATTN_OK;
 }
 
-static attn_status check_options(const attn_options *options, attn_error *error)
+attn_status attn_options_check(const attn_options *options, attn_error *error)
 {
     const struct {
         bool holds;
@@ -435,7 +435,7 @@ static attn_status shape_outputs(const struct problem *problem, const attn_reque
 attn_status problem_begin(struct problem *problem, const attn_request *request, attn_error *error)
 {
     *problem = (struct problem){0};
-    TRY(check_options(&request->options, error));
+    TRY(attn_options_check(&request->options, error));
     TRY(read_operands(problem, request, error));
     if (!request->cache && (request->seq_ids.dtype || request->positions.dtype))
         return attn_fail(error, ATTN_INVALID, "seq_ids", "seq_ids and positions need a cache");

@@ -8,17 +8,11 @@
 #define FORMAT         "attnd-kv"
 #define FORMAT_VERSION "1"
 
-static const json_t *member(const json_t *object, const char *key)
-{
-    const json_t *value = json_object_get(object, key);
-    return json_is_null(value) ? NULL : value;
-}
-
 /* Leaves `*integer` alone if the member is absent and not required. */
 static attn_status read_member(const json_t *object, const char *key, bool required,
                                int64_t *integer, attn_error *error)
 {
-    const json_t *value = member(object, key);
+    const json_t *value = json_member(object, key);
     if ((!value && !required) || (read_integer(value, integer) && *integer >= 0))
         return ATTN_OK;
     return attn_fail(error, ATTN_INVALID, key, "%s is %s, but must be a whole number, not negative",
@@ -36,7 +30,7 @@ static attn_status read_cache(json_t *root, attn_cache_geometry *geometry, doubl
     TRY(read_member(root, "head_dim", true, &geometry->head_dim, error));
     geometry->value_dim = geometry->head_dim;
     TRY(read_member(root, "value_dim", false, &geometry->value_dim, error));
-    const json_t *dtype = member(root, "dtype"), *ttl = member(root, "ttl_s");
+    const json_t *dtype = json_member(root, "dtype"), *ttl = json_member(root, "ttl_s");
     geometry->dtype =
         json_is_string(dtype) ? dtype_from_name(json_string_value(dtype)) : ATTN_NO_DTYPE;
     if (!geometry->dtype)
@@ -65,7 +59,7 @@ static attn_status read_fork(json_t *root, attn_fork *fork, attn_error *error)
 {
     static const char *const keys[] = {"to", "length", "replace", NULL};
     TRY(check_keys(root, keys, "the body", error));
-    const json_t *replace = member(root, "replace");
+    const json_t *replace = json_member(root, "replace");
     if (replace && !json_is_boolean(replace))
         return attn_fail(error, ATTN_INVALID, "replace", "replace is %s, but must be true or false",
                          describe_json(replace).text);

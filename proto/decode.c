@@ -3,8 +3,10 @@
 #include "json_heap.h"
 #include "json_tensor.h"
 #include "safetensors.h"
+#include "v2.h"
 #include "values.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 _Static_assert((int)MAX_CALL_TENSORS <= (int)SAFETENSORS_MAX_TENSORS,
@@ -20,7 +22,7 @@ static attn_status read_members(struct call *call, json_t *root, attn_error *err
     json_t *value;
     json_object_foreach (root, name, value) {
         if (strcmp(name, "options") == 0) {
-            TRY(json_is_null(value) ? ATTN_OK : call_set_options(call, value, error));
+            TRY(json_is_null(value) ? ATTN_OK : call_set_options(call, value, name, error));
             continue;
         }
         const struct tensor_field *field = call_find_tensor(call, name, error);
@@ -32,10 +34,10 @@ static attn_status read_members(struct call *call, json_t *root, attn_error *err
     return ATTN_OK;
 }
 
-static attn_status decode_json(struct call *call, const char *body, size_t size, attn_error *error)
+static attn_status decode_json(struct call *call, struct bytes body, attn_error *error)
 {
     json_t *root;
-    TRY(parse_json(body, size, "the body, which is not safetensors,", &root, error));
+    TRY(parse_json(body.data, body.size, "the body, which is not safetensors,", &root, error));
     attn_status status = read_members(call, root, error);
     json_decref(root);
     return status;
@@ -61,37 +63,74 @@ static attn_status read_file(struct call *call, const struct safetensors *file, 
     json_t *options;
     TRY(parse_json(json_string_value(text), json_string_length(text), "__metadata__.options",
                    &options, error));
-    attn_status status = call_set_options(call, options, error);
+    attn_status status = call_set_options(call, options, "options", error);
     json_decref(options);
     return status;
 }
 
-static attn_status decode_safetensors(struct call *call, char *body, size_t size, attn_error *error)
+static attn_status decode_safetensors(struct call *call, struct bytes body, attn_error *error)
 {
     struct safetensors file;
-    attn_status status = safetensors_open(&file, body, size, check_name, call, error);
+    attn_status status = safetensors_open(&file, body.data, body.size, check_name, call, error);
     if (status == ATTN_OK)
         status = read_file(call, &file, error);
     safetensors_close(&file);
     return status;
 }
 
-attn_status call_decode(struct call *call, char *body, size_t size, attn_error *error)
+struct framing framing_detect(struct bytes start)
 {
-    if (size == 0)
-        return attn_fail(error, ATTN_INVALID, NULL,
-                         "the body is empty, but must be JSON or safetensors");
-    call->encoding = safetensors_detect(body, size) ? ENCODING_SAFETENSORS : ENCODING_JSON;
-    return call->encoding == ENCODING_JSON ? decode_json(call, body, size, error)
-                                           : decode_safetensors(call, body, size, error);
+    if (safetensors_detect(start.data, start.size))
+        return (struct framing){ENCODING_SAFETENSORS, safetensors_data_offset(start.data)};
+    return (struct framing){ENCODING_JSON, ALL_TEXT};
 }
 
-double decode_bound(const char *body, size_t size)
+attn_status framing_of_v2(struct framing *framing, const char *length, attn_error *error)
 {
-    if (!safetensors_detect(body, size))
-        return json_heap_bound(body, size);
+    *framing = (struct framing){ENCODING_V2, length ? strtoull(length, NULL, 10) : ALL_TEXT};
+    if (!length || (!length[strspn(length, "0123456789 ")] && framing->text_size &&
+                    framing->text_size != ALL_TEXT))
+        return ATTN_OK;
+    return attn_fail(error, ATTN_INVALID, NULL,
+                     V2_LENGTH_HEADER " is '%.32s', but must be the size of the body's JSON part",
+                     length);
+}
+
+static struct bytes text_of(struct framing framing, struct bytes body)
+{
+    return (struct bytes){body.data, framing.text_size < body.size ? framing.text_size : body.size};
+}
+
+static attn_status decode_v2(struct call *call, struct framing framing, struct bytes body,
+                             attn_error *error)
+{
+    if (framing.text_size != ALL_TEXT && framing.text_size > body.size)
+        return attn_fail(error, ATTN_INVALID, NULL,
+                         V2_LENGTH_HEADER " is %zu, but the body has only %zu bytes",
+                         framing.text_size, body.size);
+    struct bytes text = text_of(framing, body);
+    return v2_decode(call, text, (struct bytes){body.data + text.size, body.size - text.size},
+                     error);
+}
+
+attn_status call_decode(struct call *call, struct framing framing, struct bytes body,
+                        attn_error *error)
+{
+    call->encoding = framing.encoding;
+    if (body.size == 0)
+        return attn_fail(error, ATTN_INVALID, NULL, "the body is empty, but must hold tensors");
+    if (framing.encoding == ENCODING_V2)
+        return decode_v2(call, framing, body, error);
+    return (framing.encoding == ENCODING_JSON ? decode_json : decode_safetensors)(call, body,
+                                                                                  error);
+}
+
+double decode_bound(struct framing framing, struct bytes body)
+{
+    struct bytes text = text_of(framing, body);
+    if (framing.encoding != ENCODING_SAFETENSORS)
+        return json_heap_bound(text.data, text.size);
     /* The options in its header are parsed a second time. */
-    return 2 * json_heap_bound(
-                   body, (size_t)min64((int64_t)size, min64((int64_t)safetensors_data_offset(body),
-                                                            SAFETENSORS_MAX_HEADER)));
+    return 2 *
+           json_heap_bound(text.data, (size_t)min64((int64_t)text.size, SAFETENSORS_MAX_HEADER));
 }

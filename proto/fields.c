@@ -9,6 +9,7 @@
 
 #define TENSOR(name) #name, offsetof(struct call, request.name)
 #define OPTION(name) #name, offsetof(struct call, request.options.name)
+#define OUTPUT(name) #name, offsetof(attn_outputs, name)
 #define CHOICES(...)                                                                               \
     (const struct choice[])                                                                        \
     {                                                                                              \
@@ -21,24 +22,30 @@
 enum { ALL = CALL_ATTENTION | CALL_CACHED | CALL_DIAGNOSIS };
 
 const struct tensor_field tensor_fields[] = {
-    {TENSOR(q), ATTN_F32, ALL},
-    {TENSOR(k), ATTN_F32, ALL},
-    {TENSOR(v), ATTN_F32, ALL},
-    {TENSOR(mask), ATTN_F32, ALL},
-    {TENSOR(block_mask), ATTN_I64, ALL},
-    {TENSOR(q_lens), ATTN_I64, ALL},
-    {TENSOR(kv_lens), ATTN_I64, ALL},
-    {TENSOR(sinks), ATTN_F32, ALL},
-    {TENSOR(alibi_slopes), ATTN_F32, ALL},
-    {TENSOR(candidate), ATTN_F32, CALL_DIAGNOSIS},
-    {TENSOR(scores), ATTN_F32, CALL_DIAGNOSIS},
-    {TENSOR(probs), ATTN_F32, CALL_DIAGNOSIS},
-    {TENSOR(seq_ids), ATTN_I64, CALL_CACHED},
-    {TENSOR(positions), ATTN_I64, CALL_CACHED},
+    {TENSOR(q), ATTN_F32, ALL, 4, true},
+    {TENSOR(k), ATTN_F32, ALL, 4, true},
+    {TENSOR(v), ATTN_F32, ALL, 4, true},
+    {TENSOR(mask), ATTN_F32, ALL, 4, false},
+    {TENSOR(block_mask), ATTN_I64, ALL, 4, false},
+    {TENSOR(q_lens), ATTN_I64, ALL, 1, false},
+    {TENSOR(kv_lens), ATTN_I64, ALL, 1, false},
+    {TENSOR(sinks), ATTN_F32, ALL, 1, false},
+    {TENSOR(alibi_slopes), ATTN_F32, ALL, 1, false},
+    {TENSOR(candidate), ATTN_F32, CALL_DIAGNOSIS, 4, false},
+    {TENSOR(scores), ATTN_F32, CALL_DIAGNOSIS, 4, false},
+    {TENSOR(probs), ATTN_F32, CALL_DIAGNOSIS, 4, false},
+    {TENSOR(seq_ids), ATTN_I64, CALL_CACHED, 1, false},
+    {TENSOR(positions), ATTN_I64, CALL_CACHED, 1, false},
     {0},
 };
 
 _Static_assert(COUNT(tensor_fields) <= MAX_CALL_TENSORS + 1, "a call must be able to own them all");
+
+const struct output_field output_fields[MAX_CALL_OUTPUTS + 1] = {
+    {OUTPUT(output), ATTN_NO_DTYPE, 4, NULL},
+    {OUTPUT(lse), ATTN_F32, 3, "return_lse"},
+    {OUTPUT(block_mask), ATTN_BOOL, 4, "return_block_mask"},
+};
 
 /* Defaults and ranges are the library's. */
 const struct option_field option_fields[] = {
@@ -85,6 +92,7 @@ void call_init(struct call *call, enum call_kind kind)
 
 void call_free(struct call *call)
 {
+    free(call->v2.id);
     while (call->owned_count)
         free(call->owned[--call->owned_count]);
 }
@@ -97,6 +105,12 @@ static const struct option_field *find_option(const struct call *call, const cha
     return NULL;
 }
 
+bool call_returns(const struct call *call, const struct output_field *field)
+{
+    return !field->option ||
+           *(const bool *)((const char *)call + find_option(call, field->option)->offset);
+}
+
 const struct tensor_field *call_find_tensor(const struct call *call, const char *name,
                                             attn_error *error)
 {
@@ -107,9 +121,11 @@ const struct tensor_field *call_find_tensor(const struct call *call, const char 
     for (const struct tensor_field *field = tensor_fields; field->name; field++)
         if (field->kinds & call->kind)
             name_list_add(&valid, field->name);
+    const char *hint = call->encoding == ENCODING_V2
+                           ? " (it is an option, and belongs in \"parameters\")"
+                           : " (it is an option, and belongs in \"options\")";
     attn_fail(error, ATTN_INVALID, name, "unknown tensor '%.64s'%s; the tensors are: %s", name,
-              find_option(call, name) ? " (it is an option, and belongs in \"options\")" : "",
-              valid.text);
+              find_option(call, name) ? hint : "", valid.text);
     return NULL;
 }
 
@@ -177,8 +193,9 @@ attn_status call_set_option(struct call *call, const char *name, const char *tex
         return unknown_option(call, name, error);
     if (!text)
         text = field->type == OPTION_FLAG ? "true" : "";
-    return store_text((char *)call + field->offset, field, text) ? ATTN_OK
-                                                                 : bad_value(field, text, error);
+    if (!store_text((char *)call + field->offset, field, text))
+        return bad_value(field, text, error);
+    return attn_options_check(&call->request.options, error);
 }
 
 static bool store_json(void *place, const struct option_field *field, const json_t *value)
@@ -192,10 +209,11 @@ static bool store_json(void *place, const struct option_field *field, const json
     return json_is_null(value);
 }
 
-attn_status call_set_options(struct call *call, json_t *options, attn_error *error)
+attn_status call_set_options(struct call *call, json_t *options, const char *what,
+                             attn_error *error)
 {
     if (!json_is_object(options))
-        return attn_fail(error, ATTN_INVALID, "options", "options is %s, but must be an object",
+        return attn_fail(error, ATTN_INVALID, what, "%s is %s, but must be an object", what,
                          describe_json(options).text);
     const char *name;
     json_t *value;
@@ -208,5 +226,5 @@ attn_status call_set_options(struct call *call, json_t *options, attn_error *err
                 field, json_is_string(value) ? json_string_value(value) : describe_json(value).text,
                 error);
     }
-    return ATTN_OK;
+    return attn_options_check(&call->request.options, error);
 }

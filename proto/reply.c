@@ -1,92 +1,101 @@
 #include "reply.h"
 
 #include "json_tensor.h"
+#include "v2.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-static const struct {
-    const char *name;
-    size_t offset;
-} output_fields[] = {
-    {"output", offsetof(attn_outputs, output)},
-    {"lse", offsetof(attn_outputs, lse)},
-    {"block_mask", offsetof(attn_outputs, block_mask)},
-};
-
-static size_t tensor_bytes(const struct reply *reply)
+static void add(struct reply *reply, const attn_outputs *outputs, const struct output_field *field,
+                enum output_form form)
 {
-    size_t bytes = 0;
-    for (int i = 0; i < reply->count; i++)
-        bytes += attn_tensor_bytes(&reply->tensors[i].tensor);
-    return bytes;
+    const attn_tensor *tensor = output_tensor(outputs, field);
+    if (!tensor->dtype)
+        return;
+    reply->tensors[reply->count] = (struct named_tensor){field->name, *tensor};
+    reply->forms[reply->count++] = form;
 }
 
-size_t reply_plan(struct reply *reply, const attn_outputs *outputs, enum encoding encoding,
-                  bool base64)
+static void list_tensors(struct reply *reply, const attn_outputs *outputs)
 {
-    *reply = (struct reply){.encoding = encoding, .base64 = base64};
-    size_t text = 0;
+    if (reply->encoding == ENCODING_V2) {
+        for (size_t i = 0; i < MAX_CALL_OUTPUTS; i++)
+            add(reply, outputs, reply->call->v2.outputs[i].field, reply->call->v2.outputs[i].form);
+        return;
+    }
     /* Widest elements first, which keeps each tensor aligned without padding. */
     for (size_t size = 8; size; size /= 2)
-        for (size_t i = 0; i < COUNT(output_fields); i++) {
-            const attn_tensor *tensor =
-                (const void *)((const char *)outputs + output_fields[i].offset);
-            if (attn_dtype_size(tensor->dtype) != size)
-                continue;
-            if (attn_tensor_bytes(tensor) > SIZE_MAX >> 8)
-                return SIZE_MAX;
-            reply->tensors[reply->count++] = (struct named_tensor){output_fields[i].name, *tensor};
-            text += json_data_bound(tensor, base64);
-        }
-    return REPLY_HEADER_ROOM + tensor_bytes(reply) +
-           (encoding == ENCODING_JSON ? text + REPLY_HEADER_ROOM : 0);
+        for (const struct output_field *field = output_fields; field->name; field++)
+            if (attn_dtype_size(output_tensor(outputs, field)->dtype) == size)
+                add(reply, outputs, field, reply->encoding == ENCODING_JSON ? FORM_TEXT : FORM_RAW);
+}
+
+size_t reply_plan(struct reply *reply, const struct call *call, enum encoding encoding,
+                  const attn_outputs *outputs)
+{
+    *reply = (struct reply){.call = call, .encoding = encoding};
+    list_tensors(reply, outputs);
+    size_t text = REPLY_HEADER_ROOM + (call->v2.id ? strlen(call->v2.id) : 0), data = 0;
+    for (int i = 0; i < reply->count; i++) {
+        const attn_tensor *tensor = &reply->tensors[i].tensor;
+        size_t bytes = attn_tensor_bytes(tensor);
+        if (bytes > SIZE_MAX >> 8)
+            return SIZE_MAX;
+        data += bytes;
+        reply->raw_size += reply->forms[i] == FORM_RAW ? bytes : 0;
+        if (reply->forms[i] == FORM_TEXT)
+            text += json_data_bound(tensor, encoding == ENCODING_JSON && call->base64);
+    }
+    reply->room = (size_t)round_up((int64_t)text, CACHE_LINE);
+    return reply->room + data;
 }
 
 void reply_place(struct reply *reply, attn_outputs *outputs, char *buffer)
 {
-    char *next = buffer + REPLY_HEADER_ROOM;
-    for (struct named_tensor *each = reply->tensors; each < reply->tensors + reply->count; each++) {
-        each->tensor.data = next;
-        next += attn_tensor_bytes(&each->tensor);
-        for (size_t i = 0; i < COUNT(output_fields); i++)
-            if (each->name == output_fields[i].name)
-                memcpy((char *)outputs + output_fields[i].offset, &each->tensor,
-                       sizeof each->tensor);
+    char *raw = buffer + reply->room, *other = raw + reply->raw_size;
+    for (int i = 0; i < reply->count; i++) {
+        struct named_tensor *each = &reply->tensors[i];
+        char **next = reply->forms[i] == FORM_RAW ? &raw : &other;
+        each->tensor.data = *next;
+        *next += attn_tensor_bytes(&each->tensor);
+        for (const struct output_field *field = output_fields; field->name; field++)
+            if (each->name == field->name)
+                *output_tensor(outputs, field) = each->tensor;
     }
 }
 
-static struct bytes finish_json(const struct reply *reply, char *start, const char *metrics)
+static char *write_json(char *text, const struct reply *reply, const char *metrics)
 {
-    char *text = stpcpy(start, "{");
+    text = stpcpy(text, "{");
     for (const struct named_tensor *each = reply->tensors; each < reply->tensors + reply->count;
          each++) {
         text += sprintf(text, "\"%s\":{\"dtype\":\"%s\",", each->name,
                         attn_dtype_name(each->tensor.dtype));
-        text = stpcpy(json_data_write(text, &each->tensor, reply->base64), "},");
+        text = stpcpy(json_data_write(text, &each->tensor, reply->call->base64), "},");
     }
-    text += sprintf(text, "\"metrics\":%s}\n", metrics);
-    return (struct bytes){start, (size_t)(text - start)};
+    return text + sprintf(text, "\"metrics\":%s}\n", metrics);
+}
+
+static char *seal_file(char *raw, const struct reply *reply, const char *metrics)
+{
+    json_t *metadata = json_pack("{ss}", "metrics", metrics);
+    char *start = metadata
+                      ? safetensors_seal(raw, reply->tensors, reply->count, metadata, reply->room)
+                      : NULL;
+    json_decref(metadata);
+    return start;
 }
 
 struct bytes reply_finish(const struct reply *reply, char *buffer, const char *metrics)
 {
-    char *end = buffer + REPLY_HEADER_ROOM + tensor_bytes(reply);
-    if (reply->encoding == ENCODING_JSON)
-        return finish_json(reply, end, metrics);
-    json_t *metadata = json_pack("{ss}", "metrics", metrics);
-    char *start = metadata ? safetensors_seal(buffer + REPLY_HEADER_ROOM, reply->tensors,
-                                              reply->count, metadata, REPLY_HEADER_ROOM)
-                           : NULL;
-    json_decref(metadata);
-    return (struct bytes){start, start ? (size_t)(end - start) : 0};
-}
-
-struct bytes close_text(FILE *stream, const struct bytes *text)
-{
-    bool whole = !ferror(stream);
-    if (fclose(stream) == 0 && whole)
-        return *text;
-    free(text->data);
-    return (struct bytes){0};
+    char *raw = buffer + reply->room;
+    if (reply->encoding == ENCODING_SAFETENSORS) {
+        char *start = seal_file(raw, reply, metrics);
+        return (struct bytes){start, start ? (size_t)(raw - start) + reply->raw_size : 0};
+    }
+    char *end =
+        (reply->encoding == ENCODING_V2 ? v2_write_reply : write_json)(buffer, reply, metrics);
+    size_t text = (size_t)(end - buffer);
+    return (struct bytes){reply->raw_size ? memmove(raw - text, buffer, text) : buffer,
+                          text + reply->raw_size};
 }

@@ -1,36 +1,28 @@
 /* From outputs and metrics to a reply's body.
  *
- * The outputs are placed in the reply's buffer before they are computed, behind room for a header,
- * so a binary reply is never copied. */
+ * The buffer holds room for text, then the outputs that are sent raw, then the others. Outputs are
+ * computed in place, and the text is put right in front of them, so raw ones are never copied. */
 #ifndef PROTO_REPLY_H
 #define PROTO_REPLY_H
 
+#include "bytes.h"
 #include "fields.h"
 #include "safetensors.h"
 
-#include <stdio.h>
-
-enum { REPLY_HEADER_ROOM = 4096 };
+enum { REPLY_HEADER_ROOM = 4096 }; /* for the text around the tensors, with the metrics */
 
 struct reply {
+    const struct call *call;
     enum encoding encoding;
-    bool base64;
-    struct named_tensor tensors[3];
+    struct named_tensor tensors[MAX_CALL_OUTPUTS];
+    enum output_form forms[MAX_CALL_OUTPUTS];
     int count;
+    size_t room, raw_size;
 };
 
-struct bytes {
-    char *data;
-    size_t size;
-};
-
-/* Closes a stream from open_memstream into `text`, and returns that; no data if any write failed.
- */
-struct bytes close_text(FILE *stream, const struct bytes *text);
-
-/* The buffer that a reply with these outputs needs; SIZE_MAX if that overflows. */
-size_t reply_plan(struct reply *reply, const attn_outputs *outputs, enum encoding encoding,
-                  bool base64);
+/* The buffer that the call's reply needs, with these outputs; SIZE_MAX if that overflows. */
+size_t reply_plan(struct reply *reply, const struct call *call, enum encoding encoding,
+                  const attn_outputs *outputs);
 
 /* Points the outputs into that buffer. */
 void reply_place(struct reply *reply, attn_outputs *outputs, char *buffer);

@@ -91,6 +91,12 @@ attn_status check_keys(json_t *object, const char *const keys[], const char *wha
     return ATTN_OK;
 }
 
+json_t *json_member(const json_t *object, const char *key)
+{
+    json_t *value = json_object_get(object, key);
+    return json_is_null(value) ? NULL : value;
+}
+
 bool read_integer(const json_t *value, int64_t *integer)
 {
     double number = json_number_value(value);

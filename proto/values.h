@@ -6,6 +6,9 @@
 
 #include <jansson.h>
 
+/* What the name of a cache or a model may hold, with no need of escaping. */
+#define NAME_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789._-"
+
 struct name_list {
     char text[448];
 };
@@ -26,6 +29,9 @@ attn_status parse_json(const char *text, size_t size, const char *what, json_t *
 /* Fails on a member of `object` that is not among `keys`, which end with NULL. */
 attn_status check_keys(json_t *object, const char *const keys[], const char *what,
                        attn_error *error);
+
+/* NULL if the member is absent or null, or `object` is none. */
+json_t *json_member(const json_t *object, const char *key);
 
 /* False unless `value` is a whole number that a double holds exactly. */
 bool read_integer(const json_t *value, int64_t *integer);

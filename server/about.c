@@ -1,6 +1,9 @@
 /* Routes that tell about the server itself. */
+#include "proto/openapi.h"
 #include "proto/values.h"
 #include "routes.h"
+
+#include <string.h>
 
 static json_t *backend_names(void)
 {
@@ -37,9 +40,8 @@ static json_t *limits(const struct settings *settings, const attn_engine_info *i
 
 attn_status serve_readiness(struct exchange *exchange)
 {
-    if (exchange->service->admission.state == SERVING)
-        return exchange_reply_ok(exchange);
-    return attn_fail(&exchange->error, ATTN_DRAINING, NULL, "the server is shutting down");
+    TRY(admission_ready(&exchange->service->admission, &exchange->error));
+    return exchange_reply_ok(exchange);
 }
 
 attn_status serve_info(struct exchange *exchange)
@@ -50,4 +52,11 @@ attn_status serve_info(struct exchange *exchange)
                             info.backend, "backends", backend_names(), "simd", info.simd,
                             "openblas_kernel", info.blas_kernel, "threads", info.threads, "limits",
                             limits(exchange->service->settings, &info)));
+}
+
+attn_status serve_openapi(struct exchange *exchange)
+{
+    exchange->reply = (struct bytes){(char *)openapi_json, strlen(openapi_json)};
+    exchange->media_type = MEDIA_JSON;
+    return ATTN_OK;
 }

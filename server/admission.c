@@ -6,6 +6,13 @@
  * that retry at once from spending the cores on refusals. */
 enum { PATIENCE_NS = 250000000 };
 
+attn_status admission_ready(const struct admission *admission, attn_error *error)
+{
+    if (admission->state == SERVING)
+        return ATTN_OK;
+    return attn_fail(error, ATTN_DRAINING, NULL, "the server is shutting down");
+}
+
 attn_status admission_enter(struct admission *admission, struct pass *pass, attn_error *error)
 {
     admission->in_flight++; /* first, so that a drain that begins now cannot miss it */
@@ -13,7 +20,7 @@ attn_status admission_enter(struct admission *admission, struct pass *pass, attn
     if (pass->entered)
         return ATTN_OK;
     admission->in_flight--;
-    return attn_fail(error, ATTN_DRAINING, NULL, "the server is shutting down");
+    return admission_ready(admission, error);
 }
 
 void admission_leave(struct admission *admission, struct pass *pass)

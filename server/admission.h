@@ -37,6 +37,9 @@ struct pass {
     int64_t bytes;
 };
 
+/* Fails once a shutdown has begun. */
+attn_status admission_ready(const struct admission *admission, attn_error *error);
+
 attn_status admission_enter(struct admission *admission, struct pass *pass, attn_error *error);
 void admission_leave(struct admission *admission, struct pass *pass);
 

@@ -1,5 +1,7 @@
 #include "body.h"
 
+#include "proto/v2.h"
+
 #include <inttypes.h>
 #include <poll.h>
 #include <stdlib.h>
@@ -16,19 +18,27 @@ size_t body_declared(const struct exchange *exchange)
                                                                      : 0;
 }
 
-static attn_status check_size(struct exchange *exchange, size_t size, bool json)
+static attn_status check_size(struct exchange *exchange, size_t size)
 {
-    const struct settings *settings = exchange->service->settings;
-    if (size > (size_t)settings->max_body)
-        return attn_fail(&exchange->error, ATTN_TOO_LARGE, NULL,
-                         "the body has %zu bytes, but the limit is %" PRId64 " (--max-body)", size,
-                         settings->max_body);
-    if (json && size > (size_t)settings->max_json)
-        return attn_fail(&exchange->error, ATTN_TOO_LARGE, NULL,
-                         "the JSON body has %zu bytes, but the limit is %" PRId64
-                         " (--max-json); send large tensors as safetensors",
-                         size, settings->max_json);
-    return ATTN_OK;
+    int64_t limit = exchange->service->settings->max_body;
+    if (size <= (size_t)limit)
+        return ATTN_OK;
+    return attn_fail(&exchange->error, ATTN_TOO_LARGE, NULL,
+                     "the body has %zu bytes, but the limit is %" PRId64 " (--max-body)", size,
+                     limit);
+}
+
+/* A safetensors header has a limit of its own. */
+static attn_status check_text(struct exchange *exchange, size_t size)
+{
+    int64_t limit = exchange->service->settings->max_json;
+    size_t text = exchange->framing.text_size < size ? exchange->framing.text_size : size;
+    if (exchange->framing.encoding == ENCODING_SAFETENSORS || text <= (size_t)limit)
+        return ATTN_OK;
+    return attn_fail(&exchange->error, ATTN_TOO_LARGE, NULL,
+                     "the body has %zu bytes of JSON, but the limit is %" PRId64
+                     " (--max-json); send large tensors as %s",
+                     text, limit, exchange->v2 ? "binary data" : "safetensors");
 }
 
 attn_status body_begin(struct exchange *exchange)
@@ -39,22 +49,22 @@ attn_status body_begin(struct exchange *exchange)
                          "Content-Encoding is '%.32s', but bodies must not be compressed",
                          encoding);
     size_t declared = body_declared(exchange);
-    TRY(check_size(exchange, declared, false));
+    TRY(check_size(exchange, declared));
+    if (exchange->v2)
+        TRY(framing_of_v2(&exchange->framing, exchange_header(exchange, V2_LENGTH_HEADER),
+                          &exchange->error));
     /* Only a trial: the body is charged as it comes, so that one that never comes holds nothing. */
     return admission_charge(&exchange->service->admission, &exchange->pass, (double)declared, true,
                             &exchange->error);
 }
 
-/* Moves the body to a buffer for `size` bytes, placed so that its tensors start on a cache line.
- * `start` is the first bytes of the body. */
-static attn_status make_room(struct exchange *exchange, size_t size, struct bytes start)
+/* Moves the body to a buffer for `size` bytes, placed so that its tensors start on a cache line. */
+static attn_status make_room(struct exchange *exchange, size_t size)
 {
     struct buffers *buffers = &exchange->service->buffers;
-    size_t header =
-        safetensors_detect(start.data, start.size) ? safetensors_data_offset(start.data) : 0;
     struct buffer larger;
     TRY(buffers_take(buffers, size + CACHE_LINE, &larger, &exchange->error));
-    char *body = larger.data + -header % CACHE_LINE;
+    char *body = larger.data + -exchange->framing.text_size % CACHE_LINE;
     if (exchange->body.size)
         memcpy(body, exchange->body.data, exchange->body.size);
     buffers_give(buffers, &exchange->body_buffer);
@@ -63,14 +73,21 @@ static attn_status make_room(struct exchange *exchange, size_t size, struct byte
     return ATTN_OK;
 }
 
+static void detect(struct exchange *exchange, struct bytes start)
+{
+    if (!exchange->v2)
+        exchange->framing = framing_detect(start);
+}
+
 attn_status body_append(struct exchange *exchange, const char *data, size_t size)
 {
     struct bytes *body = &exchange->body;
     size_t needed = body->size + size, declared = body_declared(exchange);
+    if (body->size == 0)
+        detect(exchange, (struct bytes){(char *)data, size});
     if (needed + CACHE_LINE > exchange->body_buffer.capacity) {
-        TRY(check_size(exchange, needed, false));
-        TRY(make_room(exchange, declared ? declared : 2 * needed,
-                      body->size ? *body : (struct bytes){(char *)data, size}));
+        TRY(check_size(exchange, needed));
+        TRY(make_room(exchange, declared ? declared : 2 * needed));
     }
     /* A large buffer is touched a huge page at a time; a growing one is there twice as it moves. */
     int64_t touched =
@@ -79,8 +96,8 @@ attn_status body_append(struct exchange *exchange, const char *data, size_t size
                         (double)max64((declared ? 1 : 2) * touched - exchange->pass.bytes, 0)));
     memcpy(body->data + body->size, data, size);
     body->size = needed;
-    bool json = body->size >= 8 && !safetensors_detect(body->data, body->size);
-    return check_size(exchange, declared ? declared : needed, json);
+    detect(exchange, *body); /* again, in case the first piece was too short to tell */
+    return needed < 8 ? ATTN_OK : check_text(exchange, declared ? declared : needed);
 }
 
 void body_drop(struct exchange *exchange)

@@ -1,10 +1,8 @@
 #include "calls.h"
 
-#include "proto/decode.h"
-
 static attn_status read_call(struct exchange *exchange, struct call *call)
 {
-    TRY(call_decode(call, exchange->body.data, exchange->body.size, &exchange->error));
+    TRY(call_decode(call, exchange->framing, exchange->body, &exchange->error));
     TRY(exchange_query(exchange, call));
     if (call->request.options.timeout_ms == 0)
         call->request.options.timeout_ms = (double)exchange->service->settings->timeout_ms;
@@ -27,17 +25,15 @@ static attn_status plan_call(struct exchange *exchange, const struct call *call)
     return exchange_charge(exchange, demand.bytes);
 }
 
-attn_status serve_call(struct exchange *exchange, enum call_kind kind, answerer *answer)
+attn_status serve_call(struct exchange *exchange, struct call *call, answerer *answer)
 {
     int64_t start = now_ns();
-    struct call call;
-    call_init(&call, kind);
-    attn_status status = read_call(exchange, &call);
+    attn_status status = read_call(exchange, call);
     exchange->parse_ms = ms_since(start);
     if (status == ATTN_OK)
-        status = plan_call(exchange, &call);
+        status = plan_call(exchange, call);
     if (status == ATTN_OK)
-        status = answer(exchange, &call);
-    call_free(&call);
+        status = answer(exchange, call);
+    call_free(call);
     return status;
 }

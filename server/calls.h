@@ -7,6 +7,9 @@
 /* Runs the exchange's plan, and sets the reply. */
 typedef attn_status answerer(struct exchange *exchange, const struct call *call);
 
-attn_status serve_call(struct exchange *exchange, enum call_kind kind, answerer *answer);
+answerer answer_attention;
+
+/* Takes a call from call_init, and frees it. */
+attn_status serve_call(struct exchange *exchange, struct call *call, answerer *answer);
 
 #endif

@@ -21,5 +21,7 @@ static attn_status answer(struct exchange *exchange, const struct call *call)
 
 attn_status serve_diagnosis(struct exchange *exchange)
 {
-    return serve_call(exchange, CALL_DIAGNOSIS, answer);
+    struct call call;
+    call_init(&call, CALL_DIAGNOSIS);
+    return serve_call(exchange, &call, answer);
 }

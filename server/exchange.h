@@ -6,6 +6,7 @@
 #include "admission.h"
 #include "buffers.h"
 #include "peers.h"
+#include "proto/decode.h"
 #include "proto/reply.h"
 #include "proto/report.h"
 #include "registry.h"
@@ -34,6 +35,7 @@ struct exchange {
     struct peer *peer;
     struct pass pass;
     char id[65], method[16], path[256]; /* the last two may be cut short */
+    bool v2;                            /* the path is under /v2, whose bodies and errors differ */
     const struct route *route;
     char parts[MAX_PATH_PARTS][MAX_NAME_LENGTH + 2]; /* what the route's {placeholders} matched */
     struct named_cache *cache;                       /* held until the reply is queued */
@@ -42,11 +44,13 @@ struct exchange {
 
     struct bytes body; /* within body_buffer */
     struct buffer body_buffer;
+    struct framing framing;
     bool body_unread; /* the reply went out before the body came in */
 
     struct bytes reply; /* within reply_buffer, or static */
     struct buffer reply_buffer;
     const char *media_type;
+    char reply_text_size[24];    /* for the length header of a binary v2 reply */
     struct metrics_text metrics; /* for the Attnd-Metrics header, if not empty */
     char allow[32];              /* for the Allow header of a 405 */
 

@@ -5,6 +5,8 @@
 
 #include "body.h"
 #include "listener.h"
+#include "proto/v2.h"
+#include "proto/values.h"
 #include "routes.h"
 
 #include <inttypes.h>
@@ -46,11 +48,14 @@ static void reply_with_error(struct exchange *exchange)
 {
     static char no_memory[] =
         "{\"error\":{\"code\":\"out_of_memory\",\"message\":\"out of memory\",\"field\":null}}\n";
+    static char no_memory_v2[] = "{\"error\":\"out of memory\"}\n";
+    const attn_error *error = &exchange->error;
     exchange->metrics.text[0] = '\0';
-    if (exchange_reply_json(
-            exchange, report_error(&exchange->error, statuses[exchange->error.status].code)) !=
-        ATTN_OK) {
-        exchange->reply = (struct bytes){no_memory, sizeof no_memory - 1};
+    json_t *report = exchange->v2 ? json_pack("{so}", "error", json_client_text(error->message))
+                                  : report_error(error, statuses[error->status].code);
+    if (exchange_reply_json(exchange, report) != ATTN_OK) {
+        char *text = exchange->v2 ? no_memory_v2 : no_memory;
+        exchange->reply = (struct bytes){text, strlen(text)};
         exchange->media_type = MEDIA_JSON;
     }
 }
@@ -63,6 +68,7 @@ static enum MHD_Result queue_reply(struct exchange *exchange)
         {"Content-Type", exchange->media_type},
         {"X-Request-Id", exchange->id},
         {"Attnd-Metrics", exchange->metrics.text},
+        {V2_LENGTH_HEADER, exchange->reply_text_size},
         {"Allow", status == MHD_HTTP_METHOD_NOT_ALLOWED ? exchange->allow : ""},
         {"Retry-After", status == MHD_HTTP_SERVICE_UNAVAILABLE ? "1" : ""},
         {"WWW-Authenticate", status == MHD_HTTP_UNAUTHORIZED ? "Bearer" : ""},

@@ -1,5 +1,7 @@
 #include "registry.h"
 
+#include "proto/values.h"
+
 #include <inttypes.h>
 #include <search.h>
 #include <stdlib.h>

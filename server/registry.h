@@ -9,8 +9,6 @@
 
 enum { MAX_NAME_LENGTH = 128 };
 
-#define NAME_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789._-"
-
 struct named_cache {
     char name[MAX_NAME_LENGTH + 1];
     attn_cache *cache;

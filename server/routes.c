@@ -1,6 +1,5 @@
 #include "routes.h"
 
-#include "proto/decode.h"
 #include "proto/values.h"
 
 #include <stdio.h>
@@ -22,6 +21,18 @@ const struct route routes[] = {
     {"GET", "/healthz", exchange_reply_ok, PROBE},
     {"GET", "/readyz", serve_readiness, PROBE},
     {"GET", "/metrics", serve_metrics, 0},
+    {"GET", "/openapi.json", serve_openapi, 0},
+    {"GET", "/v2", serve_v2_server, 0},
+    {"GET", "/v2/health/live", serve_v2_live, PROBE},
+    {"GET", "/v2/health/ready", serve_v2_ready, PROBE},
+    {"GET", "/v2/models/{model}", serve_model_metadata, 0},
+    {"GET", "/v2/models/{model}/ready", serve_model_ready, 0},
+    {"GET", "/v2/models/{model}/config", serve_model_config, 0},
+    {"POST", "/v2/models/{model}/infer", serve_inference, QUEUED},
+    {"GET", "/v2/models/{model}/versions/{version}", serve_model_metadata, 0},
+    {"GET", "/v2/models/{model}/versions/{version}/ready", serve_model_ready, 0},
+    {"GET", "/v2/models/{model}/versions/{version}/config", serve_model_config, 0},
+    {"POST", "/v2/models/{model}/versions/{version}/infer", serve_inference, QUEUED},
 };
 
 _Static_assert(COUNT(routes) <= MAX_ROUTES, "each route has counters");
@@ -30,6 +41,7 @@ _Static_assert(COUNT(routes) <= MAX_ROUTES, "each route has counters");
 static bool matches(const char *pattern, const char *path, struct exchange *exchange)
 {
     int part = 0;
+    exchange->parts[1][0] = '\0';
     while (*pattern) {
         if (*pattern != '{') {
             if (*pattern++ != *path++)
@@ -50,6 +62,7 @@ attn_status routes_match(struct exchange *exchange, const char *method, const ch
 {
     const char *wanted = strcmp(method, "HEAD") == 0 ? "GET" : method;
     struct name_list allowed = {0};
+    exchange->v2 = strcmp(path, "/v2") == 0 || strncmp(path, "/v2/", 4) == 0;
     for (const struct route *route = routes; route < routes + COUNT(routes); route++) {
         if (!matches(route->pattern, path, exchange))
             continue;
@@ -61,7 +74,8 @@ attn_status routes_match(struct exchange *exchange, const char *method, const ch
     }
     if (!allowed.text[0])
         return attn_fail(&exchange->error, ATTN_NOT_FOUND, NULL,
-                         "there is no route %.200s; attention is POST /v1/attention", path);
+                         "there is no route %.200s; attention is POST %s", path,
+                         exchange->v2 ? "/v2/models/attention/infer" : "/v1/attention");
     snprintf(exchange->allow, sizeof exchange->allow, "%.31s", allowed.text);
     return attn_fail(&exchange->error, ATTN_BAD_METHOD, NULL, "%.200s takes %s, not %.16s", path,
                      exchange->allow, method);
@@ -70,7 +84,7 @@ attn_status routes_match(struct exchange *exchange, const char *method, const ch
 static attn_status dispatch(struct exchange *exchange)
 {
     if (exchange->body.size)
-        TRY(exchange_charge(exchange, decode_bound(exchange->body.data, exchange->body.size)));
+        TRY(exchange_charge(exchange, decode_bound(exchange->framing, exchange->body)));
     if (exchange->route->traits & CACHED)
         TRY(registry_hold(&exchange->service->registry, exchange->parts[0], &exchange->cache,
                           &exchange->error));

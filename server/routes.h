@@ -32,11 +32,14 @@ void routes_serve(struct exchange *exchange);
 /* Once the reply is queued: commits what the exchange wrote, unless it failed, and lets go. */
 void routes_conclude(struct exchange *exchange);
 
-handler serve_info, serve_readiness;                                      /* about.c */
-handler serve_metrics;                                                    /* telemetry.c */
-handler serve_attention;                                                  /* attention.c */
-handler serve_diagnosis;                                                  /* diagnose.c */
-handler list_caches, create_cache, show_cache, delete_cache;              /* caches.c */
-handler fork_sequence, export_sequence, import_sequence, delete_sequence; /* likewise */
+/* Each line's are in one file. */
+handler serve_info, serve_readiness, serve_openapi;
+handler serve_metrics;
+handler serve_attention;
+handler serve_diagnosis;
+handler list_caches, create_cache, show_cache, delete_cache, fork_sequence, export_sequence,
+    import_sequence, delete_sequence;
+handler serve_v2_server, serve_v2_live, serve_v2_ready, serve_model_metadata, serve_model_ready,
+    serve_model_config, serve_inference;
 
 #endif

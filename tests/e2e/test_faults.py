@@ -29,6 +29,18 @@ REQUESTS = {
         f"{CACHE}/attention",
         pack(TENSORS | {"positions": torch.tensor([65, 0]), "seq_ids": torch.tensor([0, 1])}),
     ),
+    "v2": (
+        "/v2/models/attention/infer",
+        json.dumps(
+            {
+                "id": "a",
+                "inputs": [
+                    {"name": name, "datatype": "FP32", "shape": [1, 1], "data": [1]}
+                    for name in "qkv"
+                ],
+            }
+        ),
+    ),
     "fork": (f"{CACHE}/sequences/0/fork", '{"to": 1}'),
 }
 

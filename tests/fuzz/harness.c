@@ -1,6 +1,5 @@
 #include "harness.h"
 
-#include "proto/decode.h"
 #include "proto/diagnosis.h"
 #include "proto/report.h"
 
@@ -31,7 +30,7 @@ static void run(attn_plan *plan, const struct call *call)
 {
     struct reply reply;
     attn_outputs outputs = attn_plan_outputs(plan);
-    size_t size = reply_plan(&reply, &outputs, call->encoding, call->base64);
+    size_t size = reply_plan(&reply, call, call->encoding, &outputs);
     if (size > 1 << 22)
         return;
     char *buffer = malloc(size);
@@ -75,18 +74,23 @@ void fuzz_call(attn_engine *engine, const struct call *call)
     attn_plan_destroy(plan);
 }
 
-void fuzz_body(attn_engine *engine, attn_cache *cache, struct bytes body)
+void fuzz_decode(attn_engine *engine, struct call *call, struct framing framing, struct bytes body)
 {
-    struct call call;
     attn_error error;
-    call_init(&call, cache ? CALL_CACHED : CALL_DIAGNOSIS);
-    call.request.cache = cache;
-    if (call_decode(&call, body.data, body.size, &error) == ATTN_OK) {
-        fuzz_call(engine, &call);
+    if (call_decode(call, framing, body, &error) == ATTN_OK) {
+        fuzz_call(engine, call);
     } else {
         json_t *report = report_error(&error, "invalid_request");
         assert(report && error.message[0]);
         json_decref(report);
     }
-    call_free(&call);
+    call_free(call);
+}
+
+void fuzz_body(attn_engine *engine, attn_cache *cache, struct bytes body)
+{
+    struct call call;
+    call_init(&call, cache ? CALL_CACHED : CALL_DIAGNOSIS);
+    call.request.cache = cache;
+    fuzz_decode(engine, &call, framing_detect(body), body);
 }

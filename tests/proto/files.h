@@ -5,6 +5,6 @@
 #include "tests/suite.h"
 #include "tests/tensors.h"
 
-test_file request_tests, reply_tests;
+test_file request_tests, reply_tests, openapi_tests;
 
 #endif

@@ -21,9 +21,10 @@ static struct bytes encode(attn_outputs *outputs, attn_dtype dtype, enum encodin
 {
     struct random random = random_seeded(dtype);
     struct reply reply;
+    struct call call = {.base64 = base64};
     *outputs =
         (attn_outputs){.output = {NULL, dtype, 2, {333, 7}}, .lse = {NULL, ATTN_F32, 1, {333}}};
-    char *buffer = TENSOR(ATTN_U8, (int64_t)reply_plan(&reply, outputs, encoding, base64)).data;
+    char *buffer = TENSOR(ATTN_U8, (int64_t)reply_plan(&reply, &call, encoding, outputs)).data;
     reply_place(&reply, outputs, buffer);
     scramble(outputs->output, &random);
     scramble(outputs->lse, &random);

@@ -23,7 +23,8 @@ static attn_error judge(struct call *call, attn_tensor body)
     call_init(call, CALL_ATTENTION);
     ck_assert_int_eq(attn_engine_create(&(attn_engine_config){.threads = 1}, &engine, &error),
                      ATTN_OK);
-    if (call_decode(call, body.data, attn_tensor_bytes(&body), &error) == ATTN_OK)
+    struct bytes bytes = {body.data, attn_tensor_bytes(&body)};
+    if (call_decode(call, framing_detect(bytes), bytes, &error) == ATTN_OK)
         attn_plan_create(engine, &call->request, &plan, &error);
     attn_plan_destroy(plan);
     attn_engine_destroy(engine);

@@ -1,0 +1,40 @@
+/* The JSON part of a v2 inference reply. */
+#include "v2.h"
+
+#include "json_tensor.h"
+#include "values.h"
+
+#include <string.h>
+
+/* Triton's C++ client fails on an output that has parameters but no binary_data_size. */
+static char *write_output(char *text, const struct named_tensor *named, enum output_form form)
+{
+    const attn_tensor *tensor = &named->tensor;
+    text += sprintf(text, "{\"name\":\"%s\",\"datatype\":\"%s\",", named->name,
+                    v2_datatype(tensor->dtype));
+    if (form == FORM_TEXT)
+        return stpcpy(json_data_write(text, tensor, false), "}");
+    text = write_shape(text, tensor);
+    return text +
+           sprintf(text, ",\"parameters\":{\"binary_data_size\":%zu}}", attn_tensor_bytes(tensor));
+}
+
+char *v2_write_reply(char *text, const struct reply *reply, const char *metrics)
+{
+    const struct call *call = reply->call;
+    text += sprintf(text, "{\"model_name\":\"%s\",\"model_version\":\"" V2_MODEL_VERSION "\",",
+                    call->v2.model);
+    if (call->v2.id)
+        text = stpcpy(stpcpy(stpcpy(text, "\"id\":"), call->v2.id), ",");
+
+    /* Parameters are scalars, so the metrics go in a string. Only their quotes need escaping. */
+    text = stpcpy(text, "\"parameters\":{\"metrics\":\"");
+    for (; *metrics; *text++ = *metrics++)
+        if (*metrics == '"')
+            *text++ = '\\';
+
+    text = stpcpy(text, "\"},\"outputs\":[");
+    for (int i = 0; i < reply->count && reply->forms[i] != FORM_OMITTED; i++)
+        text = write_output(stpcpy(text, i ? "," : ""), &reply->tensors[i], reply->forms[i]);
+    return stpcpy(text, "]}");
+}

@@ -1,0 +1,69 @@
+/* The routes of the Open Inference Protocol. */
+#include "proto/v2.h"
+#include "calls.h"
+#include "routes.h"
+
+#include <string.h>
+
+_Static_assert((int)V2_MAX_MODEL_NAME <= (int)MAX_NAME_LENGTH, "a name that is too long must show");
+
+/* Starts a call to the model, and any version, in the path. */
+static attn_status address(struct exchange *exchange, struct call *call)
+{
+    const char *version = exchange->parts[1];
+    call_init(call, CALL_ATTENTION);
+    TRY(v2_select_model(call, exchange->parts[0], &exchange->error));
+    if (*version && strcmp(version, V2_MODEL_VERSION) != 0)
+        return attn_fail(&exchange->error, ATTN_NOT_FOUND, NULL,
+                         "there is no version '%.64s'; each model has version " V2_MODEL_VERSION,
+                         version);
+    return ATTN_OK;
+}
+
+attn_status serve_v2_server(struct exchange *exchange)
+{
+    return exchange_reply_json(exchange, json_pack("{ss ss s[sss]}", "name", "attnd", "version",
+                                                   ATTN_VERSION, "extensions", "binary_tensor_data",
+                                                   "model_configuration", "parameters"));
+}
+
+attn_status serve_v2_live(struct exchange *exchange)
+{
+    return exchange_reply_json(exchange, json_pack("{sb}", "live", true));
+}
+
+attn_status serve_v2_ready(struct exchange *exchange)
+{
+    TRY(admission_ready(&exchange->service->admission, &exchange->error));
+    return exchange_reply_json(exchange, json_pack("{sb}", "ready", true));
+}
+
+attn_status serve_model_ready(struct exchange *exchange)
+{
+    struct call call;
+    TRY(address(exchange, &call));
+    TRY(admission_ready(&exchange->service->admission, &exchange->error));
+    return exchange_reply_json(exchange,
+                               json_pack("{ss sb}", "name", call.v2.model, "ready", true));
+}
+
+attn_status serve_model_metadata(struct exchange *exchange)
+{
+    struct call call;
+    TRY(address(exchange, &call));
+    return exchange_reply_json(exchange, v2_model_metadata(&call));
+}
+
+attn_status serve_model_config(struct exchange *exchange)
+{
+    struct call call;
+    TRY(address(exchange, &call));
+    return exchange_reply_json(exchange, v2_model_config(&call));
+}
+
+attn_status serve_inference(struct exchange *exchange)
+{
+    struct call call;
+    TRY(address(exchange, &call));
+    return serve_call(exchange, &call, answer_attention);
+}
