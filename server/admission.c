@@ -2,8 +2,7 @@
 
 #include <inttypes.h>
 
-/* How long a request waits for a place in a full queue. It rides out bursts, and it keeps clients
- * that retry at once from spending the cores on refusals. */
+/* How long a request waits for a place in a full queue. It rides out bursts. */
 enum { PATIENCE_NS = 250000000 };
 
 attn_status admission_ready(const struct admission *admission, attn_error *error)
@@ -60,10 +59,11 @@ void admission_refund(struct admission *admission, struct pass *pass, int64_t by
 }
 
 /* With the lock held. Both lines wait for the same places, and the front one is served first. */
-static attn_status wait_in(struct admission *admission, struct line *line, attn_error *error)
+static attn_status wait_in(struct admission *admission, struct line *line, int64_t patience_ns,
+                           attn_error *error)
 {
     int64_t limit = admission->settings->max_queue;
-    struct timespec until = timespec_in(PATIENCE_NS);
+    struct timespec until = timespec_in(patience_ns);
     int late = 0;
     line->waiting++;
     while (admission->queued >= limit && !late)
@@ -75,10 +75,11 @@ static attn_status wait_in(struct admission *admission, struct line *line, attn_
                      "the queue is full, with %" PRId64 " requests (--max-queue)", limit);
 }
 
-attn_status admission_approach(struct admission *admission, attn_error *error)
+attn_status admission_approach(struct admission *admission, int64_t invited_ns, attn_error *error)
 {
     pthread_mutex_lock(&admission->lock);
-    attn_status status = wait_in(admission, &admission->back, error);
+    attn_status status =
+        wait_in(admission, &admission->back, PATIENCE_NS + max64(invited_ns - now_ns(), 0), error);
     pthread_mutex_unlock(&admission->lock);
     return status;
 }
@@ -86,7 +87,7 @@ attn_status admission_approach(struct admission *admission, attn_error *error)
 attn_status admission_enqueue(struct admission *admission, attn_error *error)
 {
     pthread_mutex_lock(&admission->lock);
-    attn_status status = wait_in(admission, &admission->front, error);
+    attn_status status = wait_in(admission, &admission->front, PATIENCE_NS, error);
     admission->queued += status == ATTN_OK;
     pthread_mutex_unlock(&admission->lock);
     return status;

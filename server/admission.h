@@ -51,8 +51,11 @@ attn_status admission_charge(struct admission *admission, struct pass *pass, dou
 void admission_refund(struct admission *admission, struct pass *pass, int64_t bytes);
 
 /* Before the body: waits until the queue has a place, so that a refusal needs no buffer. It does
- * not take the place, or slow uploads could hold them all. */
-attn_status admission_approach(struct admission *admission, attn_error *error);
+ * not take the place, or slow uploads could hold them all.
+ *
+ * Even a dropped body costs a twentieth of a small request, so clients that retry at once could
+ * spend the cores on refusals. One that is back before `invited_ns` waits that much longer. */
+attn_status admission_approach(struct admission *admission, int64_t invited_ns, attn_error *error);
 
 attn_status admission_enqueue(struct admission *admission, attn_error *error);
 void admission_dequeue(struct admission *admission);

@@ -22,6 +22,7 @@ enum {
     SPARE_CONNECTIONS = 256, /* for those that are closing, and for probes when all others work */
     LEAST_BYTES_PER_S = 1 << 20, /* at which a client must send a body, or take a reply */
     STACK_BYTES = 1 << 20,
+    RETRY_AFTER_S = 1, /* one digit */
 };
 
 static uint64_t next_id(void)
@@ -70,7 +71,8 @@ static enum MHD_Result queue_reply(struct exchange *exchange)
         {"Attnd-Metrics", exchange->metrics.text},
         {V2_LENGTH_HEADER, exchange->reply_text_size},
         {"Allow", status == MHD_HTTP_METHOD_NOT_ALLOWED ? exchange->allow : ""},
-        {"Retry-After", status == MHD_HTTP_SERVICE_UNAVAILABLE ? "1" : ""},
+        {"Retry-After",
+         status == MHD_HTTP_SERVICE_UNAVAILABLE ? (char[]){'0' + RETRY_AFTER_S, 0} : ""},
         {"WWW-Authenticate", status == MHD_HTTP_UNAUTHORIZED ? "Bearer" : ""},
         {"Connection", exchange->service->admission.state != SERVING ? "close" : ""},
     };
@@ -93,6 +95,8 @@ static enum MHD_Result respond(struct exchange *exchange)
     struct service *service = exchange->service;
     if (exchange->error.status != ATTN_OK)
         reply_with_error(exchange);
+    if (exchange->error.status == ATTN_BUSY)
+        exchange->peer->invited_ns = now_ns() + RETRY_AFTER_S * INT64_C(1000000000);
     enum MHD_Result result = queue_reply(exchange);
     if (result != MHD_YES)
         out_of_memory(&exchange->error);
@@ -122,8 +126,10 @@ static enum MHD_Result on_headers(struct exchange *exchange, const char *method,
     snprintf(exchange->method, sizeof exchange->method, "%s", method);
     snprintf(exchange->path, sizeof exchange->path, "%s", path);
     identify(exchange);
+    exchange->peer->deadline_ns = NO_DEADLINE;
+    attn_status status = admit(exchange, method, path);
     peer_await(exchange->peer, (double)exchange->service->settings->transfer_timeout_s);
-    if (admit(exchange, method, path) == ATTN_OK)
+    if (status == ATTN_OK)
         return MHD_YES;
     if (body_declared(exchange) <= DRAINED_BYTES && !exchange_header(exchange, "Expect") &&
         !exchange_header(exchange, "Transfer-Encoding"))

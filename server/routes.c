@@ -96,7 +96,8 @@ attn_status routes_approach(struct exchange *exchange)
     if (!(exchange->route->traits & QUEUED))
         return ATTN_OK;
     int64_t start = now_ns();
-    attn_status status = admission_approach(&exchange->service->admission, &exchange->error);
+    attn_status status = admission_approach(&exchange->service->admission,
+                                            exchange->peer->invited_ns, &exchange->error);
     exchange->gate_ms = ms_since(start);
     return status;
 }

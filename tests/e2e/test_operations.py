@@ -7,7 +7,7 @@ import ssl
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
 import pytest
 import torch
@@ -56,6 +56,16 @@ def test_a_full_queue_refuses_while_probes_answer_and_a_leaver_frees_it():
             )
         until(lambda: gauge(server, "queue_depth") == 0)
         assert send(server, "POST", "/v1/attention", TINY).status == 200
+
+
+def test_a_client_that_retries_at_once_is_not_refused_again_within_its_retry_after():
+    with Server("--max-queue=1") as server, hog(server), closing(server.connect()) as connection:
+        start = time.monotonic()
+        for _ in range(2):
+            connection.request("POST", "/v1/attention", json.dumps(TINY))
+            reply = connection.getresponse()
+            assert (reply.status, json.load(reply)["error"]["code"]) == (503, "busy")
+        assert time.monotonic() - start > int(reply.headers["Retry-After"])
 
 
 def test_a_decode_step_overtakes_a_prefill():
