@@ -4,6 +4,9 @@ CFLAGS     ?= -O3 -g
 PKG_CONFIG ?= pkg-config
 PYTHON     ?= python3
 VENV       ?= .venv
+PREFIX     ?= /usr/local
+LIBDIR     ?= $(PREFIX)/lib
+VERSION    := $(shell sed -n 's/.*define ATTN_VERSION "\(.*\)"/\1/p' core/attn.h)
 ARCH       := $(firstword $(subst -, ,$(shell $(CC) -dumpmachine)))
 
 # Asked late, so that a target can install the libraries first.
@@ -33,11 +36,14 @@ CORE   = $(call objects,core core/cache core/diagnose core/kernels core/sparse)
 PROTO  = $(call objects,proto)
 SERVER = $(call objects,server)
 
-.PHONY: all help run test test-c test-e2e test-browser test-emulated sanitize lint format bench bench-kernels \
-        bench-caches bench-peers load trials fuzz accuracy clean
+# Public structs may grow from one minor version to the next, so each has its own soname.
+SONAME = libattn.so.$(basename $(VERSION))
+
+.PHONY: all help run install test test-c test-e2e test-browser test-deploy test-image test-emulated \
+        sanitize lint format bench bench-kernels bench-caches bench-peers load trials fuzz accuracy clean
 .DELETE_ON_ERROR:
 
-all: $(BUILD)/attnd ## Build the server; installs nothing
+all: $(BUILD)/attnd $(BUILD)/$(SONAME) ## Build the server and the library; installs nothing
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "%-14s %s\n", $$1, $$2}' Makefile
@@ -45,7 +51,7 @@ help: ## List the targets
 $(BUILD)/%.o: %.c Makefile | $(BUILD)/libraries-found
 	@mkdir -p $(@D)
 	$(CC) $(LANGUAGE) $(WARNINGS) $(CPPFLAGS) $(CFLAGS) $(SANITIZERS) \
-	    $(call target_flags,$<) -pthread -MMD -MP -c -o $@ $<
+	    $(call target_flags,$<) -fPIC -fvisibility=hidden -pthread -MMD -MP -c -o $@ $<
 
 $(BUILD)/proto/openapi.o: proto/openapi.json
 
@@ -55,6 +61,13 @@ $(BUILD)/libraries-found:
 
 $(BUILD)/attnd: $(SERVER) $(PROTO) $(CORE)
 	$(LINK) $(call library_libs,$(SERVER_LIBRARIES))
+
+$(BUILD)/$(SONAME): $(CORE)
+	$(LINK) -shared -Wl,-soname,$(SONAME) $(call library_libs,$(CORE_LIBRARIES))
+
+$(BUILD)/attnd.1: server/attnd.1.in $(BUILD)/attnd
+	$(BUILD)/attnd --help | sed -n 's/-/\\-/g; s/^  \(\S\+\( [A-Z]\+\)\?\) \+/.TP\n.B \1\n/p' \
+	    | sed '/The options, from --help/r /dev/stdin' $< >$@
 
 $(BUILD)/check-core: $(call objects,tests tests/core) $(CORE)
 	$(LINK) $(call library_libs,$(CORE_LIBRARIES) check)
@@ -87,6 +100,17 @@ run: ## Install what is missing, build, and serve; ARGS='--port 9000' passes fla
 	@$(SUBMAKE) -s all
 	@$(BUILD)/attnd $(ARGS)
 
+FILL_IN = sed 's|@PREFIX@|$(PREFIX)|; s|@LIBDIR@|$(LIBDIR)|; s|@VERSION@|$(VERSION)|'
+
+install: all $(BUILD)/attnd.1 ## Install the server, libattn and the manual under PREFIX and DESTDIR
+	install -Dt '$(DESTDIR)$(PREFIX)/bin' $(BUILD)/attnd
+	install -Dt '$(DESTDIR)$(PREFIX)/include' -m 644 core/attn.h
+	install -Dt '$(DESTDIR)$(PREFIX)/share/doc/attnd' -m 644 docs/*
+	install -Dt '$(DESTDIR)$(LIBDIR)' -m 644 $(BUILD)/$(SONAME)
+	ln -sf $(SONAME) '$(DESTDIR)$(LIBDIR)/libattn.so'
+	$(FILL_IN) core/attn.pc.in | install -D -m 644 /dev/stdin '$(DESTDIR)$(LIBDIR)/pkgconfig/attn.pc'
+	$(FILL_IN) $(BUILD)/attnd.1 | install -D -m 644 /dev/stdin '$(DESTDIR)$(PREFIX)/share/man/man1/attnd.1'
+
 test: ## Install what is missing, and run the C and the end-to-end tests
 	@scripts/packages install build test python
 	@$(SUBMAKE) -s test-c
@@ -102,6 +126,15 @@ test-e2e: $(BUILD)/attnd $(BUILD)/failing-malloc.so $(VENV)/test.installed
 test-browser: ## Check the diagnosis page in Chromium
 	@scripts/packages install build python browser
 	@$(SUBMAKE) -s test-e2e PYTEST_ARGS='-m browser'
+
+test-deploy: $(VENV)/deploy.installed ## Check `make install` and deploy/, and run replicas behind HAProxy
+	@scripts/packages install build deploy
+	@$(SUBMAKE) -s all
+	PATH="$$PATH:/usr/sbin" $(VENV)/bin/pytest tests/deploy
+
+test-image: $(VENV)/deploy.installed ## Build and run the image: with Docker, or else as root with buildah
+	@scripts/packages install image
+	PATH="$$PATH:/usr/sbin" $(VENV)/bin/pytest tests/image
 
 # The neon backend, and a CPU without AVX-512, under qemu. Fewer seeds keep it short.
 ARM = aarch64-linux-gnu
@@ -134,7 +167,7 @@ fuzz/%: $(BUILD)/fuzz-%
 	    tests/fuzz/seeds/$* 2>$(BUILD)/$*.log || { tail -n 60 $(BUILD)/$*.log; exit 1; }
 	echo "$*: $$(tail -n 1 $(BUILD)/$*.log)"
 
-C_FILES = $(shell find core proto server tests bench -name '*.[ch]')
+C_FILES = $(shell find core proto server tests bench examples -name '*.[ch]')
 TIDY    = $(addprefix tidy/,$(filter-out $(FOREIGN),$(filter %.c,$(C_FILES))))
 
 lint: $(VENV)/test.installed $(VENV)/lint.installed ## Run clang-format, clang-tidy, ruff and mypy
@@ -146,7 +179,7 @@ lint: $(VENV)/test.installed $(VENV)/lint.installed ## Run clang-format, clang-t
 	$(VENV)/bin/mypy
 
 tidy/%:
-	clang-tidy --quiet $* -- $(LANGUAGE) $(WARNINGS) $(call target_flags,$*) -fno-caret-diagnostics
+	clang-tidy --quiet $* -- $(LANGUAGE) $(WARNINGS) $(call target_flags,$*) -Icore -fno-caret-diagnostics
 
 format: $(VENV)/lint.installed ## Format the C and Python sources
 	@clang-format -i $(C_FILES)

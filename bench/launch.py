@@ -8,6 +8,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -51,7 +52,14 @@ class Server:
                 )
 
     def connect(self) -> http.client.HTTPConnection:
-        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=600)
+        return http.client.HTTPConnection(self.url.partition("://")[2], timeout=600)
+
+    def gauge(self, name: str) -> float:
+        """A sample of /metrics, by its name after `attnd_`."""
+        with closing(self.connect()) as connection:
+            connection.request("GET", "/metrics")
+            text = connection.getresponse().read().decode()
+        return float(text.split(f"\nattnd_{name} ")[1].split()[0])
 
     def log(self) -> str:
         """What it has written to standard error."""

@@ -21,6 +21,8 @@
 extern "C" {
 #endif
 
+#pragma GCC visibility push(default) /* the library exports nothing else */
+
 #define ATTN_VERSION "0.1.0"
 
 enum {
@@ -354,6 +356,7 @@ typedef struct attn_diagnosis {
 attn_status attn_plan_diagnose(attn_plan *plan, attn_diagnosis *diagnosis, attn_error *error);
 void attn_diagnosis_free(attn_diagnosis *diagnosis);
 
+#pragma GCC visibility pop
 #ifdef __cplusplus
 }
 #endif

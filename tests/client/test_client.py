@@ -196,5 +196,5 @@ def test_it_installs_and_runs_the_example_outside_the_checkout(server, tmp_path,
     run("venv/bin/pip", "install", target)
     assert next(tmp_path.glob("venv/lib/*/site-packages/attnd/py.typed"))
     with Server() as second:
-        example = ROOT / "client/examples/split_context.py"
+        example = ROOT / "examples/split_context.py"
         assert "match" in run("venv/bin/python", example, server.url, second.url)

@@ -1,0 +1,27 @@
+ARG BASE=docker.io/library/debian:trixie-slim
+
+FROM $BASE AS build
+WORKDIR /src
+# Debian's archive keeps one version of a package, so a pinned one would soon be gone.
+# hadolint ignore=DL3008
+RUN apt-get update \
+ && apt-get install -y --no-install-recommends \
+        gcc libc6-dev libjansson-dev libmicrohttpd-dev libopenblas-dev make nettle-dev pkg-config \
+ && rm -rf /var/lib/apt/lists/*
+COPY . .
+RUN make -j"$(nproc)" LDFLAGS=-s
+
+FROM $BASE
+# hadolint ignore=DL3008
+RUN apt-get update \
+ && apt-get install -y --no-install-recommends libjansson4 libmicrohttpd12t64 libopenblas0-pthread wget \
+ && rm -rf /var/lib/apt/lists/*
+COPY --from=build /src/build/attnd /usr/local/bin/
+
+# attnd calls OpenBLAS from threads of its own, so OpenBLAS need start none.
+ENV ATTND_HOST=0.0.0.0 ATTND_PORT=8080 OPENBLAS_NUM_THREADS=1
+USER 65532:65532
+EXPOSE 8080
+HEALTHCHECK --interval=10s --timeout=5s CMD ["sh", "-c", \
+    "wget -qO /dev/null -t 1 --no-proxy --no-check-certificate http${ATTND_TLS_CERT:+s}://127.0.0.1:$ATTND_PORT/healthz"]
+ENTRYPOINT ["attnd"]
