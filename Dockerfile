@@ -9,7 +9,7 @@ RUN apt-get update \
         gcc libc6-dev libjansson-dev libmicrohttpd-dev libopenblas-dev make nettle-dev pkg-config \
  && rm -rf /var/lib/apt/lists/*
 COPY . .
-RUN make -j"$(nproc)" LDFLAGS=-s
+RUN make -j"$(nproc)" LDFLAGS=-s build/attnd
 
 FROM $BASE
 # hadolint ignore=DL3008
