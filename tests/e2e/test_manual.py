@@ -7,6 +7,8 @@ import pytest
 
 from bench.launch import BINARY, ROOT
 
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
 
 def blocks(page, language, server):
     text = (ROOT / page).read_text()
@@ -23,7 +25,7 @@ def test_curl_examples(server, page):
 
 
 @pytest.mark.native
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/v2.md"])
 def test_python_examples(server, page, capsys):
     for block in blocks(page, "python", server):
         exec(block, {})
@@ -32,9 +34,19 @@ def test_python_examples(server, page, capsys):
 
 def test_every_flag_and_option_is_documented():
     usage = subprocess.check_output([BINARY, "--help"], text=True)
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    manual = "".join(page.read_text() for page in PAGES)
     flags = re.findall(r"^  (--\S+) [A-Z]", usage, re.M)
     fields = re.findall(r"\{(?:OPTION|TENSOR)\((\w+)\)", (ROOT / "proto/fields.c").read_text())
     assert flags
     assert fields
     assert [name for name in flags + fields if f"`{name}`" not in manual] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (path or page.name)
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
