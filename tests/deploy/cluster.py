@@ -44,14 +44,19 @@ class Cluster(ExitStack):
         self._haproxy = self._spawn(*self._balancer())
         until(lambda: os.path.exists(self._stats))
 
-    def start(self, *numbers):
+    def start(self, *numbers, drain_s=5):
         """Starts these replicas, and waits until the balancer uses them."""
         for n in numbers:
             flags = f"--host=127.0.0.{n}", f"--port={self._port}", "--log=none"
-            self.replicas[n] = self.enter_context(Server(*flags, "--drain-delay-s=5"))
+            self.replicas[n] = self.enter_context(Server(*flags, f"--drain-delay-s={drain_s}"))
         self._hosts.write_text("".join(f"127.0.0.{n} attnd.test\n" for n in self.replicas))
         self._dns.send_signal(signal.SIGHUP)
         until(lambda: all(self._backends(n) == 2 for n in numbers))
+
+    def drain(self, n):
+        """Begins a shutdown, and waits until the replica gets no more stateless calls."""
+        self.replicas[n].process.terminate()
+        until(lambda: self._backends(n) == 1)
 
     def stop(self, n, how):
         self.replicas[n].process.send_signal(how)

@@ -101,6 +101,19 @@ def test_caches_stay_reachable_when_a_replica_joins_and_over_a_reload(cluster, c
     assert intact(client, outputs)
 
 
+def test_a_draining_replicas_caches_can_be_moved(cluster, client):
+    cluster.start(5, drain_s=60)
+    outputs = {name: build(client, name) for name in NAMES}
+    cluster.drain(5)
+    files = {name: client.cache(name).export_sequence(0) for name in held(cluster.replicas[5])}
+    assert files
+    cluster.stop(5, signal.SIGTERM)
+    for name, file in files.items():
+        cache = client.create_cache(name, layers=1, kv_heads=2, head_dim=32, dtype="f32")
+        cache.import_sequence(0, file)
+    assert intact(client, outputs)
+
+
 def test_a_killed_replica_loses_only_its_own_caches(cluster, client):
     outputs = {name: build(client, name) for name in NAMES}
     lost = held(cluster.replicas[3])
