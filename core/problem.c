@@ -281,6 +281,9 @@ static attn_status read_length(const attn_tensor *lengths, const char *name, int
 static attn_status read_lengths(struct problem *problem, const attn_request *request,
                                 attn_error *error)
 {
+    if (request->kv_lens.dtype && !request->k.dtype)
+        return attn_fail(error, ATTN_INVALID, "kv_lens",
+                         "kv_lens describes a write, but the request has no k and v");
     TRY(check_integers(&request->q_lens, "q_lens", problem->batch, error));
     TRY(check_integers(&request->kv_lens, "kv_lens", problem->batch, error));
     problem->sequences = calloc((size_t)problem->batch, sizeof *problem->sequences);

@@ -37,7 +37,11 @@ static attn_status read_members(struct call *call, json_t *root, attn_error *err
 static attn_status decode_json(struct call *call, struct bytes body, attn_error *error)
 {
     json_t *root;
-    TRY(parse_json(body.data, body.size, "the body, which is not safetensors,", &root, error));
+    const char *what = strchr("{[ \t\r\n\xef", body.data[0])
+                           ? "the body, which is not safetensors,"
+                           : "the body, which is not safetensors (curl sends those whole only with "
+                             "--data-binary @FILE),";
+    TRY(parse_json(body.data, body.size, what, &root, error));
     attn_status status = read_members(call, root, error);
     json_decref(root);
     return status;

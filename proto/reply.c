@@ -13,6 +13,7 @@ static void add(struct reply *reply, const attn_outputs *outputs, const struct o
     if (!tensor->dtype)
         return;
     reply->tensors[reply->count] = (struct named_tensor){field->name, *tensor};
+    reply->fields[reply->count] = field;
     reply->forms[reply->count++] = form;
 }
 
@@ -58,9 +59,7 @@ void reply_place(struct reply *reply, attn_outputs *outputs, char *buffer)
         char **next = reply->forms[i] == FORM_RAW ? &raw : &other;
         each->tensor.data = *next;
         *next += attn_tensor_bytes(&each->tensor);
-        for (const struct output_field *field = output_fields; field->name; field++)
-            if (each->name == field->name)
-                *output_tensor(outputs, field) = each->tensor;
+        *output_tensor(outputs, reply->fields[i]) = each->tensor;
     }
 }
 

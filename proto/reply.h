@@ -15,6 +15,7 @@ struct reply {
     const struct call *call;
     enum encoding encoding;
     struct named_tensor tensors[MAX_CALL_OUTPUTS];
+    const struct output_field *fields[MAX_CALL_OUTPUTS];
     enum output_form forms[MAX_CALL_OUTPUTS];
     int count;
     size_t room, raw_size;

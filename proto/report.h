@@ -19,7 +19,10 @@ void report_metrics(struct metrics_text *out, const attn_metrics *metrics, doubl
 /* A JSON string of text that a client may have had a hand in, and so need not be UTF-8. */
 json_t *json_client_text(const char *text);
 
-/* NULL if memory ran out. */
+/* NULL if memory ran out; the text below then serves. */
 json_t *report_error(const attn_error *error, const char *code);
+
+#define REPORT_NO_MEMORY                                                                           \
+    "{\"error\":{\"code\":\"out_of_memory\",\"message\":\"out of memory\",\"field\":null}}\n"
 
 #endif

@@ -17,7 +17,8 @@ enum { V2_MAX_MODEL_NAME = 128 };
 /* Gives a fresh call its model, and the options that the name carries. The name must outlive it. */
 attn_status v2_select_model(struct call *call, const char *name, attn_error *error);
 
-/* Of the call's model. NULL if memory ran out. */
+/* NULL if memory ran out. */
+json_t *v2_server_metadata(void);
 json_t *v2_model_metadata(const struct call *call);
 json_t *v2_model_config(const struct call *call);
 
@@ -32,5 +33,10 @@ attn_status v2_decode(struct call *call, struct bytes text, struct bytes data, a
 
 /* Writes the JSON part of a reply, and returns its end. */
 char *v2_write_reply(char *text, const struct reply *reply, const char *metrics);
+
+/* NULL if memory ran out; the text below then serves. */
+json_t *v2_error(const attn_error *error);
+
+#define V2_NO_MEMORY "{\"error\":\"out of memory\"}\n"
 
 #endif

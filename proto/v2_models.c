@@ -110,6 +110,12 @@ static json_t *outputs_of(const struct call *call, declaration *declare)
     return outputs;
 }
 
+json_t *v2_server_metadata(void)
+{
+    return json_pack("{ss ss s[sss]}", "name", "attnd", "version", ATTN_VERSION, "extensions",
+                     "binary_tensor_data", "model_configuration", "parameters");
+}
+
 json_t *v2_model_metadata(const struct call *call)
 {
     return json_pack("{ss s[s] ss so so}", "name", call->v2.model, "versions", V2_MODEL_VERSION,

@@ -1,7 +1,8 @@
-/* The JSON part of a v2 inference reply. */
+/* The JSON part of a v2 inference reply, and errors. */
 #include "v2.h"
 
 #include "json_tensor.h"
+#include "report.h"
 #include "values.h"
 
 #include <string.h>
@@ -37,4 +38,9 @@ char *v2_write_reply(char *text, const struct reply *reply, const char *metrics)
     for (int i = 0; i < reply->count && reply->forms[i] != FORM_OMITTED; i++)
         text = write_output(stpcpy(text, i ? "," : ""), &reply->tensors[i], reply->forms[i]);
     return stpcpy(text, "]}");
+}
+
+json_t *v2_error(const attn_error *error)
+{
+    return json_pack("{so}", "error", json_client_text(error->message));
 }

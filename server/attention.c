@@ -1,5 +1,5 @@
 /* The attention routes, with a cache and without: compute and encode. */
-#include "calls.h"
+#include "plan.h"
 #include "routes.h"
 
 static enum encoding reply_encoding(const struct exchange *exchange, const struct call *call)
@@ -22,8 +22,10 @@ static void label(struct exchange *exchange, const struct reply *reply)
     }
 }
 
-attn_status answer_attention(struct exchange *exchange, const struct call *call)
+attn_status attend(struct exchange *exchange)
 {
+    TRY(plan_call(exchange));
+    const struct call *call = &exchange->call;
     struct reply reply;
     attn_outputs outputs = attn_plan_outputs(exchange->plan);
     TRY(exchange_reserve_reply(exchange,
@@ -45,7 +47,6 @@ attn_status answer_attention(struct exchange *exchange, const struct call *call)
 
 attn_status serve_attention(struct exchange *exchange)
 {
-    struct call call;
-    call_init(&call, exchange->cache ? CALL_CACHED : CALL_ATTENTION);
-    return serve_call(exchange, &call, answer_attention);
+    call_init(&exchange->call, exchange->cache ? CALL_CACHED : CALL_ATTENTION);
+    return attend(exchange);
 }

@@ -85,10 +85,9 @@ attn_status body_append(struct exchange *exchange, const char *data, size_t size
     size_t needed = body->size + size, declared = body_declared(exchange);
     if (body->size == 0)
         detect(exchange, (struct bytes){(char *)data, size});
-    if (needed + CACHE_LINE > exchange->body_buffer.capacity) {
-        TRY(check_size(exchange, needed));
+    TRY(check_size(exchange, needed));
+    if (needed + CACHE_LINE > exchange->body_buffer.capacity)
         TRY(make_room(exchange, declared ? declared : 2 * needed));
-    }
     /* A large buffer is touched a huge page at a time; a growing one is there twice as it moves. */
     int64_t touched =
         min64(round_up((int64_t)needed, 2 << 20), (int64_t)exchange->body_buffer.capacity);

@@ -1,11 +1,12 @@
 /* The diagnosis route. */
-#include "calls.h"
+#include "plan.h"
 #include "proto/diagnosis.h"
 #include "routes.h"
 
-static attn_status answer(struct exchange *exchange, const struct call *call)
+attn_status serve_diagnosis(struct exchange *exchange)
 {
-    (void)call;
+    call_init(&exchange->call, CALL_DIAGNOSIS);
+    TRY(plan_call(exchange));
     int64_t start = now_ns();
     attn_diagnosis diagnosis;
     TRY(attn_plan_diagnose(exchange->plan, &diagnosis, &exchange->error));
@@ -17,11 +18,4 @@ static attn_status answer(struct exchange *exchange, const struct call *call)
                   exchange, encode_diagnosis(&diagnosis, exchange->parse_ms + ms_since(start)));
     attn_diagnosis_free(&diagnosis);
     return status;
-}
-
-attn_status serve_diagnosis(struct exchange *exchange)
-{
-    struct call call;
-    call_init(&call, CALL_DIAGNOSIS);
-    return serve_call(exchange, &call, answer);
 }

@@ -11,6 +11,23 @@ const char *exchange_header(const struct exchange *exchange, const char *name)
     return MHD_lookup_connection_value(exchange->connection, MHD_HEADER_KIND, name);
 }
 
+static enum MHD_Result take_name(void *first, enum MHD_ValueKind kind, const char *name,
+                                 const char *text)
+{
+    (void)kind;
+    if (!*name && !text) /* a stray & */
+        return MHD_YES;
+    *(const char **)first = name;
+    return MHD_NO;
+}
+
+const char *exchange_first_argument(const struct exchange *exchange)
+{
+    const char *first = NULL;
+    MHD_get_connection_values(exchange->connection, MHD_GET_ARGUMENT_KIND, take_name, &first);
+    return first;
+}
+
 struct query {
     struct exchange *exchange;
     struct call *call;

@@ -39,6 +39,7 @@ struct exchange {
     const struct route *route;
     char parts[MAX_PATH_PARTS][MAX_NAME_LENGTH + 2]; /* what the route's {placeholders} matched */
     struct named_cache *cache;                       /* held until the reply is queued */
+    struct call call;                                /* likewise */
     attn_plan *plan;                                 /* likewise, and then committed */
     attn_error error;                                /* the reply, if its status is not ATTN_OK */
 
@@ -61,6 +62,9 @@ struct exchange {
 
 /* NULL if the request has no such header. */
 const char *exchange_header(const struct exchange *exchange, const char *name);
+
+/* The first name in the query string, or NULL. */
+const char *exchange_first_argument(const struct exchange *exchange);
 
 /* Sets the call's options from the query string. */
 attn_status exchange_query(struct exchange *exchange, struct call *call);

@@ -4,10 +4,10 @@
 #include "http.h"
 
 #include "body.h"
+#include "dispatch.h"
 #include "listener.h"
 #include "proto/v2.h"
 #include "proto/values.h"
-#include "routes.h"
 
 #include <inttypes.h>
 #include <microhttpd.h>
@@ -47,15 +47,12 @@ static void identify(struct exchange *exchange)
 
 static void reply_with_error(struct exchange *exchange)
 {
-    static char no_memory[] =
-        "{\"error\":{\"code\":\"out_of_memory\",\"message\":\"out of memory\",\"field\":null}}\n";
-    static char no_memory_v2[] = "{\"error\":\"out of memory\"}\n";
     const attn_error *error = &exchange->error;
     exchange->metrics.text[0] = '\0';
-    json_t *report = exchange->v2 ? json_pack("{so}", "error", json_client_text(error->message))
-                                  : report_error(error, statuses[error->status].code);
+    json_t *report =
+        exchange->v2 ? v2_error(error) : report_error(error, statuses[error->status].code);
     if (exchange_reply_json(exchange, report) != ATTN_OK) {
-        char *text = exchange->v2 ? no_memory_v2 : no_memory;
+        char *text = exchange->v2 ? V2_NO_MEMORY : REPORT_NO_MEMORY;
         exchange->reply = (struct bytes){text, strlen(text)};
         exchange->media_type = MEDIA_JSON;
     }
@@ -100,25 +97,11 @@ static enum MHD_Result respond(struct exchange *exchange)
     enum MHD_Result result = queue_reply(exchange);
     if (result != MHD_YES)
         out_of_memory(&exchange->error);
-    routes_conclude(exchange);
+    dispatch_conclude(exchange);
     body_drop(exchange);
     peer_await(exchange->peer, (double)service->settings->transfer_timeout_s +
                                    (double)exchange->reply.size / LEAST_BYTES_PER_S);
     return result;
-}
-
-static attn_status admit(struct exchange *exchange, const char *method, const char *path)
-{
-    struct service *service = exchange->service;
-    attn_status matched = routes_match(exchange, method, path);
-    if (matched == ATTN_OK && exchange->route->traits & PROBE)
-        return ATTN_OK;
-    TRY(access_check(&service->access, exchange_header(exchange, "Authorization"),
-                     &exchange->error));
-    TRY(matched);
-    TRY(admission_enter(&service->admission, &exchange->pass, &exchange->error));
-    TRY(body_begin(exchange));
-    return routes_approach(exchange);
 }
 
 static enum MHD_Result on_headers(struct exchange *exchange, const char *method, const char *path)
@@ -127,7 +110,7 @@ static enum MHD_Result on_headers(struct exchange *exchange, const char *method,
     snprintf(exchange->path, sizeof exchange->path, "%s", path);
     identify(exchange);
     exchange->peer->deadline_ns = NO_DEADLINE;
-    attn_status status = admit(exchange, method, path);
+    attn_status status = dispatch_admit(exchange, method, path);
     peer_await(exchange->peer, (double)exchange->service->settings->transfer_timeout_s);
     if (status == ATTN_OK)
         return MHD_YES;
@@ -173,7 +156,7 @@ static enum MHD_Result on_request(void *service, struct MHD_Connection *connecti
     exchange->peer->deadline_ns = NO_DEADLINE;
     exchange->receive_ms = ms_since(exchange->start_ns) - exchange->gate_ms;
     if (exchange->error.status == ATTN_OK)
-        routes_serve(exchange);
+        dispatch_serve(exchange);
     return respond(exchange);
 }
 

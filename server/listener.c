@@ -46,6 +46,6 @@ attn_status listener_open(struct listener *listener, const char *host, int port,
         return ATTN_OK;
     if (listener->socket >= 0)
         close(listener->socket);
-    return attn_fail(error, ATTN_INVALID, "port", "cannot listen on %s port %d: %s", host, port,
+    return attn_fail(error, ATTN_CONFLICT, "port", "cannot listen on %s port %d: %s", host, port,
                      strerror(failure));
 }

@@ -9,14 +9,14 @@ const struct route routes[] = {
     {"POST", "/v1/attention", serve_attention, QUEUED},
     {"POST", "/v1/caches/{name}/attention", serve_attention, QUEUED | CACHED},
     {"POST", "/v1/diagnose", serve_diagnosis, QUEUED},
-    {"GET", "/v1/caches", list_caches, 0},
-    {"PUT", "/v1/caches/{name}", create_cache, 0},
-    {"GET", "/v1/caches/{name}", show_cache, 0},
-    {"DELETE", "/v1/caches/{name}", delete_cache, 0},
-    {"POST", "/v1/caches/{name}/sequences/{id}/fork", fork_sequence, QUEUED | CACHED},
-    {"GET", "/v1/caches/{name}/sequences/{id}", export_sequence, QUEUED | CACHED},
-    {"PUT", "/v1/caches/{name}/sequences/{id}", import_sequence, QUEUED | CACHED},
-    {"DELETE", "/v1/caches/{name}/sequences/{id}", delete_sequence, QUEUED | CACHED},
+    {"GET", "/v1/caches", list_caches, STRICT},
+    {"PUT", "/v1/caches/{name}", create_cache, STRICT},
+    {"GET", "/v1/caches/{name}", show_cache, STRICT},
+    {"DELETE", "/v1/caches/{name}", delete_cache, STRICT},
+    {"POST", "/v1/caches/{name}/sequences/{id}/fork", fork_sequence, STRICT | QUEUED | CACHED},
+    {"GET", "/v1/caches/{name}/sequences/{id}", export_sequence, STRICT | QUEUED | CACHED},
+    {"PUT", "/v1/caches/{name}/sequences/{id}", import_sequence, STRICT | QUEUED | CACHED},
+    {"DELETE", "/v1/caches/{name}/sequences/{id}", delete_sequence, STRICT | QUEUED | CACHED},
     {"GET", "/v1/info", serve_info, 0},
     {"GET", "/healthz", exchange_reply_ok, PROBE},
     {"GET", "/readyz", serve_readiness, PROBE},
@@ -79,49 +79,4 @@ attn_status routes_match(struct exchange *exchange, const char *method, const ch
     snprintf(exchange->allow, sizeof exchange->allow, "%.31s", allowed.text);
     return attn_fail(&exchange->error, ATTN_BAD_METHOD, NULL, "%.200s takes %s, not %.16s", path,
                      exchange->allow, method);
-}
-
-static attn_status dispatch(struct exchange *exchange)
-{
-    if (exchange->body.size)
-        TRY(exchange_charge(exchange, decode_bound(exchange->framing, exchange->body)));
-    if (exchange->route->traits & CACHED)
-        TRY(registry_hold(&exchange->service->registry, exchange->parts[0], &exchange->cache,
-                          &exchange->error));
-    return exchange->route->handle(exchange);
-}
-
-attn_status routes_approach(struct exchange *exchange)
-{
-    if (!(exchange->route->traits & QUEUED))
-        return ATTN_OK;
-    int64_t start = now_ns();
-    attn_status status = admission_approach(&exchange->service->admission,
-                                            exchange->peer->invited_ns, &exchange->error);
-    exchange->gate_ms = ms_since(start);
-    return status;
-}
-
-void routes_serve(struct exchange *exchange)
-{
-    struct admission *admission = &exchange->service->admission;
-    if (!(exchange->route->traits & QUEUED)) {
-        dispatch(exchange);
-        return;
-    }
-    int64_t start = now_ns();
-    if (admission_enqueue(admission, &exchange->error) != ATTN_OK)
-        return;
-    exchange->gate_ms += ms_since(start);
-    dispatch(exchange);
-    admission_dequeue(admission);
-}
-
-void routes_conclude(struct exchange *exchange)
-{
-    if (exchange->plan && exchange->error.status == ATTN_OK)
-        attn_plan_commit(exchange->plan);
-    attn_plan_destroy(exchange->plan);
-    if (exchange->cache)
-        registry_release(&exchange->service->registry, exchange->cache, true);
 }

@@ -11,6 +11,7 @@ enum route_trait {
     PROBE = 1,  /* needs no key, and no limit applies to it */
     QUEUED = 2, /* may take long, so it needs a place in the queue */
     CACHED = 4, /* uses the cache that the path's first placeholder names */
+    STRICT = 8, /* refuses a query string, or a body, that it would not read */
 };
 
 struct route {
@@ -24,18 +25,10 @@ extern const struct route routes[];
 /* Sets the exchange's route, or its error. */
 attn_status routes_match(struct exchange *exchange, const char *method, const char *path);
 
-/* Before the body: waits for room in the queue, if the route needs it. */
-attn_status routes_approach(struct exchange *exchange);
-
-void routes_serve(struct exchange *exchange);
-
-/* Once the reply is queued: commits what the exchange wrote, unless it failed, and lets go. */
-void routes_conclude(struct exchange *exchange);
-
 /* Each line's are in one file. */
 handler serve_info, serve_readiness, serve_openapi;
 handler serve_metrics;
-handler serve_attention;
+handler serve_attention, attend; /* the second is for a route that has begun the call itself */
 handler serve_diagnosis;
 handler list_caches, create_cache, show_cache, delete_cache, fork_sequence, export_sequence,
     import_sequence, delete_sequence;

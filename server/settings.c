@@ -10,7 +10,6 @@
 #include <string.h>
 #include <strings.h>
 
-enum { USAGE_ERROR = 2 };
 enum type { TEXT, NUMBER, BYTES, LEVEL };
 
 #define AT(member) offsetof(struct settings, member)
@@ -29,9 +28,9 @@ static const struct setting {
     {"threads", AT(threads), NUMBER, "0", 0, ATTN_MAX_THREADS,
      "compute threads; 0 follows affinity and cgroups"},
     {"backend", AT(backend), TEXT, "auto", 0, 0, "auto, avx512, avx2, neon or openblas"},
-    {"max-body", AT(max_body), BYTES, "4G", 1, ANY, "largest request body"},
+    {"max-body", AT(max_body), BYTES, "32G", 1, ANY, "largest request body"},
     {"max-json", AT(max_json), BYTES, "64M", 1, INT32_MAX, "largest JSON body"},
-    {"max-reply", AT(max_reply), BYTES, "4G", 1, ANY, "largest reply"},
+    {"max-reply", AT(max_reply), BYTES, "32G", 1, ANY, "largest reply"},
     {"cache-memory", AT(cache_memory), BYTES, NULL, 1, ANY,
      "memory for all caches (default half of the container's)"},
     {"max-in-flight", AT(max_in_flight), BYTES, NULL, 1, ANY,
@@ -84,6 +83,8 @@ static void assign(struct settings *settings, const struct setting *setting, con
 {
     void *place = (char *)settings + setting->offset;
     if (setting->type == TEXT) {
+        if (!*text)
+            errx(USAGE_ERROR, "%s is empty", source);
         *(const char **)place = text;
         return;
     }
@@ -131,8 +132,9 @@ static void read_environment(struct settings *settings, const struct setting *se
     for (char *c = variable; *c; c++)
         *c = (char)(*c == '-' ? '_' : toupper(*c));
     const char *text = getenv(variable);
-    if (!text ||
-        (!*text && setting->offset != AT(api_key))) /* a blank key must not open the door */
+    /* Blank means unset, except for a key or a certificate, where that would open the door. */
+    bool guards = setting->type == TEXT && !setting->preset;
+    if (!text || (!*text && !guards))
         text = setting->preset;
     if (text)
         assign(settings, setting, variable, text);
@@ -148,7 +150,7 @@ void settings_read(struct settings *settings, int argc, char **argv)
         flags[i + 2] =
             (struct option){table[i].name, required_argument, NULL, FIRST_SETTING + (int)i};
 
-    for (int flag; (flag = getopt_long(argc, argv, ":hV", flags, NULL)) != -1;) {
+    for (int flag; (flag = getopt_long_only(argc, argv, ":hV", flags, NULL)) != -1;) {
         if (flag == 'h') {
             print_help();
             exit(0);

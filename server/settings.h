@@ -7,6 +7,8 @@
 enum { LOG_ALL, LOG_ERRORS, LOG_NONE };
 
 /* A text that was not given is NULL. */
+enum { USAGE_ERROR = 2 }; /* the exit status for a bad setting */
+
 struct settings {
     const char *host, *backend, *api_key, *api_key_file, *tls_cert, *tls_key;
     int64_t port, threads, log;

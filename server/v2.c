@@ -1,18 +1,17 @@
 /* The routes of the Open Inference Protocol. */
 #include "proto/v2.h"
-#include "calls.h"
 #include "routes.h"
 
 #include <string.h>
 
 _Static_assert((int)V2_MAX_MODEL_NAME <= (int)MAX_NAME_LENGTH, "a name that is too long must show");
 
-/* Starts a call to the model, and any version, in the path. */
-static attn_status address(struct exchange *exchange, struct call *call)
+/* Begins a call to the model, and any version, in the path. */
+static attn_status address(struct exchange *exchange)
 {
     const char *version = exchange->parts[1];
-    call_init(call, CALL_ATTENTION);
-    TRY(v2_select_model(call, exchange->parts[0], &exchange->error));
+    call_init(&exchange->call, CALL_ATTENTION);
+    TRY(v2_select_model(&exchange->call, exchange->parts[0], &exchange->error));
     if (*version && strcmp(version, V2_MODEL_VERSION) != 0)
         return attn_fail(&exchange->error, ATTN_NOT_FOUND, NULL,
                          "there is no version '%.64s'; each model has version " V2_MODEL_VERSION,
@@ -22,9 +21,7 @@ static attn_status address(struct exchange *exchange, struct call *call)
 
 attn_status serve_v2_server(struct exchange *exchange)
 {
-    return exchange_reply_json(exchange, json_pack("{ss ss s[sss]}", "name", "attnd", "version",
-                                                   ATTN_VERSION, "extensions", "binary_tensor_data",
-                                                   "model_configuration", "parameters"));
+    return exchange_reply_json(exchange, v2_server_metadata());
 }
 
 attn_status serve_v2_live(struct exchange *exchange)
@@ -40,30 +37,26 @@ attn_status serve_v2_ready(struct exchange *exchange)
 
 attn_status serve_model_ready(struct exchange *exchange)
 {
-    struct call call;
-    TRY(address(exchange, &call));
+    TRY(address(exchange));
     TRY(admission_ready(&exchange->service->admission, &exchange->error));
-    return exchange_reply_json(exchange,
-                               json_pack("{ss sb}", "name", call.v2.model, "ready", true));
+    return exchange_reply_json(
+        exchange, json_pack("{ss sb}", "name", exchange->call.v2.model, "ready", true));
 }
 
 attn_status serve_model_metadata(struct exchange *exchange)
 {
-    struct call call;
-    TRY(address(exchange, &call));
-    return exchange_reply_json(exchange, v2_model_metadata(&call));
+    TRY(address(exchange));
+    return exchange_reply_json(exchange, v2_model_metadata(&exchange->call));
 }
 
 attn_status serve_model_config(struct exchange *exchange)
 {
-    struct call call;
-    TRY(address(exchange, &call));
-    return exchange_reply_json(exchange, v2_model_config(&call));
+    TRY(address(exchange));
+    return exchange_reply_json(exchange, v2_model_config(&exchange->call));
 }
 
 attn_status serve_inference(struct exchange *exchange)
 {
-    struct call call;
-    TRY(address(exchange, &call));
-    return serve_call(exchange, &call, answer_attention);
+    TRY(address(exchange));
+    return attend(exchange);
 }

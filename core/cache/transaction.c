@@ -20,10 +20,9 @@ static attn_status check_addressing(const attn_request *request, bool writes, at
         return attn_fail(
             error, ATTN_INVALID, "position",
             "k and v need option position or tensor positions, to say where they are written");
-    if (!writes && (positioned || request->kv_lens.dtype))
-        return attn_fail(error, ATTN_INVALID, positioned ? "position" : "kv_lens",
-                         "%s describes a write, but the request has no k and v",
-                         positioned ? "position" : "kv_lens");
+    if (!writes && positioned)
+        return attn_fail(error, ATTN_INVALID, "position",
+                         "position describes a write, but the request has no k and v");
     return ATTN_OK;
 }
 

@@ -212,3 +212,21 @@ def test_a_full_store_refuses_until_a_cache_expires():
             time.sleep(0.05)
         first.send("GET").error(404)
         assert second.attend(tensors, position=0).status == 200
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body", "says"),
+    [
+        ("DELETE", "?sequence=3", None, "'sequence'"),
+        ("DELETE", "", {"sequence": 3}, "takes none"),
+        ("DELETE", "/sequences/0?&layer=1", None, "'layer'"),
+        ("GET", "/sequences/0?length=1", None, "'length'"),
+        ("POST", "/sequences/0/fork?length=0", {"to": 1}, "only a body"),
+        ("PUT", "?ttl_s=1", GEOMETRY, "'ttl_s'"),
+        ("POST", "/attention", {"q": [[[0] * 12]] * 2, "kv_lens": [2]}, "describes a write"),
+    ],
+)
+def test_what_a_route_would_not_read_is_refused(cache, method, path, body, says):
+    cache.attend(normal(1, 2, 2, 3, 3, 12), position=0)
+    assert says in cache.send(method, path, body).error(400)["message"]
+    assert cache.lengths() == {0: [3, 0]}

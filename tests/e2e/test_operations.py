@@ -173,8 +173,15 @@ def test_bad_access_settings_give_one_line(flags, says):
     result = subprocess.run(
         [BINARY, "--port=0", *flags], capture_output=True, text=True, timeout=60
     )
-    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
     assert says in result.stderr
+
+
+@pytest.mark.parametrize("name", ["API_KEY", "API_KEY_FILE", "TLS_CERT", "TLS_KEY"])
+def test_a_blank_variable_does_not_open_the_door(name):
+    env = {f"ATTND_{name}": "", "ATTND_THREADS": ""}
+    result = subprocess.run([BINARY, "--port=0"], env=env, capture_output=True, timeout=60)
+    assert (result.returncode, result.stderr.decode()) == (2, f"attnd: ATTND_{name} is empty\n")
 
 
 def test_an_open_address_without_a_key_is_warned_of(server):

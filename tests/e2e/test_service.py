@@ -48,12 +48,13 @@ def test_a_flag_wins_over_the_environment():
         (["--max-body", "1X"], "512M"),
         (["--backend", "cuda"], "openblas"),
         (["--colour"], "--help"),
+        (["--port", "0", "-colour"], "-colour is not"),
         (["serve"], "--help"),
     ],
 )
 def test_a_bad_setting_gives_one_line(flags, says):
     result = run(*flags)
-    assert result.returncode > 0
+    assert result.returncode == 2
     assert says in result.stderr
     assert result.stderr.count("\n") == 1
 
@@ -62,6 +63,12 @@ def test_a_taken_port_gives_one_line(server):
     result = run("--port", str(server.port))
     assert result.returncode == 1
     assert result.stderr.endswith(f"port {server.port}: Address already in use\n")
+
+
+def test_a_file_sent_with_curls_d_is_told_of_data_binary(server, tmp_path):
+    (tmp_path / "file").write_bytes(pack(normal(1, 1, 1, 4, 4, 8)))
+    command = ["curl", "-s", "-d", f"@{tmp_path}/file", f"{server.url}/v1/attention"]
+    assert b"--data-binary" in subprocess.check_output(command)
 
 
 def test_unknown_routes_and_methods(server):
@@ -81,7 +88,7 @@ def cramped():
     ("body", "flag"),
     [
         (lambda: bytes(48 << 20), "--max-body"),
-        (lambda: iter([bytes(1 << 20)] * 3), "--max-body"),
+        (lambda: iter([bytes(2 << 20), b"x"]), "--max-body"),
         (lambda: b" " * 2000, "--max-json"),
         (
             lambda: pack({**normal(1, 1, 1, 999, 1, 1), "v": torch.ones(1, 1, 1, 999)}),

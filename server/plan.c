@@ -1,4 +1,4 @@
-#include "calls.h"
+#include "plan.h"
 
 static attn_status read_call(struct exchange *exchange, struct call *call)
 {
@@ -12,10 +12,15 @@ static attn_status read_call(struct exchange *exchange, struct call *call)
     return ATTN_OK;
 }
 
-static attn_status plan_call(struct exchange *exchange, const struct call *call)
+attn_status plan_call(struct exchange *exchange)
 {
     const struct service *service = exchange->service;
-    TRY(attn_plan_create(service->engine, &call->request, &exchange->plan, &exchange->error));
+    int64_t start = now_ns();
+    attn_status status = read_call(exchange, &exchange->call);
+    exchange->parse_ms = ms_since(start);
+    TRY(status);
+    TRY(attn_plan_create(service->engine, &exchange->call.request, &exchange->plan,
+                         &exchange->error));
     attn_demand demand = attn_plan_demand(exchange->plan);
     if (demand.flops * 1e-9 > (double)service->settings->max_gflop)
         return attn_fail(
@@ -23,17 +28,4 @@ static attn_status plan_call(struct exchange *exchange, const struct call *call)
             "the request is worth %.0f GFLOP of work, but the limit is %.0f (--max-gflop)",
             demand.flops * 1e-9, (double)service->settings->max_gflop);
     return exchange_charge(exchange, demand.bytes);
-}
-
-attn_status serve_call(struct exchange *exchange, struct call *call, answerer *answer)
-{
-    int64_t start = now_ns();
-    attn_status status = read_call(exchange, call);
-    exchange->parse_ms = ms_since(start);
-    if (status == ATTN_OK)
-        status = plan_call(exchange, call);
-    if (status == ATTN_OK)
-        status = answer(exchange, call);
-    call_free(call);
-    return status;
 }

@@ -1,0 +1,16 @@
+/* What happens to a request between its headers and its reply, in order. */
+#ifndef SERVER_DISPATCH_H
+#define SERVER_DISPATCH_H
+
+#include "exchange.h"
+
+/* Before the body: finds the route, checks the key and the limits, and waits for room. */
+attn_status dispatch_admit(struct exchange *exchange, const char *method, const char *path);
+
+/* With the body: takes a place in the queue, if the route needs one, and runs its handler. */
+void dispatch_serve(struct exchange *exchange);
+
+/* Once the reply is queued: commits what the exchange wrote, unless it failed, and lets go. */
+void dispatch_conclude(struct exchange *exchange);
+
+#endif
