@@ -105,7 +105,8 @@ FILL_IN = sed 's|@PREFIX@|$(PREFIX)|; s|@LIBDIR@|$(LIBDIR)|; s|@VERSION@|$(VERSI
 install: all $(BUILD)/attnd.1 ## Install the server, libattn and the manual under PREFIX and DESTDIR
 	install -Dt '$(DESTDIR)$(PREFIX)/bin' $(BUILD)/attnd
 	install -Dt '$(DESTDIR)$(PREFIX)/include' -m 644 core/attn.h
-	install -Dt '$(DESTDIR)$(PREFIX)/share/doc/attnd' -m 644 docs/*
+	find README.md docs deploy examples -maxdepth 2 -type f \
+	    -exec install -D -m 644 {} '$(DESTDIR)$(PREFIX)/share/doc/attnd/{}' ';'
 	install -Dt '$(DESTDIR)$(LIBDIR)' -m 644 $(BUILD)/$(SONAME)
 	ln -sf $(SONAME) '$(DESTDIR)$(LIBDIR)/libattn.so'
 	$(FILL_IN) core/attn.pc.in | install -D -m 644 /dev/stdin '$(DESTDIR)$(LIBDIR)/pkgconfig/attn.pc'

@@ -7,6 +7,13 @@ groups:
         labels: {severity: critical}
         annotations: {summary: "A replica does not answer, or there is none."}
 
+      # With discovery by DNS, a dead replica is not down but gone.
+      - alert: AttndReplicaGone
+        expr: up{job="attnd"} offset 15m unless up{job="attnd"}
+        for: 2m
+        labels: {severity: warning}
+        annotations: {summary: "A replica has left, and its caches with it."}
+
       - alert: AttndRefusing
         expr: >
           sum by (instance) (rate(attnd_requests_total{method="POST", status=~"503|504"}[5m]))

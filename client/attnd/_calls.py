@@ -13,8 +13,16 @@ _TENSORS = {"q", "k", "v", "mask", "block_mask", "q_lens", "kv_lens", "sinks", "
 _TENSORS |= {"seq_ids", "positions", "candidate", "scores", "probs"}
 
 
+def is_causal_bias(mask: object) -> bool:
+    """torch.nn.attention.bias.CausalBias is a tensor whose contents mean nothing."""
+    return hasattr(mask, "variant")
+
+
 def encode(arguments: dict[str, Any]) -> list[Part]:
     """Sorts keyword arguments into tensors and options. The server names any that it lacks."""
+    if is_causal_bias(arguments.get("mask")):
+        align = "bottom_right" if arguments["mask"].variant.name == "LOWER_RIGHT" else "top_left"
+        arguments = arguments | {"mask": None, "causal": True, "align": align}
     tensors = {name: value for name, value in arguments.items() if name in _TENSORS}
     return _tensors.encode(
         tensors, {name: value for name, value in arguments.items() if name not in _TENSORS}

@@ -31,6 +31,11 @@ def attend(
     enable_gqa: bool,
     options: dict[str, Any],
 ) -> torch.Tensor:
+    if torch.is_autocast_enabled(query.device.type):
+        dtype = torch.get_autocast_dtype(query.device.type)
+        query, key, value = (
+            t if t.dtype == torch.float64 else t.to(dtype) for t in (query, key, value)
+        )
     if not query.dtype == key.dtype == value.dtype:
         raise ValueError(
             f"query, key and value must share a dtype, "

@@ -26,6 +26,7 @@ _NAMES = {
     "I64": "int64",
 }
 _CODES = {name: code for code, name in _NAMES.items()}
+_FLOATS = {"q", "k", "v", "sinks", "alibi_slopes", "candidate", "scores", "probs"}
 
 
 def torch_of(value: object) -> Any:
@@ -52,7 +53,7 @@ def _array(name: str, value: Any) -> tuple[str, NDArray[Any]]:
         return code, (value.detach().view(torch.int16) if code == "BF16" else value).numpy(
             force=True
         )
-    array = np.asarray(value)
+    array = np.asarray(value, float if isinstance(value, list) and name in _FLOATS else None)
     if (
         name == "mask"
         and isinstance(value, list)

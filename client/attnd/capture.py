@@ -17,7 +17,7 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
-from attnd._calls import encode
+from attnd._calls import encode, is_causal_bias
 
 _SDPA = torch.nn.functional.scaled_dot_product_attention
 _SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
@@ -49,11 +49,9 @@ class Call:
 
 
 def _copy(tensor: Any) -> Any:
-    return (
-        tensor
-        if tensor is None
-        else tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-    )
+    if tensor is None or is_causal_bias(tensor):
+        return tensor
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
 class _Recorder(TorchFunctionMode):

@@ -13,28 +13,37 @@ enum { FLOOR_FACTOR = 3, WORST_FACTOR = 8, FITTING_ROUNDS = 5 };
 /* Shares of the error: to be listed, and to be named the cause. */
 static const double LISTED = 0.25, CONVINCING = 0.7;
 
-static bool all_values_fit(const struct problem *problem, const struct survey *survey,
+static bool all_values_fit(const struct survey *survey, const struct view *view, int width,
                            attn_dtype dtype)
 {
     for (const struct row_report *row = survey->rows; row < survey->rows + survey->count; row++)
-        for (size_t d = 0; d < (size_t)problem->value_dim; d++) {
+        for (size_t d = 0; d < (size_t)width; d++) {
             double value =
-                attn_load(view_row(&problem->output, row->batch, row->id.head, row->id.index),
-                          problem->output.dtype, d);
+                attn_load(view_row(view, row->batch, row->id.head, row->id.index), view->dtype, d);
             if (isfinite(value) && round_to(dtype, value) != value)
                 return false;
         }
     return true;
 }
 
+/* The 16-bit dtype of both q and the candidate, if either or both were widened only to be saved. */
+static attn_dtype dtype_before_saving(const struct problem *problem, const struct survey *survey)
+{
+    FOR_HALVES (dtype)
+        if ((problem->q.dtype == dtype || attn_dtype_size(problem->q.dtype) > 2) &&
+            attn_dtype_size(problem->output.dtype) > 2 &&
+            all_values_fit(survey, &problem->output, problem->value_dim, dtype) &&
+            all_values_fit(survey, &problem->q, problem->head_dim, dtype))
+            return dtype;
+    return ATTN_NO_DTYPE;
+}
+
 /* A correct kernel rounds its inputs and weights to its working dtype, keeps scores and sums in
  * f32, and rounds its output. */
 static struct flaws honest_flaws(const struct problem *problem, const struct survey *survey)
 {
-    attn_dtype output = problem->output.dtype, given = problem->q.dtype;
-    if (attn_dtype_size(given) == 2 && attn_dtype_size(output) > 2 &&
-        all_values_fit(problem, survey, given))
-        output = given; /* it was widened only to be saved */
+    attn_dtype original = dtype_before_saving(problem, survey);
+    attn_dtype output = original ? original : problem->output.dtype, given = problem->q.dtype;
     attn_dtype working = problem->precision;
     if (attn_dtype_size(given) == 2 && working != ATTN_F64)
         working = given;
@@ -186,8 +195,9 @@ static void admit_ignorance(attn_diagnosis *diagnosis)
              (long long)damaged, (long long)diagnosis->head_count, (long long)worst->head,
              (long long)worst->batch);
     insert_cause(diagnosis, 0, "unexplained", 0, detail,
-                 "Look at the worst heads and rows for a layout or indexing fault, and send scores "
-                 "and probs to find the stage.");
+                 "Check that the request has the model's options, and the candidate the device's "
+                 "dtype. Then look at the worst rows for an indexing fault, and send scores and "
+                 "probs to find the stage.");
 }
 
 static attn_status find_causes(struct probing *probing, attn_diagnosis *diagnosis)

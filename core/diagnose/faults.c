@@ -5,8 +5,6 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-#define FOR_HALVES(dtype) for (attn_dtype dtype = ATTN_BF16; (dtype) >= ATTN_F16; (dtype)--)
-
 __attribute__((format(printf, 3, 4))) static void add(struct proposal *proposal, struct flaws flaws,
                                                       const char *format, ...)
 {
@@ -164,6 +162,59 @@ static void window_off_by_one(struct proposal *p)
     }
 }
 
+static void window_ignored(struct proposal *p)
+{
+    int64_t left = p->problem->reach_left, right = p->problem->reach_right;
+    struct flaws flaws = {.left = UNLIMITED - left, .right = right ? UNLIMITED - right : 0};
+    if (flaws.left > 0 || flaws.right > 0)
+        add(p, flaws, "Keys outside the window are attended.");
+}
+
+static void causal_unrequested(struct proposal *p)
+{
+    const struct sequence *sequence = p->problem->sequences;
+    int64_t excess = sequence->kv_len - sequence->q_len;
+    for (int side = 0; p->problem->reach_right > 0 && side <= (excess != 0); side++)
+        add(p,
+            (struct flaws){.right =
+                               (side ? excess : 0) - sequence->shift - p->problem->reach_right},
+            "The candidate is causal%s, but the request is not.",
+            !excess ? ""
+            : side  ? ", aligned bottom_right"
+                    : ", aligned top_left");
+}
+
+static void softcap_ignored(struct proposal *p)
+{
+    if (p->problem->softcap)
+        add(p, (struct flaws){.softcap_ignored = true}, "The scores are not capped.");
+}
+
+static void alibi_ignored(struct proposal *p)
+{
+    if (p->problem->slopes.data)
+        add(p, (struct flaws){.alibi_ignored = true}, "The ALiBi slopes have no effect.");
+}
+
+static void sinks_ignored(struct proposal *p)
+{
+    if (p->problem->sinks.data)
+        add(p, (struct flaws){.sinks_ignored = true},
+            "The sinks are missing from the denominator.");
+}
+
+static void padding_attended(struct proposal *p)
+{
+    int64_t keys = p->problem->kv_rows;
+    for (int tile = 8, last = 0; tile <= 512; tile *= 2) {
+        int padding = (int)(round_up(keys, tile) - keys);
+        if (padding > last)
+            add(p, (struct flaws){.zero_keys = last = padding},
+                "The keys are padded with zeros to %lld, and the padding is attended.",
+                (long long)round_up(keys, tile));
+    }
+}
+
 static void gqa_interleaved(struct proposal *p)
 {
     if (p->problem->group > 1 && p->problem->kv_heads > 1)
@@ -189,7 +240,7 @@ static void output_gain(struct proposal *p)
 {
     if (isfinite(p->gain))
         add(p, (struct flaws){.gain_error = p->gain - 1},
-            "The output is %.4g times what it should be.", p->gain);
+            "The output is %.7g times what it should be.", p->gain);
 }
 
 #define FAULT(name, stage) #name, ATTN_STAGE_##stage, name
@@ -215,8 +266,17 @@ const struct fault faults[] = {
      "Include both ends: a window of W tokens has window_left = W - 1.", false},
     {FAULT(skipped_blocks_leak, SCORES),
      "Leave skipped blocks out of the maximum, the sum and the second product.", false},
+    {FAULT(window_ignored, SCORES), "Pass the window to the kernel, or give it a mask.", false},
+    {FAULT(causal_unrequested, SCORES),
+     "If the model is causal, send causal=true. If not, clear the kernel's causal flag.", false},
+    {FAULT(softcap_ignored, SCORES), "Apply the cap after the scale, and before the mask.", false},
+    {FAULT(alibi_ignored, SCORES), "Pass the slopes to the kernel, or add them to its mask.",
+     false},
+    {FAULT(sinks_ignored, SOFTMAX), "Add exp of each head's sink to its denominator.", false},
+    {FAULT(padding_attended, SOFTMAX), "Set the scores past the last key to -inf.", false},
     {FAULT(output_gain, OUTPUT),
-     "Check the final division by the sum, and any output or dequantisation scale.", false},
+     "Check what the denominator sums, the division by it, and any output or dequantisation scale.",
+     false},
     {FAULT(q_prescaled, SCORES), "Apply the scale to the f32 scores, after the product.", false},
     {FAULT(gqa_interleaved, SCORES), "Expand key heads with repeat_interleave, not repeat or tile.",
      false},

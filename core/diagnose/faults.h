@@ -4,6 +4,8 @@
 
 #include "pipeline.h"
 
+#define FOR_HALVES(dtype) for (attn_dtype dtype = ATTN_BF16; (dtype) >= ATTN_F16; (dtype)--)
+
 struct variant {
     const struct fault *fault;
     struct flaws flaws;

@@ -141,7 +141,7 @@ void stage_scores(struct bench *bench, const struct flaws *flaws)
                                               : position + problem->reach_right + flaws->right + 1,
                         flaws->lengths_ignored ? problem->kv_rows : sequence->kv_len);
     double scale = problem->scale * exp2(flaws->scale_error),
-           slope = head_value(&problem->slopes, bench->id.head, 0);
+           slope = flaws->alibi_ignored ? 0 : head_value(&problem->slopes, bench->id.head, 0);
     for (int64_t j = 0; j < problem->kv_rows; j++) {
         double term = j < first || j >= end ? -INFINITY : mask_term(bench, flaws->mask, j);
         bench->logits[j] = -INFINITY;
@@ -155,7 +155,7 @@ void stage_scores(struct bench *bench, const struct flaws *flaws)
         }
         double logit = rounded(flaws->products, bench->dots[j]);
         logit = flaws->scaled ? rounded(flaws->scaled, (float)logit * (float)scale) : logit * scale;
-        if (problem->softcap)
+        if (problem->softcap && !flaws->softcap_ignored)
             logit = problem->softcap * tanh(logit / problem->softcap);
         bench->logits[j] =
             rounded(flaws->biased, logit + term - slope * fabs((double)(position - j)));
@@ -204,7 +204,11 @@ static double weigh(struct bench *bench, const struct flaws *flaws, struct span 
 void stage_softmax(struct bench *bench, const struct flaws *flaws)
 {
     int64_t keys = bench->problem->kv_rows, tile = flaws->sum_tile ? flaws->sum_tile : keys;
-    double sink = head_value(&bench->problem->sinks, bench->id.head, -INFINITY);
+    double sink = flaws->sinks_ignored
+                      ? -INFINITY
+                      : head_value(&bench->problem->sinks, bench->id.head, -INFINITY);
+    if (flaws->zero_keys) /* like a sink, they only add to the denominator */
+        sink = log(exp(sink) + flaws->zero_keys);
     double max = flaws->unshifted ? 0 : largest(bench->logits, keys, sink);
     double running = flaws->online ? sink : max, sum = sink == -INFINITY ? 0 : exp(sink - running);
     bench->empty = true;

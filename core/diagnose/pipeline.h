@@ -27,10 +27,12 @@ struct flaws {
     double scale_error; /* log2 of the ratio to the right scale */
     enum mask_flaw mask;
     enum block_flaw blocks;
-    bool lengths_ignored, causal_ignored;
+    bool lengths_ignored, causal_ignored, softcap_ignored, alibi_ignored;
     int64_t shift, left, right; /* added to the position, and to each reach */
     /* Softmax. */
     attn_dtype unshifted; /* the maximum is not subtracted, and exp has this dtype's range */
+    bool sinks_ignored;
+    int zero_keys; /* after the last, with values of zero too */
     enum exp_kind exp;
     double exp_parameter;
     attn_dtype weights, sum;

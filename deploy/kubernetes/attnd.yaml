@@ -1,5 +1,5 @@
 # For stateless calls: the Service sends a connection to any pod, and the autoscaler removes pods.
-# Set `image` to where you have pushed yours.
+# Set `image` to where you have pushed yours. Prometheus needs the key to scrape a pod.
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: attnd}
@@ -11,7 +11,6 @@ spec:
   template:
     metadata:
       labels: {app: attnd}
-      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8080"}
     spec:
       enableServiceLinks: false # or the Service would set ATTND_PORT=tcp://...
       automountServiceAccountToken: false

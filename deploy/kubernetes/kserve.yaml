@@ -6,7 +6,6 @@ spec:
   predictor:
     minReplicas: 1
     maxReplicas: 16
-    terminationGracePeriodSeconds: 45
     containers:
       - name: kserve-container
         image: attnd:0.1.0
@@ -16,6 +15,11 @@ spec:
           - {name: PROTOCOL, value: v2}
           - {name: ATTND_PORT, value: "8080"} # or a Service named attnd would set it
           - {name: ATTND_DRAIN_DELAY_S, value: "10"}
+          - {name: ATTND_DRAIN_TIMEOUT_S, value: "15"} # within the default grace period
+          # kubectl create secret generic attnd --from-literal key=...
+          - name: ATTND_API_KEY
+            valueFrom:
+              secretKeyRef: {name: attnd, key: key}
         resources:
           requests: {cpu: "4", memory: 8Gi}
           limits: {cpu: "4", memory: 8Gi}

@@ -23,7 +23,7 @@ class Case:
         shift = keys - queries if options.get("align") == "bottom_right" else 0
         behind = torch.arange(queries)[:, None] + shift - torch.arange(keys)
         seen = (behind >= (0 if options.get("causal") else -keys)) & (
-            behind <= options.get("window_left", keys)
+            behind <= options.get("window_left", queries + keys)
         )
         mask = options.get("mask")
         return seen & mask if mask is not None and mask.dtype == torch.bool else seen
@@ -170,6 +170,46 @@ def skipped_blocks_leak(case, rng):
     )
 
 
+def window_ignored(case, rng):
+    visible = case.visible()
+    case.options["window_left"] = rng.choice([7, 31, 100])
+    return case.run(visible=visible)
+
+
+def causal_unrequested(case, rng):
+    case.q = case.q[:, :, -rng.choice([8, 100, 999]) :]
+    case.options["causal"] = False
+    align = rng.choice(["top_left", "bottom_right"])
+    return case.run(visible=case.visible(causal=True, align=align))
+
+
+def softcap_ignored(case, rng):
+    case.options["softcap"] = rng.choice([5, 30, 50])
+    return case.run()
+
+
+def alibi_ignored(case, rng):
+    heads = case.q.shape[1]
+    case.options["alibi_slopes"] = 2 ** (-8 * torch.arange(1, heads + 1) / heads)
+    return case.run()
+
+
+def sinks_ignored(case, rng):
+    stages = case.run()
+    case.options["sinks"] = stages[0].logsumexp(-1).mean((0, 2)) + rng.choice([-3, 0, 2])
+    return stages
+
+
+def padding_attended(case, rng):
+    case.options["causal"] = False
+    keys = case.k.shape[2] - rng.randrange(1, 20)
+    case.k, case.v = case.k[:, :, :keys], case.v[:, :, :keys]
+    padding = -keys % rng.choice([32, 64, 128])
+    return case.run(
+        softmax=lambda s: torch.nn.functional.pad(s, (0, padding)).softmax(-1)[..., :keys]
+    )
+
+
 def output_gain(case, rng):
     scores, probs, output = case.run()
     return scores, probs, output * rng.choice([0.96, 1.04, 0.5, 1.015])
@@ -191,6 +231,12 @@ KNOWN = [
     gqa_interleaved,
     skipped_blocks_leak,
     output_gain,
+    window_ignored,
+    causal_unrequested,
+    softcap_ignored,
+    alibi_ignored,
+    sinks_ignored,
+    padding_attended,
 ]
 
 

@@ -11,10 +11,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from wire import endless, exact, normal, rel_l2
 
 import attnd
+import attnd.capture
 from bench.launch import ROOT, Server
 
 
@@ -147,6 +149,28 @@ def test_sdpa_is_a_drop_in(client, q, kv, mask, options):
     for attn_mask in [torch.randn(mask), torch.randn(mask) > 0] if mask else [None]:
         got = client.scaled_dot_product_attention(*tensors, attn_mask, **options)
         torch.testing.assert_close(got, sdpa(*tensors, attn_mask, **options))
+
+
+@pytest.mark.parametrize("bias", [causal_lower_right, causal_upper_left])
+def test_sdpa_and_capture_know_pytorchs_causal_biases(client, bias):
+    tensors = *normal(1, 2, 2, 4, 16, 8).values(), bias(4, 16)
+    with attnd.capture.record() as calls:
+        expected = sdpa(*tensors)
+    torch.testing.assert_close(client.scaled_dot_product_attention(*tensors), expected)
+    torch.testing.assert_close(client.attention(**calls[0].arguments()).output, expected)
+
+
+def test_sdpa_follows_autocast(client):
+    q, k, v = normal(1, 2, 2, 4, 16, 8).values()
+    with torch.autocast("cpu"):
+        got = client.scaled_dot_product_attention(q, k, v.bfloat16())
+        assert got.dtype == sdpa(q, k, v.bfloat16()).dtype
+    assert got.equal(client.scaled_dot_product_attention(q.bfloat16(), k.bfloat16(), v.bfloat16()))
+
+
+def test_lists_of_whole_numbers_are_floats(client):
+    output = client.attention([[1, 0]], [[1, 0], [0, 1]], [[1, 2], [3, 4]]).output
+    assert output[0] == pytest.approx([1.6604769, 2.6604769])
 
 
 def test_sdpa_refuses_what_it_cannot_do(client):

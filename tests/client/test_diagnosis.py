@@ -46,7 +46,8 @@ def confusion(client, layers, cases_per_fault):
 def test_the_right_cause_comes_first(client, layers):
     counts = confusion(client, layers, 20)
     print(*(f"{fault} -> {cause}: {n}" for (fault, cause), n in counts.items()), sep="\n")
-    assert sum(n for (fault, cause), n in counts.items() if fault == cause) >= 0.95 * 300, counts
+    right = sum(n for (fault, cause), n in counts.items() if fault == cause)
+    assert right >= 0.95 * counts.total(), counts
 
 
 @pytest.mark.parametrize("fault", faulty.KNOWN, ids=lambda fault: fault.__name__)
@@ -55,6 +56,8 @@ def test_the_blame_lands_on_the_faulty_stage(client, fault):
         "sum_rounded": "softmax",
         "no_max_subtraction": "softmax",
         "approximate_exp": "softmax",
+        "sinks_ignored": "softmax",
+        "padding_attended": "softmax",
         "output_gain": "output",
     }
     tensors = normal(1, 4, 2, 150, 150, 48)
@@ -105,6 +108,23 @@ def test_a_gain_fails_though_its_pcc_is_perfect(client):
     assert report.accuracy.gain == pytest.approx(1.04, abs=1e-3)
     assert client.diagnose(**tensors, candidate=output).passed
     assert not client.diagnose(**tensors, candidate=output, min_pcc=1 - 1e-9).passed
+
+
+def test_a_tiny_gain_is_printed_in_full(client):
+    tensors = normal(1, 2, 2, 64, 64, 32)
+    report = client.diagnose(**tensors, candidate=exact(tensors).float() * 1.00002)
+    assert "is 1.00002 times" in report.causes[0].detail
+
+
+@pytest.mark.parametrize("dtype", faulty.HALVES)
+def test_half_tensors_that_were_saved_as_f32_keep_their_floor(client, dtype):
+    tensors = normal(1, 2, 2, 64, 64, 32, dtype)
+    output = sdpa(*tensors.values())
+    widened = {name: tensor.float() for name, tensor in tensors.items()}
+    report = client.diagnose(**widened, candidate=output.float())
+    assert report.passed
+    assert report.noise_floor == client.diagnose(**tensors, candidate=output).noise_floor
+    assert not client.diagnose(**widened, candidate=sdpa(*widened.values()) * 1.0001).passed
 
 
 def test_one_bad_row_among_many_fails(client):

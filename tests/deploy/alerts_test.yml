@@ -5,6 +5,7 @@ tests:
     input_series:
       - {series: 'up{job="attnd", instance="sick"}', values: 0x20}
       - {series: 'up{job="attnd", instance="well"}', values: 1x20}
+      - {series: 'up{job="attnd", instance="gone"}', values: 1x10 stale}
       - {series: 'attnd_requests_total{instance="sick", method="POST", status="200"}', values: 0+90x20}
       - {series: 'attnd_requests_total{instance="sick", method="POST", status="503"}', values: 0+10x20}
       - {series: 'attnd_requests_total{instance="well", method="POST", status="200"}', values: 0+99x20}
@@ -23,4 +24,4 @@ tests:
     promql_expr_test:
       - expr: count by (instance) (ALERTS{alertstate="firing"})
         eval_time: 20m
-        exp_samples: [{labels: '{instance="sick"}', value: 5}]
+        exp_samples: [{labels: '{instance="sick"}', value: 5}, {labels: '{instance="gone"}', value: 1}]

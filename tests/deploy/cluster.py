@@ -11,6 +11,8 @@ from loopback import free_port, until
 
 from bench.launch import ROOT, Server
 
+DOWN, UP, STOPPING = "023"
+
 
 class Cluster(ExitStack):
     """Replica `n` listens on 127.0.0.`n`. All have one port, as they would on separate hosts."""
@@ -51,17 +53,17 @@ class Cluster(ExitStack):
             self.replicas[n] = self.enter_context(Server(*flags, f"--drain-delay-s={drain_s}"))
         self._hosts.write_text("".join(f"127.0.0.{n} attnd.test\n" for n in self.replicas))
         self._dns.send_signal(signal.SIGHUP)
-        until(lambda: all(self._backends(n) == 2 for n in numbers))
+        until(lambda: all(self._states(n) == [UP, UP] for n in numbers))
 
     def drain(self, n):
-        """Begins a shutdown, and waits until the replica gets no more stateless calls."""
+        """Begins a shutdown, and waits until the replica gets only calls to its own caches."""
         self.replicas[n].process.terminate()
-        until(lambda: self._backends(n) == 1)
+        until(lambda: self._states(n) == [DOWN, STOPPING])
 
     def stop(self, n, how):
         self.replicas[n].process.send_signal(how)
         status = self.replicas[n].process.wait(60)
-        until(lambda: self._backends(n) == 0)
+        until(lambda: self._states(n) == [DOWN, DOWN])
         return status
 
     def reload(self):
@@ -69,7 +71,7 @@ class Cluster(ExitStack):
         old = self._haproxy
         self._haproxy = self._spawn(*self._balancer(), "-sf", str(old.pid))
         old.wait(60)
-        until(lambda: all(self._backends(n) == 2 for n in self.replicas))
+        until(lambda: all(self._states(n) == [UP, UP] for n in self.replicas))
 
     def _balancer(self):
         return "haproxy", "-f", ROOT / "deploy/haproxy.cfg", "-f", self._extra
@@ -82,10 +84,10 @@ class Cluster(ExitStack):
         self.callback(process.terminate)
         return process
 
-    def _backends(self, n):
-        """How many backends have this replica up."""
+    def _states(self, n):
+        """The replica's state in each backend."""
         with socket.socket(socket.AF_UNIX) as stats:
             stats.connect(self._stats)
             stats.sendall(b"show servers state\n")
             rows = [line.split() for line in stats.makefile()]
-        return sum(row[4:7] == [f"127.0.0.{n}", "2", "0"] for row in rows)
+        return [row[5] if row[6] == "0" else DOWN for row in rows if row[4:5] == [f"127.0.0.{n}"]]

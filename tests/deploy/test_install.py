@@ -30,7 +30,7 @@ def test_everything_lands_under_the_prefix_and_knows_no_destdir(stage, prefix):
     files = [path for path in stage.rglob("*") if path.is_file()]
     assert all(path.is_relative_to(prefix) for path in files)
     assert not any(bytes(stage) in path.read_bytes() for path in files)
-    assert (prefix / "share/doc/attnd/api.md") in files
+    assert (prefix / "share/doc/attnd/docs/api.md") in files
 
 
 def test_the_example_builds_against_the_library(stage, prefix, tmp_path):

@@ -107,6 +107,8 @@ def test_a_draining_replicas_caches_can_be_moved(cluster, client):
     cluster.drain(5)
     files = {name: client.cache(name).export_sequence(0) for name in held(cluster.replicas[5])}
     assert files
+    outputs |= {f"new-{name}": build(client, f"new-{name}") for name in NAMES}
+    assert held(cluster.replicas[5]) == set(files)
     cluster.stop(5, signal.SIGTERM)
     for name, file in files.items():
         cache = client.create_cache(name, layers=1, kv_heads=2, head_dim=32, dtype="f32")
