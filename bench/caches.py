@@ -8,6 +8,7 @@ import subprocess
 from collections.abc import Callable
 from itertools import cycle
 
+import ml_dtypes
 import numpy as np
 import safetensors.numpy
 
@@ -27,7 +28,7 @@ def body(batch: int, tokens: int, names: str) -> bytes:
     shapes = {name: (batch, Q_HEADS if name == "q" else KV_HEADS, tokens, WIDTH) for name in names}
     return safetensors.numpy.save(
         {
-            name: random.standard_normal(shape, np.float32).astype(np.float16)
+            name: random.standard_normal(shape, np.float32).astype(ml_dtypes.bfloat16)
             for name, shape in shapes.items()
         }
     )

@@ -43,16 +43,26 @@ static inline struct prefetch prefetch_of(const struct rows *rows)
                              rows->stride, count * (int)ceil_div(bytes, CACHE_LINE)};
 }
 
-static inline void prefetch_lines(struct prefetch *next, int lines)
+enum reach { TO_L1, TO_L2 };
+
+static inline void prefetch_line(uintptr_t at, enum reach reach)
+{
+    if (reach == TO_L1) // NOLINT(bugprone-branch-clone): the builtin takes only constants
+        __builtin_prefetch((const void *)at, 0, 3);
+    else
+        __builtin_prefetch((const void *)at, 0, 2);
+}
+
+static inline void prefetch_lines(struct prefetch *next, int lines, enum reach reach)
 {
     if (next->lines > 0 && next->at + (uintptr_t)lines * CACHE_LINE < next->row_end) {
         for (int i = 0; i < lines; i++, next->at += CACHE_LINE)
-            __builtin_prefetch((const void *)next->at, 0, 2);
+            prefetch_line(next->at, reach);
         next->lines -= lines;
         return;
     }
     for (; lines > 0 && next->lines > 0; lines--, next->lines--) {
-        __builtin_prefetch((const void *)next->at, 0, 2);
+        prefetch_line(next->at, reach);
         next->at += CACHE_LINE;
         if (next->at >= next->row_end) {
             next->row_end += (uintptr_t)next->stride;
@@ -134,14 +144,25 @@ struct row_ops {
 struct backend {
     const char *name, *simd;
     const struct row_ops *ops;
-    const struct kernel *wide;      /* for many query rows */
-    const struct kernel *wide_bf16; /* the same with bf16 products; may be NULL */
-    const struct kernel *narrow;    /* for at most NARROW_ROWS */
+    const struct kernel *wide;                    /* for many query rows */
+    const struct kernel *wide_bf16;               /* the same with bf16 products; may be NULL */
+    const struct kernel *narrow;                  /* for at most NARROW_ROWS */
+    const struct kernel *narrow_bf16, *narrow_i8; /* 16-bit products, of such rows; may be NULL */
 };
 
 static inline const struct kernel *backend_wide(const struct backend *backend, attn_dtype precision)
 {
     return precision == ATTN_BF16 && backend->wide_bf16 ? backend->wide_bf16 : backend->wide;
+}
+
+static inline const struct kernel *backend_narrow(const struct backend *backend,
+                                                  attn_dtype precision, attn_dtype keys,
+                                                  attn_dtype values)
+{
+    const struct kernel *fitting = keys == ATTN_BF16 ? backend->narrow_bf16
+                                   : keys == ATTN_I8 ? backend->narrow_i8
+                                                     : NULL;
+    return precision == ATTN_BF16 && keys == values && fitting ? fitting : backend->narrow;
 }
 
 static inline int padded(int width)

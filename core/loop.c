@@ -250,6 +250,15 @@ static void visit_key_tile(struct walk *walk, int64_t first)
     walk->missed |= step->dropped && !ops->finite(&values);
 }
 
+/* No step comes before it that could. */
+static void prefetch_first_tile(struct step *step)
+{
+    while (step->next_keys.lines > 0 || step->next_values.lines > 0) {
+        prefetch_lines(&step->next_keys, 2, TO_L1);
+        prefetch_lines(&step->next_values, 2, TO_L1);
+    }
+}
+
 /* False if the request has stopped. */
 static bool walk_keys(struct walk *walk)
 {
@@ -259,6 +268,7 @@ static bool walk_keys(struct walk *walk)
     int64_t next = look_ahead(
         walk, backwards ? round_up(keys.end, KEY_TILE) - KEY_TILE : keys.first, direction);
     int64_t unchecked = 0;
+    prefetch_first_tile(&walk->step);
     walk->pairs = 0;
     for (struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++)
         begin_tile(walk, tile);

@@ -27,7 +27,7 @@ static const struct kernel *choose_kernel(const struct problem *problem,
     if (problem->precision == ATTN_F64)
         return NULL;
     if (rows <= backend->narrow->tile_rows)
-        return backend->narrow;
+        return backend_narrow(backend, problem->precision, problem->k.dtype, problem->v.dtype);
     return backend_wide(backend, problem->precision);
 }
 

@@ -6,4 +6,5 @@
 
 #include "fused.h"
 
-const struct backend avx2_backend = {"avx2", SIMD_NAME, &ops, &wide, NULL, &narrow};
+const struct backend avx2_backend = {
+    .name = "avx2", .simd = SIMD_NAME, .ops = &ops, .wide = &wide, .narrow = &narrow};

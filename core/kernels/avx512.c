@@ -6,8 +6,18 @@
 
 #include "fused.h"
 
-extern const struct kernel avx512_wide_bf16;
+extern const struct kernel avx512_wide_bf16, avx512_narrow_bf16, avx512_narrow_i8;
 
-const struct backend avx512_backend = {"avx512", SIMD_NAME, &ops, &wide, NULL, &narrow};
-const struct backend avx512_bf16_backend = {"avx512", "avx512_bf16",     &ops,
-                                            &wide,    &avx512_wide_bf16, &narrow};
+const struct backend avx512_backend = {
+    .name = "avx512", .simd = SIMD_NAME, .ops = &ops, .wide = &wide, .narrow = &narrow};
+
+const struct backend avx512_bf16_backend = {
+    .name = "avx512",
+    .simd = "avx512_bf16",
+    .ops = &ops,
+    .wide = &wide,
+    .wide_bf16 = &avx512_wide_bf16,
+    .narrow = &narrow,
+    .narrow_bf16 = &avx512_narrow_bf16,
+    .narrow_i8 = &avx512_narrow_i8,
+};

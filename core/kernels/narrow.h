@@ -24,7 +24,7 @@ static void narrow_begin(struct tile *tile, const char *const queries[], attn_dt
     memset(tile->output, 0, narrow_output_bytes(tile));
 }
 
-static void narrow_end(const struct tile *tile, float *rows)
+static inline void narrow_end(const struct tile *tile, float *rows)
 {
     memcpy(rows, tile->output, narrow_output_bytes(tile));
 }
@@ -49,7 +49,12 @@ static void narrow_adjust(const struct tile *tile, struct step *step, ptrdiff_t 
 
 INLINE void narrow_weigh(struct tile *tile, struct step *step, int degree)
 {
+    /* The softmax prefetches an eighth of the next tile, of which narrow_pacer.h has left 9/16. */
+    int key_lines = (int)ceil_div(2 * step->next_keys.lines, 9 * tile->rows),
+        value_lines = (int)ceil_div(2 * step->next_values.lines, 9 * tile->rows);
     for (ptrdiff_t r = 0; r < tile->rows; r++) {
+        prefetch_lines(&step->next_keys, key_lines, TO_L1);
+        prefetch_lines(&step->next_values, value_lines, TO_L1);
         vec *scores = (vec *)step->scores + r * KEY_VECTORS;
         vec old = vec_splat(tile->max[r]), max = old, sum = {0};
         UNROLL

@@ -1,54 +1,17 @@
 /* Both products of the narrow layout. Define BLOCK_ROWS first: 4 with 32 registers, 2 with 16.
  *
- * Decoding is bound by memory, so K and V are read where they lie, once for all rows of the tile,
- * and widened in registers. For each cache line that a product consumes it prefetches one about
- * LEAD_BYTES further on, which keeps the memory busy at a steady rate. */
+ * K and V are read where they lie, once for all rows of the tile, and widened in registers. */
 #ifndef ATTN_NARROW_PRODUCTS_H
 #define ATTN_NARROW_PRODUCTS_H
 
-#include "narrow.h"
+#include "narrow_pacer.h"
 
-enum { BLOCK_KEYS = 4, BLOCK_VECTORS = 4, LEAD_BYTES = 16 << 10 };
+enum { BLOCK_KEYS = 4, BLOCK_VECTORS = 4 };
 
 static void narrow_pack(struct rows *rows, void *buffer)
 {
     if (rows->dtype == ATTN_F64 || rows->width % LANES)
         pack_f32(rows, buffer);
-}
-
-/* Prefetches the rest of the rows being read, and then the start of those that follow. Each block
- * of query rows passes over them, and takes its share of the prefetching. */
-struct pacer {
-    struct prefetch now, then;
-    int passes, wait;
-};
-
-INLINE struct pacer pacer_of(const struct tile *tile, struct rows reading,
-                             struct prefetch following)
-{
-    int lead = (int)min64(LEAD_BYTES / (reading.width * size_of(reading.dtype)), reading.count);
-    reading.data += lead * reading.stride;
-    reading.count -= lead;
-    return (struct pacer){prefetch_of(&reading), following,
-                          (tile->rows + BLOCK_ROWS - 1) / BLOCK_ROWS, 1};
-}
-
-INLINE void pace(struct pacer *pacer, int lines)
-{
-    if (--pacer->wait > 0)
-        return;
-    pacer->wait = pacer->passes;
-    if (pacer->now.lines <= 0) {
-        pacer->now = pacer->then;
-        pacer->then.lines = 0;
-    }
-    prefetch_lines(&pacer->now, lines);
-}
-
-/* The cache lines in four vectors of `dtype`, at least one. */
-INLINE int lines_in_four(attn_dtype dtype)
-{
-    return (int)ceil_div(size_of(dtype) * 4 * LANES, CACHE_LINE);
 }
 
 INLINE void score_rows(attn_dtype dtype, int rows, const struct tile *tile, struct step *step,
@@ -65,9 +28,9 @@ INLINE void score_rows(attn_dtype dtype, int rows, const struct tile *tile, stru
             key[i] = keys.data + min64(j + i, count - 1) * keys.stride;
         NO_UNROLL
         for (int d = 0; d < keys.width; d += LANES) {
-            pace(pacer, lines_in_four(dtype));
             UNROLL
             for (int i = 0; i < BLOCK_KEYS; i++) {
+                pace(pacer, i, BLOCK_KEYS, LANES * size_of(dtype));
                 vec channels = vec_load(dtype, key[i] + d * size_of(dtype));
                 UNROLL
                 for (int r = 0; r < rows; r++)
@@ -90,9 +53,9 @@ INLINE void accumulate_block(attn_dtype dtype, int rows, int vectors, struct til
     const char *value = step->values.data + d * size_of(dtype);
     NO_UNROLL
     for (int j = 0; j < step->count; j++, value += step->values.stride) {
-        pace(pacer, vectors == 1 ? 1 : lines_in_four(dtype));
         UNROLL
         for (ptrdiff_t v = 0; v < vectors; v++) {
+            pace(pacer, v, vectors, LANES * size_of(dtype));
             vec channels = vec_load(dtype, value + v * LANES * size_of(dtype));
             UNROLL
             for (int r = 0; r < rows; r++)
@@ -118,24 +81,18 @@ INLINE void accumulate_rows(attn_dtype dtype, int rows, struct tile *tile, struc
         accumulate_block(dtype, rows, 1, tile, step, first, d, pacer);
 }
 
-/* Runs a product over the tile's rows, BLOCK_ROWS at a time, with the row count a constant. */
-#define BY_ROWS(product, dtype, tile, step, pacer)                                                 \
-    for (int first = 0, left; (left = (tile)->rows - first) > 0; first += BLOCK_ROWS)              \
-    left >= BLOCK_ROWS ? product(dtype, BLOCK_ROWS, tile, step, first, pacer)                      \
-    : left == 1        ? product(dtype, 1, tile, step, first, pacer)                               \
-    : left == 2        ? product(dtype, 2, tile, step, first, pacer)                               \
-                       : product(dtype, BLOCK_ROWS - 1, tile, step, first, pacer)
-
 INLINE void score_as(attn_dtype dtype, const struct tile *tile, struct step *step)
 {
-    struct pacer pacer = pacer_of(tile, step->keys, prefetch_of(&step->values));
+    struct pacer pacer = pacer_open(tile, step);
     BY_ROWS(score_rows, dtype, tile, step, &pacer);
+    pacer_close(&pacer, step);
 }
 
 INLINE void accumulate_as(attn_dtype dtype, struct tile *tile, struct step *step)
 {
-    struct pacer pacer = pacer_of(tile, step->values, step->next_keys);
+    struct pacer pacer = pacer_open(tile, step);
     BY_ROWS(accumulate_rows, dtype, tile, step, &pacer);
+    pacer_close(&pacer, step);
 }
 
 /* The same as BY_DTYPE, for the dtypes that narrow_pack leaves. */

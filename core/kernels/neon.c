@@ -6,4 +6,5 @@
 
 #include "fused.h"
 
-const struct backend neon_backend = {"neon", SIMD_NAME, &ops, &wide, NULL, &narrow};
+const struct backend neon_backend = {
+    .name = "neon", .simd = SIMD_NAME, .ops = &ops, .wide = &wide, .narrow = &narrow};

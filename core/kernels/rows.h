@@ -208,8 +208,8 @@ static inline void pack_f32(struct rows *rows, void *buffer)
 
 /* to[c][r] = from[r][c] for 32-bit words, in whole blocks of LANES by LANES. Strides count words.
  */
-static void transpose(float *to, ptrdiff_t to_stride, const float *from, ptrdiff_t from_stride,
-                      int rows, int columns)
+static inline void transpose(float *to, ptrdiff_t to_stride, const float *from,
+                             ptrdiff_t from_stride, int rows, int columns)
 {
     for (int r = 0; r < rows; r += LANES)
         for (int c = 0; c < columns; c += LANES) {

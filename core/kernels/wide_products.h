@@ -34,7 +34,7 @@ INLINE void multiply_block(const struct product *product, bool scoring, ptrdiff_
     const char *start = product->a + first * product->line_stride, *a = start;
     const uint8_t *live = product->live;
     const vec *b = product->b, *b_end = b + (ptrdiff_t)product->depth * TILE_VECTORS;
-    prefetch_lines(product->next, PREFETCH_LINES);
+    prefetch_lines(product->next, PREFETCH_LINES, TO_L2);
     NO_UNROLL
     do {
         if (!scoring)

@@ -35,9 +35,11 @@ END_TEST
 START_TEST(half_error_is_within_twice_that_of_rounding)
 {
     attn_engine *engine = engine_new(_i, 2);
-    for (attn_dtype dtype = ATTN_F16; dtype <= ATTN_BF16; dtype++) {
-        attn_request request = normal_request(dtype, 1, 70, 1000, 64);
-        attn_tensor exact = exact_output(engine, request), rounded = TENSOR(dtype, 70, 64);
+    for (int i = 0; i < 4; i++) {
+        attn_dtype dtype = i % 2 ? ATTN_F16 : ATTN_BF16;
+        int64_t queries = i / 2 ? 70 : 10;
+        attn_request request = normal_request(dtype, 1, queries, 1000, 64);
+        attn_tensor exact = exact_output(engine, request), rounded = TENSOR(dtype, queries, 64);
         listed(rounded, exact.data);
         ck_assert_double_le(measure(run_request(engine, &request).outputs.output, exact).rel_l2,
                             2 * measure(rounded, exact).rel_l2);

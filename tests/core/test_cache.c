@@ -1,5 +1,6 @@
 /* Attention over a cache is attention over its history; failures and memory. */
 #include "core/cache/quantise.h"
+#include "core/kernel.h"
 #include "files.h"
 #include "naive.h"
 
@@ -192,17 +193,78 @@ START_TEST(int8_survives_large_channels)
 }
 END_TEST
 
+static attn_tensor scaled(attn_tensor tensor, double factor)
+{
+    for (size_t i = 0, count = tensor_count(tensor); i < count; i++)
+        tensor_set(tensor, i, tensor_get(tensor, i) * factor);
+    return tensor;
+}
+
+/* Integer products scale a query, and a tile's weights, to 15 bits, whatever their size. */
+START_TEST(an_int8_step_is_accurate_at_any_magnitude)
+{
+    static const struct {
+        double q, k, v;
+    } sizes[] = {{1, 1, 1}, {0, 1, 1}, {1e-25, 1e25, 1e-30}, {1e25, 1e-25, 1e30}};
+    static const int64_t widths[] = {24, 128, 512, 1024};
+    attn_engine *engine = engine_new(_i, 1);
+    struct random random = random_seeded(6);
+    for (size_t i = 0; i < COUNT(sizes) * COUNT(widths); i++) {
+        int64_t width = widths[i % COUNT(widths)];
+        size_t size = i / COUNT(widths);
+        attn_request request =
+            write_of(cache_new(engine, (attn_cache_geometry){1, 1, width, width, ATTN_I8}),
+                     scaled(normal(TENSOR(ATTN_F32, 201, width), &random), sizes[size].k),
+                     scaled(normal(TENSOR(ATTN_F32, 201, width), &random), sizes[size].v), 0);
+        request.q = scaled(normal(TENSOR(ATTN_F32, 7, width), &random), sizes[size].q);
+        request.options.precision = ATTN_BF16;
+        request.options.verify = ATTN_FULL;
+        attn_metrics metrics = run_request(engine, &request).metrics;
+        ck_assert_double_le(metrics.accuracy.rel_l2, 0x1p-12);
+        ck_assert_int_eq(metrics.rows_redone, 0);
+        attn_cache_destroy(request.cache);
+    }
+    attn_engine_destroy(engine);
+}
+END_TEST
+
+/* A row with one channel rotates into the largest whole numbers in every channel. */
+START_TEST(the_largest_integer_products_do_not_overflow)
+{
+    attn_engine *engine = engine_new(_i, 1);
+    for (int64_t width = 256; width <= ATTN_MAX_HEAD_DIM; width *= 2) {
+        attn_tensor k = filled(TENSOR(ATTN_F32, KEY_TILE, width), 0);
+        for (size_t j = 0; j < KEY_TILE; j++)
+            tensor_set(k, j * (size_t)width, 127 * sqrt((double)width));
+        attn_request request =
+            write_of(cache_new(engine, (attn_cache_geometry){1, 1, width, width, ATTN_I8}), k,
+                     filled(TENSOR(ATTN_F32, KEY_TILE, width), 127 * 0x1.fep0), 0);
+        request.q = filled(TENSOR(ATTN_F32, 1, width), 0);
+        tensor_set(request.q, 0, 0x1.fffep0 * sqrt((double)width));
+        request.options.precision = ATTN_BF16;
+        request.options.return_lse = true;
+        attn_outputs outputs = run_request(engine, &request).outputs;
+        double logit = tensor_get(request.q, 0) * 127;
+        ck_assert_double_eq_tol(tensor_get(outputs.lse, 0), logit + log(KEY_TILE), logit * 0x1p-7);
+        ck_assert_double_eq_tol(tensor_get(outputs.output, 0), 127 * 0x1.fep0, 1e-3);
+        attn_cache_destroy(request.cache);
+    }
+    attn_engine_destroy(engine);
+}
+END_TEST
+
 START_TEST(nan_in_a_cache_shows_only_where_it_is_seen)
 {
     attn_engine *engine = engine_new(_i / 4, 1);
-    for (int victim = 0; victim < 4; victim++) {
-        int64_t queries = victim / 2 ? 40 : 4;
+    for (int victim = 0; victim < 8; victim++) {
+        int64_t queries = victim & 2 ? 40 : 4;
         attn_request request =
             write_of(cache_new(engine, (attn_cache_geometry){1, 1, 16, 16, cache_dtypes[_i % 4]}),
                      filled(TENSOR(ATTN_F32, 50, 16), 1), filled(TENSOR(ATTN_F32, 50, 16), 1), 0);
         tensor_set(victim % 2 ? request.k : request.v, 49 * 16 + 3, NAN);
         request.q = filled(TENSOR(ATTN_F32, queries, 16), 1);
         request.options.causal = true;
+        request.options.precision = victim & 4 ? ATTN_BF16 : ATTN_F32;
         struct result result = run_request(engine, &request);
         ck_assert_double_eq_tol(tensor_get(result.outputs.output, (size_t)(queries - 2) * 16 + 3),
                                 1, 0x1p-7);
@@ -311,6 +373,8 @@ void cache_tests(TCase *tests)
 {
     tcase_add_loop_test(tests, every_option_works_over_every_cache, 0, backend_count());
     add_mode_test(tests, int8_survives_large_channels);
+    tcase_add_loop_test(tests, an_int8_step_is_accurate_at_any_magnitude, 0, backend_count());
+    tcase_add_loop_test(tests, the_largest_integer_products_do_not_overflow, 0, backend_count());
     tcase_add_loop_test(tests, nan_in_a_cache_shows_only_where_it_is_seen, 0, 4 * backend_count());
     tcase_add_loop_test(tests, a_failed_batch_changes_nothing, 0, 5);
     tcase_add_test(tests, a_call_that_waits_for_a_sequence_meets_its_deadline);
