@@ -8,8 +8,7 @@
  * step's weights, are then whole numbers of up to 15 bits that share a power of two.
  *
  *   queries [row][padded(head_dim) floats]: the 16-bit numbers, and in the last float that power
- *   output  [row][padded(value_dim)], each HALVES of it in the order that the interleaving leaves
- */
+ *   output  [row][padded(value_dim)], each HALVES of it in the interleaving's order */
 #include "simd_avx512.h"
 
 #define BLOCK_ROWS 4
@@ -45,16 +44,24 @@ INLINE __m512i load_halves(attn_dtype dtype, const char *from, int count)
                                                 : _mm256_maskz_loadu_epi8(part, from));
 }
 
-/* Narrows an even number of vectors in place. For int8 rows the largest magnitude gets bit `top` as
- * its highest, and the result is the power of two that undoes that: not finite if an element isn't.
- */
-INLINE float to_halves(attn_dtype dtype, vec x[], int vectors, int top)
+/* The power of two that takes the largest magnitude to bit `top`; NaN if that is not finite. It is
+ * never infinite, since vscalefps would then turn NaN into a number. */
+INLINE vec shared_power(const vec x[], int vectors, int top)
 {
     __m512i largest = _mm512_setzero_si512();
-    for (int v = 0; dtype == ATTN_I8 && v < vectors; v++)
+    for (int v = 0; v < vectors; v++)
         largest = _mm512_max_epu32(largest, (__m512i)vec_abs(x[v]));
-    vec power = _mm512_getexp_ps((vec)_mm512_set1_epi32((int)_mm512_reduce_max_epu32(largest))) -
-                (float)top;
+    largest = _mm512_set1_epi32((int)_mm512_reduce_max_epu32(largest));
+    vec power = vec_max(vec_splat(-200), _mm512_getexp_ps((vec)largest));
+    return vec_fma(power, vec_splat(0), power - (float)top);
+}
+
+/* Narrows an even number of vectors in place, and returns the power of two that they then lack. */
+INLINE float to_halves(attn_dtype dtype, vec x[], int vectors, int top)
+{
+    vec power = {0};
+    if (dtype == ATTN_I8)
+        power = shared_power(x, vectors, top);
     for (int v = 0; v < vectors; v += 2)
         if (dtype == ATTN_I8) {
             __m512i low = _mm512_cvtps_epi32(_mm512_scalef_ps(x[v], -power));
@@ -137,12 +144,10 @@ INLINE void score_rows(attn_dtype dtype, int rows, const struct tile *tile, stru
             key[i] = keys.data + min64(j + i, count - 1) * keys.stride;
         int d = 0;
         NO_UNROLL
-        for (; d + HALVES <= keys.width; d += HALVES) {
+        for (; d + HALVES <= keys.width; d += HALVES)
             score_channels(dtype, rows, sums, queries, query_stride, key, d, HALVES, pacer);
-        }
-        if (d < keys.width) {
+        if (d < keys.width)
             score_channels(dtype, rows, sums, queries, query_stride, key, d, keys.width - d, pacer);
-        }
         UNROLL
         for (int r = 0; r < rows; r++)
             quarters[r][j / BLOCK_KEYS] = sum_in_quarters(dtype, sums[r]);
@@ -160,7 +165,7 @@ INLINE void score_rows(attn_dtype dtype, int rows, const struct tile *tile, stru
     }
 }
 
-/* Adds channels `d` on, of which there are `count`, up to BLOCK_HALVES. */
+/* Adds `vectors` of HALVES channels from `d` on, of each of which `count` exist. */
 INLINE void accumulate_block(attn_dtype dtype, int rows, int vectors, struct tile *tile,
                              struct step *step, ptrdiff_t first, int d, int count,
                              struct pacer *pacer)

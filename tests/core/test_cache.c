@@ -256,13 +256,13 @@ END_TEST
 START_TEST(nan_in_a_cache_shows_only_where_it_is_seen)
 {
     attn_engine *engine = engine_new(_i / 4, 1);
-    for (int victim = 0; victim < 8; victim++) {
+    for (int victim = 0; victim < 16; victim++) {
         int64_t queries = victim & 2 ? 40 : 4;
         attn_request request =
             write_of(cache_new(engine, (attn_cache_geometry){1, 1, 16, 16, cache_dtypes[_i % 4]}),
                      filled(TENSOR(ATTN_F32, 50, 16), 1), filled(TENSOR(ATTN_F32, 50, 16), 1), 0);
         tensor_set(victim % 2 ? request.k : request.v, 49 * 16 + 3, NAN);
-        request.q = filled(TENSOR(ATTN_F32, queries, 16), 1);
+        request.q = filled(TENSOR(ATTN_F32, queries, 16), victim & 8 ? 0 : 1);
         request.options.causal = true;
         request.options.precision = victim & 4 ? ATTN_BF16 : ATTN_F32;
         struct result result = run_request(engine, &request);
