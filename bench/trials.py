@@ -40,11 +40,15 @@ def meanwhile(action: Callable[[], object], pause_s: float = 0) -> Iterator[list
 
 
 def overload() -> list[str]:
+    def best_rate() -> float:
+        return max(drive(server.url, requests, connections, 5).rate for connections in (2, 8))
+
     requests = [("/v1/attention", safetensors.numpy.save(tensors(4, 1, 512, 64)))]
     with Server("--max-queue=50") as server:
-        peak = max(drive(server.url, requests, connections, 4).rate for connections in (2, 8))
+        before = best_rate()
         with meanwhile(Exchange(server.port, "GET", "/readyz"), 0.05) as probes:
             got = drive(server.url, requests, 512, 30)
+        peak = (before + best_rate()) / 2  # a shared machine's speed drifts
     return [
         "512 connections on a queue of 50",
         f"{got.right} right, {got.refused} refused, {got.wrong + got.broken} else; "
