@@ -218,7 +218,7 @@ trials: $(VENV)/bench.installed ## Overload, fairness and a million mixed reques
 	@$(SUBMAKE) -s all
 	@$(BEST_BLAS) $(RUN_PYTHON) -m bench.trials $(ARGS)
 
-accuracy: $(VENV)/accuracy.installed ## Measure what each mode costs GPT-2 and SmolLM2
+accuracy: $(VENV)/accuracy.installed ## Measure what each mode costs real models
 	@scripts/packages install build
 	@$(SUBMAKE) -s all
 	@$(BEST_BLAS) $(RUN_PYTHON) -m bench.accuracy $(ARGS)

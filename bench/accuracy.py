@@ -25,7 +25,6 @@ from bench.launch import Server
 from bench.wire import Exchange, in_turns, timed
 
 PAGE = "accuracy.md"
-CONTEXTS = {models.GPT2: 1024, models.SMOLLM2: 2048}
 WINDOWS, NEW_TOKENS = 3, 40
 ROUGES = ["rouge1", "rouge2", "rougeL"]
 # The cache's dtype and the options. The models' own weights and activations stay f32.
@@ -81,8 +80,9 @@ def run_window(model: Any, cache: Any, ids: torch.Tensor) -> Run:
 
 def modes(client: attnd.Client) -> None:
     rows, scorer = [], RougeScorer(ROUGES)
-    progress = tqdm(total=len(CONTEXTS) * WINDOWS * len(MODES), desc="modes")
-    for name, context in CONTEXTS.items():
+    contexts = {models.GPT2: 1024, models.subject().name: min(models.subject().context, 2048)}
+    progress = tqdm(total=len(contexts) * WINDOWS * len(MODES), desc="modes")
+    for name, context in contexts.items():
         model = models.load(name)
         tokenizer: Any = AutoTokenizer.from_pretrained(name)
         scores: dict[str, list[list[float]]] = {mode: [] for mode in MODES}
@@ -148,12 +148,10 @@ def client_cost_us(client: attnd.Client, convert: Any) -> float:
 
 
 def speed(client: attnd.Client) -> None:
-    model, ids, rows = (
-        models.load(models.SMOLLM2),
-        models.real_tokens(models.SMOLLM2, 8192 - NEW_TOKENS),
-        [],
-    )
-    for mode in tqdm(["local", "`accurate`", "bf16", "int8 cache"], desc="8k context"):
+    subject, rows = models.subject(), []
+    model = models.load(subject.name)
+    ids = models.real_tokens(subject.name, subject.context - NEW_TOKENS)
+    for mode in tqdm(["local", "`accurate`", "bf16", "int8 cache"], desc="speed"):
         with cache_for(model, client, mode) as cache:
             start = time.perf_counter()
             token = model(ids, cache=cache, logits_to_keep=1).logits.argmax()
@@ -163,7 +161,8 @@ def speed(client: attnd.Client) -> None:
     costs = [
         client_cost_us(client, convert) for convert in (torch.Tensor.numpy, torch.Tensor.clone)
     ]
-    text = table(["SmolLM2-135M at 8k context", "Prefill, tokens/s", "Decoding, tokens/s"], rows)
+    title = f"{subject.label} at {subject.context} tokens"
+    text = table([title, "Prefill, tokens/s", "Decoding, tokens/s"], rows)
     text += f"\n\nThe client's own cost for a small call is {costs[0]:.0f} µs"
     text += " with NumPy arrays,"
     text += f" and {costs[1]:.0f} µs with PyTorch tensors."

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from functools import cache
 from pydoc_data.topics import topics
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -12,6 +13,26 @@ from attnd.capture import Call, record
 
 GPT2 = "openai-community/gpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Subject(NamedTuple):
+    name: str
+    context: int  # the most tokens that it takes
+
+    @property
+    def label(self) -> str:
+        return self.name.split("/")[1]
+
+
+@cache
+def subject() -> Subject:
+    """The model that benchmarks measure: SmolLM2 if it can be downloaded, or else GPT-2."""
+    try:
+        AutoTokenizer.from_pretrained(SMOLLM2)
+        load(SMOLLM2)
+    except OSError:
+        return Subject(GPT2, 1024)
+    return Subject(SMOLLM2, 8192)
 
 
 def load(name: str, dtype: torch.dtype = torch.float32) -> Any:

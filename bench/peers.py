@@ -162,7 +162,7 @@ def service(server: Server) -> None:
 
 def softmax(server: Server) -> None:
     """Fast against accurate, over every layer of a real model at its longest context."""
-    layers, rows = models.capture(models.SMOLLM2, 8192), []
+    layers, rows = models.capture(*models.subject()), []
     for label in ("f32", "bf16"):
         total, worst = {"accurate": 0.0, "fast": 0.0}, 1.0
         for layer in layers:
@@ -180,7 +180,7 @@ def softmax(server: Server) -> None:
             [label, f"{accurate:.0f}", f"{fast:.0f}", f"{accurate / fast:.3f}", f"{worst:.6f}"]
         )
     header = [
-        "SmolLM2-135M, 8192 tokens, 30 layers",
+        f"{models.subject().label}, {models.subject().context} tokens, every layer",
         "`accurate`, ms",
         "`fast`, ms",
         "Ratio",

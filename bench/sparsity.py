@@ -34,8 +34,9 @@ def point(calls: list[attnd.Metrics], dense: list[attnd.Metrics], pcc: float) ->
 
 
 def finds_pass_key(model: Any, depth: float, key: str) -> bool:
-    tokenizer: Any = AutoTokenizer.from_pretrained(models.SMOLLM2)
-    text = models.real_tokens(models.SMOLLM2, 4096)[0].tolist()
+    name, context = models.subject()
+    tokenizer: Any = AutoTokenizer.from_pretrained(name)
+    text = models.real_tokens(name, context // 2)[0].tolist()
     cut, answer = int(depth * len(text)), tokenizer.encode(f" {key}")
     needle = tokenizer.encode(f"\nThe pass key is {key}. Remember it. {key} is the pass key.\n")
     question = tokenizer.encode("\nWhat is the pass key? The pass key is")
@@ -47,9 +48,9 @@ def finds_pass_key(model: Any, depth: float, key: str) -> bool:
 
 
 def real_points(client: attnd.Client) -> tuple[list[Point], list[int]]:
-    model, ids = models.load(models.SMOLLM2), models.real_tokens(models.SMOLLM2, 8192)
+    model, ids = models.load(models.subject().name), models.real_tokens(*models.subject())
     points, found = [], []
-    for threshold in tqdm(THRESHOLDS, desc="XAttention on SmolLM2"):
+    for threshold in tqdm(THRESHOLDS, desc="XAttention on a real model"):
         calls: list[attnd.Metrics] = []
         attnd.hf.register(
             client, on_metrics=calls.append, sparse="xattention", sparse_threshold=threshold
@@ -121,18 +122,17 @@ def thresholds(client: attnd.Client) -> None:
     real_rows = [
         [*row, f"{count} of {len(PASS_KEYS)}"] for row, count in zip(rows(real), found, strict=True)
     ]
-    real_table = table(
-        ["SmolLM2 at 8k, threshold", *header, "Logits PCC", "Pass keys found at 4k"], real_rows
-    )
+    title = f"{models.subject().label} at {models.subject().context} tokens"
+    real_table = table([f"{title}, threshold", *header, "Logits PCC", "Pass keys found"], real_rows)
     planted_table = table(["Planted at 64k, threshold", *header, "Output PCC"], rows(planted))
     publish(PAGE, "sparse", f"{real_table}\n\n{planted_table}")
-    draw({"SmolLM2, 8k tokens (logits)": real, "Planted patterns, 64k tokens (output)": planted})
+    draw({f"{title} (logits)": real, "Planted patterns, 64k tokens (output)": planted})
 
 
 def budgets(client: attnd.Client) -> None:
     """Sets budgets around each layer's true error, where a sample is most easily fooled."""
-    excesses = []
-    for layer in tqdm(models.capture(models.SMOLLM2, 2048), desc="budgets"):
+    subject, excesses = models.subject(), []
+    for layer in tqdm(models.capture(subject.name, min(subject.context, 2048)), desc="budgets"):
         exact = client.attention(**layer.arguments(), out_dtype="f64", verify="none").output
         for threshold in (0.8, 0.95):
             sparse = layer.arguments() | {"sparse": "xattention", "sparse_threshold": threshold}
@@ -146,7 +146,7 @@ def budgets(client: attnd.Client) -> None:
                         float((result.output - exact).norm() / exact.norm() / (share * unchecked))
                     )
     misses = sum(excess > 1 for excess in excesses)
-    text = f"Of {len(excesses)} sampled passes, {misses} ({misses / len(excesses):.1%})"
+    text = f"Of {len(excesses)} sampled passes on {subject.label}, {misses} ({misses / len(excesses):.1%})"
     text += " missed the budget on all rows."
     publish(
         PAGE, "budgets", f"{text} The largest true error was {max(excesses):.2f} times its budget."

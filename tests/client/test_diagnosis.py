@@ -10,6 +10,7 @@ from collections import Counter
 import faulty
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from wire import TINY, exact, normal, send
@@ -21,7 +22,15 @@ from bench.launch import ROOT, Server
 
 @pytest.fixture(scope="module")
 def layers():
-    return models.capture(models.SMOLLM2, 256)
+    """GPT-2's, and those of a random model that has grouped heads and RoPE."""
+    sizes = {"hidden_size": 384, "num_attention_heads": 6, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=97, num_hidden_layers=4, intermediate_size=64, initializer_range=0.08, **sizes
+    )
+    torch.manual_seed(0)
+    with torch.no_grad(), attnd.capture.record() as calls:
+        transformers.LlamaModel(config).eval()(torch.randint(97, (1, 256)), use_cache=False)
+    return [*models.capture(models.GPT2, 256), *calls.values()]
 
 
 def diagnose(client, case, candidate, **more):

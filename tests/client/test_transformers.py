@@ -131,8 +131,8 @@ def test_a_captured_layer_is_a_request(server, tmp_path):
 @pytest.mark.native
 def test_a_real_model_generates_the_same_tokens():
     model, inputs = (
-        models.load(models.SMOLLM2),
-        {"input_ids": models.real_tokens(models.SMOLLM2, 200)},
+        models.load(models.GPT2),
+        {"input_ids": models.real_tokens(models.GPT2, 200)},
     )
     expected = generate(model, inputs)
     model.set_attn_implementation("attnd")

@@ -46,7 +46,7 @@ def test_blhd_is_the_same_attention(backend):
 
 @pytest.mark.native
 def test_a_real_layer_through_curl(server, tmp_path):
-    layer = models.capture(models.SMOLLM2, 1024)[12]
+    layer = models.capture(models.GPT2, 1024)[7]
     save_file({"q": layer.q, "k": layer.k, "v": layer.v}, tmp_path / "qkv.safetensors")
     url = f"{server.url}/v1/attention?causal=true&verify=full"
     curl = ["curl", "-sSf", "--data-binary", "@qkv.safetensors", "-o", "reply", url]
