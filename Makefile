@@ -32,9 +32,9 @@ FOREIGN = $(if $(filter x86_64,$(ARCH)),,%avx2.c %avx512.c %avx512_bf16.c) \
 sources = $(filter-out $(FOREIGN),$(wildcard $(addsuffix /*.c,$(1))))
 objects = $(patsubst %.c,$(BUILD)/%.o,$(call sources,$(1)))
 
-CORE   = $(call objects,core core/cache core/diagnose core/kernels core/sparse)
+CORE   = $(call objects,core/* core/*/*)
 PROTO  = $(call objects,proto)
-SERVER = $(call objects,server)
+SERVER = $(call objects,server server/*)
 
 # Public structs may grow from one minor version to the next, so each has its own soname.
 SONAME = libattn.so.$(basename $(VERSION))

@@ -2,7 +2,7 @@
 #ifndef PROTO_FIELDS_H
 #define PROTO_FIELDS_H
 
-#include "core/base.h"
+#include "core/base/base.h"
 
 #include <jansson.h>
 

@@ -2,7 +2,7 @@
 #ifndef PROTO_REPORT_H
 #define PROTO_REPORT_H
 
-#include "core/base.h"
+#include "core/base/base.h"
 
 #include <jansson.h>
 

@@ -3,7 +3,7 @@
 #ifndef PROTO_SAFETENSORS_H
 #define PROTO_SAFETENSORS_H
 
-#include "core/base.h"
+#include "core/base/base.h"
 
 #include <jansson.h>
 

@@ -2,7 +2,7 @@
 #ifndef PROTO_VALUES_H
 #define PROTO_VALUES_H
 
-#include "core/base.h"
+#include "core/base/base.h"
 
 #include <jansson.h>
 

@@ -1,5 +1,5 @@
 /* attnd: starts the engine and the HTTP front, and keeps house until a signal ends it. */
-#include "http.h"
+#include "server/http/http.h"
 
 #include <err.h>
 #include <semaphore.h>
@@ -32,7 +32,7 @@ static bool keep_house(struct service *service, int64_t wait_ms)
 {
     struct timespec until = timespec_in(wait_ms * 1000000);
     bool signalled = sem_clockwait(&stop_requested, CLOCK_MONOTONIC, &until) == 0;
-    peers_drop_late(&service->peers);
+    connections_drop_late(&service->connections);
     registry_expire(&service->registry);
     attn_engine_trim(service->engine);
     buffers_trim(&service->buffers, BUFFER_IDLE_S * INT64_C(1000000000));
@@ -88,7 +88,7 @@ int main(int argc, char **argv)
                                    BUFFERS_INIT(min64(settings.max_in_flight / 4, MOST_IDLE_BYTES)),
                                .registry = REGISTRY_INIT,
                                .admission = ADMISSION_INIT(&settings),
-                               .peers = PEERS_INIT,
+                               .connections = CONNECTIONS_INIT,
                                .telemetry = TELEMETRY_INIT};
     attn_engine_config config = {.threads = (int)settings.threads,
                                  .backend = settings.backend,

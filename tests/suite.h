@@ -2,7 +2,7 @@
 #ifndef TESTS_SUITE_H
 #define TESTS_SUITE_H
 
-#include "core/base.h"
+#include "core/base/base.h"
 
 #include <check.h>
 

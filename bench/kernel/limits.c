@@ -1,6 +1,6 @@
 #include "limits.h"
 
-#include "core/kernel.h"
+#include "core/kernels/kernel.h"
 #include "limits/probe.h"
 
 #include <err.h>

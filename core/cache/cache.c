@@ -1,6 +1,6 @@
 #include "cache.h"
 
-#include "../engine.h"
+#include "core/api/engine.h"
 
 #include <inttypes.h>
 #include <search.h>

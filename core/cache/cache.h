@@ -6,7 +6,7 @@
 #ifndef ATTN_CACHE_H
 #define ATTN_CACHE_H
 
-#include "../pool.h"
+#include "core/runtime/pool.h"
 #include "paging.h"
 
 #include <sys/queue.h>

@@ -5,7 +5,7 @@
 #ifndef ATTN_PAGING_H
 #define ATTN_PAGING_H
 
-#include "../kernel.h"
+#include "core/kernels/kernel.h"
 #include "store.h"
 
 enum side { KEYS, VALUES };

@@ -9,7 +9,7 @@
 #ifndef ATTN_QUANTISE_H
 #define ATTN_QUANTISE_H
 
-#include "../base.h"
+#include "core/base/base.h"
 
 void rotate(float *row, int width);
 

@@ -2,7 +2,7 @@
  * then puts it in place, so a failure changes nothing. */
 #include "cache.h"
 
-#include "../problem.h"
+#include "core/problem/problem.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -2,7 +2,7 @@
 #ifndef ATTN_STORE_H
 #define ATTN_STORE_H
 
-#include "../base.h"
+#include "core/base/base.h"
 
 #include <pthread.h>
 #include <stdatomic.h>

@@ -6,8 +6,8 @@
 #ifndef ATTN_TRANSACTION_H
 #define ATTN_TRANSACTION_H
 
-#include "../problem.h"
 #include "cache.h"
+#include "core/problem/problem.h"
 
 /* One sequence of the batch. */
 struct draft {

@@ -2,7 +2,7 @@
 #ifndef ATTN_WRITE_H
 #define ATTN_WRITE_H
 
-#include "../loop.h"
+#include "core/problem/run.h"
 #include "transaction.h"
 
 /* Writes k and v into the drafts. For an int8 cache, also points the problem at rotated queries.

@@ -62,16 +62,16 @@ static double relative(double error, double signal)
     return error ? sqrt(error / signal) : 0;
 }
 
-/* A row's own floor is one draw of the noise, so it is never taken below its peers'. */
+/* A row's own floor is one draw of the noise, so it is never taken below its connections'. */
 static bool has_damaged_row(const struct probing *probing, double worst_floor,
                             double relative_floor)
 {
     for (const struct probe *probe = probing->probes; probe < probing->probes + probing->count;
          probe++) {
         const struct energies *row = &probe->energies;
-        double peers = fmax(worst_floor / fmin(WORST_PROBES, probing->count / 2.0),
-                            relative_floor * relative_floor * row->signal);
-        if (row->error > WORST_FACTOR * WORST_FACTOR * fmax(row->floor, peers))
+        double connections = fmax(worst_floor / fmin(WORST_PROBES, probing->count / 2.0),
+                                  relative_floor * relative_floor * row->signal);
+        if (row->error > WORST_FACTOR * WORST_FACTOR * fmax(row->floor, connections))
             return true;
     }
     return false;
@@ -110,13 +110,13 @@ static void judge_stages(const struct probing *probing, attn_diagnosis *diagnosi
     for (attn_stage stage = 0; any && stage < ATTN_STAGES; stage++) {
         if (stage < ATTN_STAGE_OUTPUT && !probing->given[stage].data)
             continue;
-        struct moments moments = {0};
+        struct error_stats stats = {0};
         for (int i = 0; i < probing->count; i++)
-            moments_merge(&moments, &probing->probes[i].stages[stage]);
+            error_stats_merge(&stats, &probing->probes[i].stages[stage]);
         diagnosis->stages[stage] = (attn_stage_report){
             .judged = true,
             .passed = all.effect[stage] <= FLOOR_FACTOR * FLOOR_FACTOR * all.floor,
-            .accuracy = comparison_of(&moments),
+            .accuracy = comparison_of(&stats),
             .output_rel_l2 = relative(all.effect[stage], all.signal)};
     }
 }

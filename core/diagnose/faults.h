@@ -2,7 +2,7 @@
 #ifndef ATTN_FAULTS_H
 #define ATTN_FAULTS_H
 
-#include "pipeline.h"
+#include "replay.h"
 
 #define FOR_HALVES(dtype) for (attn_dtype dtype = ATTN_BF16; (dtype) >= ATTN_F16; (dtype)--)
 

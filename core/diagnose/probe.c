@@ -1,6 +1,6 @@
 #include "probe.h"
 
-#include "../verify.h"
+#include "core/reference/verify.h"
 
 #include <math.h>
 #include <string.h>
@@ -54,12 +54,13 @@ static void run_from(const struct probing *probing, struct bench *bench, attn_st
 
 /* Compares the device's scores or probs with `exact`, at the keys that are not hidden. */
 static void compare_stage(const struct bench *bench, const struct view *given, const double *exact,
-                          struct moments *moments)
+                          struct error_stats *stats)
 {
     const char *row = view_row(given, bench->batch, bench->id.head, bench->id.index);
     for (int64_t j = 0; j < bench->problem->kv_rows; j++)
         if (!(exact[j] < -1e30))
-            moments_add(moments, &(double){attn_load(row, given->dtype, (size_t)j)}, &exact[j], 1);
+            error_stats_add(stats, &(double){attn_load(row, given->dtype, (size_t)j)}, &exact[j],
+                            1);
 }
 
 static double roundoff(attn_dtype dtype)
@@ -84,7 +85,7 @@ static void measure(const struct probing *probing, struct probe *probe, struct b
         memcpy(outputs[stage], bench->output, sizeof bench->output);
         energies->open[stage] = distance(probing, candidate, bench->output);
         if (stage == ATTN_STAGE_OUTPUT)
-            moments_add(&probe->stages[stage], candidate, bench->output, width);
+            error_stats_add(&probe->stages[stage], candidate, bench->output, width);
         else if (probing->given[stage].data)
             compare_stage(bench, &probing->given[stage],
                           stage == ATTN_STAGE_SCORES ? bench->logits : bench->probs,

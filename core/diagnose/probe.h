@@ -19,7 +19,7 @@ struct probe {
     struct row_report row;
     bool spread;
     struct energies energies;
-    struct moments
+    struct error_stats
         stages[ATTN_STAGES]; /* each stage's result against the exact one for its input */
     double residuals[MOST_VARIANTS];
 };

@@ -1,6 +1,6 @@
 #include "survey.h"
 
-#include "../reference.h"
+#include "core/reference/reference.h"
 
 #include <float.h>
 #include <math.h>
@@ -16,7 +16,7 @@ static const double MASKED_OUT = -6e4;
 /* What one task finds in up to REFERENCE_ROWS rows of one head. */
 struct chunk {
     int64_t first, rows;
-    struct moments moments;
+    struct error_stats stats;
     attn_input_risks risks;
 };
 
@@ -26,12 +26,12 @@ struct surveying {
     struct chunk *chunks;
 };
 
-attn_comparison comparison_of(const struct moments *moments)
+attn_comparison comparison_of(const struct error_stats *stats)
 {
-    long double product = moments->xy + moments->count * moments->mean_x * moments->mean_y;
-    return (attn_comparison){moments_pcc(moments), moments_rel_l2(moments),
-                             moments_max_abs(moments), (double)(product / moments_energy(moments)),
-                             moments->candidate_nonfinite};
+    long double product = stats->xy + stats->count * stats->mean_x * stats->mean_y;
+    return (attn_comparison){
+        error_stats_pcc(stats), error_stats_rel_l2(stats), error_stats_max_abs(stats),
+        (double)(product / error_stats_energy(stats)), stats->candidate_nonfinite};
 }
 
 static void merge_risks(attn_input_risks *into, const attn_input_risks *other)
@@ -67,12 +67,12 @@ static void survey_chunk(void *context, int64_t task, struct worker *worker)
         if (reports[r].exempt)
             continue;
         struct rows row = view_one_row(&problem->output, reports->batch, ids[r], width);
-        struct moments moments = {0};
+        struct error_stats stats = {0};
         ops->to_f64(candidate, &row);
-        moments_add(&moments, candidate, reference.output + (ptrdiff_t)r * width, width);
-        moments_merge(&chunk->moments, &moments);
-        reports[r].error = moments.mismatched ? INFINITY : (double)moments.error;
-        reports[r].energy = (double)moments_energy(&moments);
+        error_stats_add(&stats, candidate, reference.output + (ptrdiff_t)r * width, width);
+        error_stats_merge(&chunk->stats, &stats);
+        reports[r].error = stats.mismatched ? INFINITY : (double)stats.error;
+        reports[r].energy = (double)error_stats_energy(&stats);
         merge_risks(&chunk->risks,
                     &(attn_input_risks){.logit_min = range.min,
                                         .logit_max = range.max,
@@ -152,20 +152,20 @@ static void fill_heat(attn_head_report *head, const struct row_report *rows, int
 static void summarise(const struct surveying *surveying, int64_t chunks, attn_diagnosis *diagnosis)
 {
     const struct problem *problem = surveying->run->problem;
-    struct moments overall = {0};
+    struct error_stats overall = {0};
     diagnosis->inputs = (attn_input_risks){.logit_min = INFINITY, .logit_max = -INFINITY};
     diagnosis->rows_per_bin = ceil_div(problem->q_rows, ATTN_HEAT_BINS);
     for (const struct chunk *chunk = surveying->chunks; chunk < surveying->chunks + chunks;) {
         const struct row_report *rows = surveying->survey->rows + chunk->first;
         int64_t q_len = problem->sequences[rows->batch].q_len;
-        struct moments moments = {0};
+        struct error_stats stats = {0};
         for (int64_t i = 0; i < q_len; i += REFERENCE_ROWS, chunk++) {
-            moments_merge(&moments, &chunk->moments);
+            error_stats_merge(&stats, &chunk->stats);
             merge_risks(&diagnosis->inputs, &chunk->risks);
         }
-        moments_merge(&overall, &moments);
+        error_stats_merge(&overall, &stats);
         attn_head_report *head = &diagnosis->heads[diagnosis->head_count++];
-        *head = (attn_head_report){rows->batch, rows->id.head, comparison_of(&moments), {0}};
+        *head = (attn_head_report){rows->batch, rows->id.head, comparison_of(&stats), {0}};
         fill_heat(head, rows, q_len, diagnosis->rows_per_bin);
     }
     diagnosis->accuracy = comparison_of(&overall);

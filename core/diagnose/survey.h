@@ -2,8 +2,8 @@
 #ifndef ATTN_SURVEY_H
 #define ATTN_SURVEY_H
 
-#include "../loop.h"
-#include "../moments.h"
+#include "core/base/error_stats.h"
+#include "core/problem/run.h"
 
 /* An unpadded query row, and how wrong it is. */
 struct row_report {
@@ -21,6 +21,6 @@ struct survey {
 /* Takes the candidate as the problem's output. Fills the diagnosis' accuracy, heads and inputs. */
 attn_status survey_run(const struct run *run, struct survey *survey, attn_diagnosis *diagnosis);
 
-attn_comparison comparison_of(const struct moments *moments);
+attn_comparison comparison_of(const struct error_stats *stats);
 
 #endif

@@ -2,7 +2,7 @@
  * a time, with a running softmax. Only each row's sums over blocks are kept, never the cells. */
 #include "estimate.h"
 
-#include "../mask.h"
+#include "core/problem/mask.h"
 
 #include <float.h>
 #include <math.h>

@@ -7,7 +7,7 @@
 #ifndef ATTN_ESTIMATE_H
 #define ATTN_ESTIMATE_H
 
-#include "../loop.h"
+#include "core/problem/run.h"
 
 enum { ESTIMATE_ROWS = 256, MOST_CELL_WIDTH = 8 * ATTN_MAX_HEAD_DIM /* S times D */ };
 

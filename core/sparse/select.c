@@ -1,6 +1,6 @@
 #include "select.h"
 
-#include "../mask.h"
+#include "core/problem/mask.h"
 #include "estimate.h"
 
 #include <math.h>

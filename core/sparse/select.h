@@ -2,7 +2,7 @@
 #ifndef ATTN_SELECT_H
 #define ATTN_SELECT_H
 
-#include "../loop.h"
+#include "core/problem/run.h"
 
 /* Makes `blocks` a bool tensor [batch, q_heads, block rows, block columns] whose data the caller
  * frees. It stays absent if the estimate would pay for no sequence. */

@@ -2,7 +2,7 @@
 #ifndef TESTS_NAIVE_H
 #define TESTS_NAIVE_H
 
-#include "core/base.h"
+#include "core/base/base.h"
 
 struct naive {
     const attn_request *request;

@@ -1,5 +1,5 @@
 /* The stated error limits, and the truth of the accuracy metrics. */
-#include "core/moments.h"
+#include "core/base/error_stats.h"
 #include "files.h"
 
 static attn_request normal_request(attn_dtype dtype, int64_t heads, int64_t queries, int64_t keys,
@@ -89,13 +89,13 @@ END_TEST
 
 START_TEST(pcc_against_a_constant_is_undefined)
 {
-    struct moments constant = {0}, offset = {0};
-    moments_add(&constant, VALUES(0.3, 0.9, -2), VALUES(1, 1, 1), 3);
-    moments_add(&constant, VALUES(4, 1), VALUES(1, 1 + 0x1p-52), 2);
-    ck_assert_double_nan(moments_pcc(&constant));
-    moments_add(&offset, VALUES(1e9 + 1, 1e9 + 2), VALUES(1e9 + 3, 1e9 + 2), 2);
-    moments_add(&offset, VALUES(1e9 + 3), VALUES(1e9 + 1), 1);
-    ck_assert_double_eq_tol(moments_pcc(&offset), -1, 1e-9);
+    struct error_stats constant = {0}, offset = {0};
+    error_stats_add(&constant, VALUES(0.3, 0.9, -2), VALUES(1, 1, 1), 3);
+    error_stats_add(&constant, VALUES(4, 1), VALUES(1, 1 + 0x1p-52), 2);
+    ck_assert_double_nan(error_stats_pcc(&constant));
+    error_stats_add(&offset, VALUES(1e9 + 1, 1e9 + 2), VALUES(1e9 + 3, 1e9 + 2), 2);
+    error_stats_add(&offset, VALUES(1e9 + 3), VALUES(1e9 + 1), 1);
+    ck_assert_double_eq_tol(error_stats_pcc(&offset), -1, 1e-9);
 }
 END_TEST
 

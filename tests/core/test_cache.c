@@ -1,6 +1,6 @@
 /* Attention over a cache is attention over its history; failures and memory. */
 #include "core/cache/quantise.h"
-#include "core/kernel.h"
+#include "core/kernels/kernel.h"
 #include "files.h"
 #include "naive.h"
 

@@ -1,6 +1,6 @@
 /* Threads, deadlines, cancellation and the host's limits. */
-#include "core/host.h"
-#include "core/pool.h"
+#include "core/runtime/host.h"
+#include "core/runtime/pool.h"
 #include "files.h"
 
 #include <pthread.h>

@@ -1,5 +1,5 @@
 /* The stated error bounds of both softmaxes, with f32 and with bf16 products. */
-#include "core/kernel.h"
+#include "core/kernels/kernel.h"
 #include "files.h"
 
 enum { QUERIES = 70, KEYS = 1500, FAR_KEY = 100 };

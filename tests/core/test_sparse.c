@@ -1,5 +1,5 @@
 /* XAttention and accuracy budgets. The selection itself is held against NumPy end to end. */
-#include "core/engine.h"
+#include "core/api/engine.h"
 #include "files.h"
 
 #include <stdio.h>

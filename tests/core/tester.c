@@ -1,6 +1,6 @@
 #include "tester.h"
 
-#include "core/kernel.h"
+#include "core/kernels/kernel.h"
 #include "naive.h"
 
 #include <stdio.h>

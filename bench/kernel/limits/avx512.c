@@ -1,4 +1,4 @@
-#include "core/kernels/simd_avx512.h"
+#include "core/kernels/x86/simd_avx512.h"
 
 #define multiply_add  vec_fma
 #define FLOP_PER_LANE 2

@@ -1,4 +1,4 @@
-#include "core/kernels/simd_neon.h"
+#include "core/kernels/arm/simd_neon.h"
 
 #define multiply_add  vec_fma
 #define FLOP_PER_LANE 2

@@ -1,4 +1,4 @@
-#include "core/kernels/simd_portable.h"
+#include "core/kernels/generic/simd_portable.h"
 
 #define multiply_add  vec_fma
 #define FLOP_PER_LANE 2

@@ -1,0 +1,350 @@
+/* The attention loop.
+ *
+ * A task walks the key tiles that any query tile of its panel can see. It fetches and packs each
+ * once, and steps every query tile that sees it. Hidden tiles are never touched, and wholly
+ * visible ones pay nothing for masking. Memory is read fastest forwards. But near keys weigh most,
+ * so a fast softmax that can drop far ones is walked backwards, to meet the near ones first.
+ *
+ * The walk is optimistic: a matrix product turns a hidden NaN into 0 * NaN, and f32 can overflow.
+ * Either shows as a row that is not finite. The task then walks again with non-finite values
+ * blanked, which gives the rows that do not see them the bits they would have had. Rows that are
+ * still not finite go to the f64 reference. */
+#include "loop.h"
+
+#include "core/problem/visibility.h"
+#include "output.h"
+#include "schedule.h"
+
+#include <float.h>
+#include <math.h>
+#include <string.h>
+
+enum { STEPS_PER_CHECK = 16 };
+
+/* The most that the fast softmax may drop of a row's weight, its heaviest key aside. */
+static const float DROPPED_SHARE = 1.0f / 8;
+
+struct loop {
+    struct run *run;
+    struct schedule schedule;
+};
+
+struct query_tile {
+    struct tile state;
+    struct visibility visibility;
+    const struct row_id *ids;
+    /* Bit r is for row r. */
+    uint64_t seeing;  /* the row sees some key */
+    uint64_t spoiled; /* the row sees a value that was blanked */
+};
+
+struct walk {
+    struct step step;
+    struct run *run;
+    const struct problem *problem;
+    const struct panel *panel;
+    const struct kernel *kernel;
+    struct worker *worker;
+    struct query_tile *tiles, *tiles_end;
+    void *packed_keys, *packed_values;
+    float *spare;
+    char *blanked_values; /* on the second walk only */
+    uint64_t blanked;     /* bit j: value j of this key tile was not finite */
+    bool masked;          /* some step hid a key from a row */
+    bool missed; /* the fast softmax dropped keys from a tile with a value that is not finite */
+    int64_t pairs;
+};
+
+/* Scores stay bare dot products, unless something must be added to them or the scale cannot
+ * serve as their unit: the largest score must also be the largest logit. */
+static bool scores_are_adjusted(const struct problem *problem)
+{
+    return problem->softcap || problem->slopes.data || attn_dtype_is_float(problem->mask.dtype) ||
+           problem->scale < 1e-30;
+}
+
+static struct walk *open_walk(struct run *run, const struct panel *panel, struct worker *worker)
+{
+    const struct problem *problem = run->problem;
+    int tile_rows = panel->kernel->tile_rows, tiles = (int)ceil_div(panel->rows, tile_rows);
+    size_t query_bytes = sizeof(float) * (size_t)tile_rows * (size_t)padded(problem->head_dim);
+    size_t output_bytes = sizeof(float) * (size_t)tile_rows * (size_t)padded(problem->value_dim);
+
+    struct walk *walk = worker_scratch(worker, sizeof *walk);
+    walk->run = run;
+    walk->problem = problem;
+    walk->panel = panel;
+    walk->kernel = panel->kernel;
+    walk->worker = worker;
+    walk->packed_keys = worker_scratch(worker, (size_t)KEY_TILE * PACKED_STRIDE);
+    walk->packed_values = worker_scratch(worker, (size_t)KEY_TILE * PACKED_STRIDE);
+    walk->spare = worker_scratch(worker, query_bytes > output_bytes ? query_bytes : output_bytes);
+    walk->tiles = worker_scratch(worker, (size_t)tiles * sizeof *walk->tiles);
+    walk->tiles_end = walk->tiles + tiles;
+    walk->blanked_values = NULL;
+    walk->blanked = 0;
+    walk->masked = walk->missed = false;
+
+    struct step *step = &walk->step;
+    step->fast = problem->fast;
+    step->alibi = problem->slopes.data;
+    step->adjusted = scores_are_adjusted(problem);
+    step->scale = (float)problem->scale;
+    /* NaN sends every row to the reference, which has the range for such a cap. */
+    step->softcap =
+        problem->softcap && fabs(log10(problem->softcap)) > 20 ? NAN : (float)problem->softcap;
+    step->unit = step->adjusted ? 1 : step->scale;
+
+    for (int t = 0; t < tiles; t++) {
+        struct query_tile *tile = &walk->tiles[t];
+        tile->ids = panel->ids + (ptrdiff_t)t * tile_rows;
+        tile->state.rows = (int)min64(panel->rows - t * tile_rows, tile_rows);
+        tile->state.head_dim = problem->head_dim;
+        tile->state.value_dim = problem->value_dim;
+        tile->state.queries = worker_scratch(worker, query_bytes);
+        tile->state.output = worker_scratch(worker, output_bytes);
+        visibility_init(&tile->visibility, problem, &run->summary, panel->batch, tile->ids,
+                        tile->state.rows);
+    }
+    return walk;
+}
+
+static void begin_tile(struct walk *walk, struct query_tile *tile)
+{
+    const struct problem *problem = walk->problem;
+    struct tile *state = &tile->state;
+    const char *queries[MAX_TILE_ROWS];
+    for (int r = 0; r < MAX_TILE_ROWS; r++) {
+        state->max[r] = -FLT_MAX; /* no finite score is lower, and -inf would give inf - inf */
+        state->sum[r] = 0;
+    }
+    for (int r = 0; r < state->rows; r++) {
+        queries[r] =
+            view_row(&problem->q, walk->panel->batch, tile->ids[r].head, tile->ids[r].index);
+        state->slope[r] = (float)head_value(&problem->slopes, tile->ids[r].head, 0);
+    }
+    walk->kernel->begin(state, queries, problem->q.dtype, walk->spare);
+    state->negligible =
+        DROPPED_SHARE / (float)max64(tile->visibility.any.end - tile->visibility.any.first, 1);
+    state->rest = 1; /* the first step has no sum to go by */
+    tile->seeing = tile->spoiled = 0;
+}
+
+/* Works out which keys each row sees. False if none sees any. */
+static bool mask_step(struct walk *walk, struct query_tile *tile, int64_t first, unsigned content)
+{
+    struct step *step = &walk->step;
+    int rows = tile->state.rows;
+    step->count = visibility_keys(&tile->visibility, first);
+    step->masked = content & SOME_HIDDEN;
+    if (!step->masked) {
+        tile->seeing = low_bits(rows);
+        if (walk->blanked & low_bits(step->count))
+            tile->spoiled = low_bits(rows);
+        walk->pairs += (int64_t)rows * step->count;
+        walk->masked |= step->count < step->keys.count;
+        return true;
+    }
+    visibility_bits(&tile->visibility, first, step->visible);
+    uint64_t any = 0;
+    for (int r = 0; r < rows; r++) {
+        any |= step->visible[r];
+        tile->seeing |= (uint64_t)(step->visible[r] != 0) << r;
+        tile->spoiled |= (uint64_t)((step->visible[r] & walk->blanked) != 0) << r;
+        walk->pairs += __builtin_popcountll(step->visible[r]);
+    }
+    if (!any)
+        return false;
+    step->count = KEY_TILE - __builtin_clzll(any);
+    walk->masked = true;
+    return true;
+}
+
+static void step_tile(struct walk *walk, struct query_tile *tile, int64_t first)
+{
+    const struct problem *problem = walk->problem;
+    struct step *step = &walk->step;
+    unsigned content = visibility_survey(&tile->visibility, first);
+    if (!(content & SOME_VISIBLE) || !mask_step(walk, tile, first, content))
+        return;
+    step->biased = content & SOME_BIASED;
+    for (int r = 0; step->biased && r < tile->state.rows; r++)
+        mask_bias(&problem->mask, tile->visibility.mask[r], first, step->count,
+                  walk->run->backend->ops, step->bias[r]);
+    int64_t shift = problem->sequences[walk->panel->batch].shift;
+    for (int r = 0; step->alibi && r < tile->state.rows; r++)
+        step->distance[r] = (float)(tile->ids[r].index + shift - first);
+
+    walk->kernel->score(&tile->state, step);
+    walk->kernel->softmax(&tile->state, step);
+    walk->kernel->accumulate(&tile->state, step);
+}
+
+/* Points `values` at a copy in which rows that are not finite are zero, and returns their bits.
+ * Of int8 rows, only the scales can be at fault. */
+static uint64_t blank_nonfinite(const struct row_ops *ops, struct rows *values, char *copy)
+{
+    struct rows one = *values;
+    if (values->scales) {
+        one = (struct rows){
+            (const char *)values->scales, sizeof *values->scales, ATTN_BF16, 1, 1, NULL};
+        values->scales = (const uint16_t *)copy;
+    } else {
+        values->data = copy;
+        values->stride = values->width * (ptrdiff_t)attn_dtype_size(values->dtype);
+    }
+    size_t bytes = (size_t)one.width * attn_dtype_size(one.dtype);
+    uint64_t blanked = 0;
+    one.count = 1;
+    for (int j = 0; j < values->count; j++, one.data += one.stride, copy += bytes) {
+        if (ops->finite(&one)) {
+            memcpy(copy, one.data, bytes);
+        } else {
+            memset(copy, 0, bytes);
+            blanked |= UINT64_C(1) << j;
+        }
+    }
+    return blanked;
+}
+
+/* Finds the next key tile from `first` on that some query tile sees, and has it prefetched.
+ * Returns its first key, or -1. */
+static int64_t look_ahead(struct walk *walk, int64_t first, int direction)
+{
+    const struct panel *panel = walk->panel;
+    struct step *step = &walk->step;
+    for (; first >= panel->keys.first && first < panel->keys.end; first += direction)
+        for (const struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++)
+            if (visibility_survey(&tile->visibility, first) & SOME_VISIBLE) {
+                struct rows keys, values;
+                problem_fetch(walk->problem, panel->batch, panel->kv_head,
+                              (struct span){first, panel->keys.end}, &keys, &values);
+                step->next_keys = prefetch_of(&keys);
+                step->next_values = prefetch_of(&values);
+                for (int j = 0; keys.scales && j < KEY_TILE;
+                     j += CACHE_LINE / sizeof *keys.scales) {
+                    __builtin_prefetch(keys.scales + j);
+                    __builtin_prefetch(values.scales + j);
+                }
+                return first;
+            }
+    step->next_keys.lines = step->next_values.lines = 0;
+    return -1;
+}
+
+static void visit_key_tile(struct walk *walk, int64_t first)
+{
+    const struct panel *panel = walk->panel;
+    const struct row_ops *ops = walk->run->backend->ops;
+    struct step *step = &walk->step;
+    struct rows values;
+    problem_fetch(walk->problem, panel->batch, panel->kv_head,
+                  (struct span){first, panel->keys.end}, &step->keys, &values);
+    if (walk->blanked_values)
+        walk->blanked = blank_nonfinite(ops, &values, walk->blanked_values);
+    step->values = values;
+    walk->kernel->pack_keys(&step->keys, walk->packed_keys);
+    walk->kernel->pack_values(&step->values, walk->packed_values);
+    step->dropped = false;
+    for (struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++)
+        step_tile(walk, tile, first);
+    walk->missed |= step->dropped && !ops->finite(&values);
+}
+
+/* No step comes before it that could. */
+static void prefetch_first_tile(struct step *step)
+{
+    while (step->next_keys.lines > 0 || step->next_values.lines > 0) {
+        prefetch_lines(&step->next_keys, 2, TO_L1);
+        prefetch_lines(&step->next_values, 2, TO_L1);
+    }
+}
+
+/* False if the request has stopped. */
+static bool walk_keys(struct walk *walk)
+{
+    struct span keys = walk->panel->keys;
+    bool backwards = walk->step.fast && walk->kernel->drops_keys;
+    int direction = backwards ? -KEY_TILE : KEY_TILE;
+    int64_t next = look_ahead(
+        walk, backwards ? round_up(keys.end, KEY_TILE) - KEY_TILE : keys.first, direction);
+    int64_t unchecked = 0;
+    prefetch_first_tile(&walk->step);
+    walk->pairs = 0;
+    for (struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++)
+        begin_tile(walk, tile);
+    while (next >= 0) {
+        int64_t first = next;
+        next = look_ahead(walk, first + direction, direction);
+        visit_key_tile(walk, first);
+        unchecked += walk->tiles_end - walk->tiles;
+        if (unchecked >= STEPS_PER_CHECK) {
+            unchecked = 0;
+            if (!worker_proceed(walk->worker))
+                return false;
+        }
+    }
+    return true;
+}
+
+/* Hands every row of the panel to `writer`. */
+static void deliver(struct walk *walk, struct writer *writer)
+{
+    writer_reset(writer);
+    for (struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++) {
+        const struct tile *state = &tile->state;
+        walk->kernel->end(state, walk->spare);
+        for (int r = 0; r < state->rows; r++) {
+            /* Weights that add up to nothing come from scores that overflowed to -inf. */
+            bool lost = (tile->spoiled >> r & 1) || (state->sum[r] == 0 && (tile->seeing >> r & 1));
+            writer_take(writer, (int)(tile->ids - walk->panel->ids) + r,
+                        walk->spare + (ptrdiff_t)r * padded(state->value_dim), state->max[r],
+                        lost ? NAN : state->sum[r]);
+        }
+    }
+}
+
+static void run_task(void *context, int64_t task, struct worker *worker)
+{
+    struct loop *loop = context;
+    struct run *run = loop->run;
+    const struct problem *problem = run->problem;
+    struct panel *panel = worker_scratch(worker, sizeof *panel);
+    schedule_panel(&loop->schedule, task, panel);
+    output_padding(problem, panel);
+    if (panel->rows == 0)
+        return;
+    if (!panel->kernel) {
+        run->tally.pairs += output_exactly(run, panel->batch, panel->ids, panel->rows, worker);
+        return;
+    }
+
+    struct walk *walk = open_walk(run, panel, worker);
+    struct writer *writer = worker_scratch(worker, sizeof *writer);
+    writer_init(writer, run, panel, walk->step.adjusted ? 1 : problem->scale);
+    if (!walk_keys(walk))
+        return;
+    deliver(walk, writer);
+    if ((writer->failures && walk->masked) || walk->missed) {
+        walk->blanked_values =
+            worker_scratch(worker, sizeof(double) * KEY_TILE * (size_t)problem->value_dim);
+        if (!walk_keys(walk))
+            return;
+        deliver(walk, writer);
+    }
+    run->tally.pairs += walk->pairs;
+    writer_close(writer, worker);
+}
+
+attn_status loop_run(struct run *run)
+{
+    struct loop loop = {.run = run};
+    attn_status status = schedule_init(&loop.schedule, run->problem, run->backend, run->threads);
+    if (status == ATTN_OK) {
+        struct job job = {run_task, &loop, loop.schedule.tasks, loop.schedule.cost_ns};
+        run->tally.precision = loop.schedule.precision;
+        status = pool_run(run->pool, &job, run->control);
+    }
+    schedule_free(&loop.schedule);
+    return status;
+}

@@ -1,0 +1,183 @@
+/* The contract between the attention loop and a backend.
+ *
+ * The loop decides which query tiles meet which key tiles. A kernel does the arithmetic of one
+ * such step, in a layout of its own. Kernels never allocate and never fail. */
+#ifndef ATTN_KERNEL_H
+#define ATTN_KERNEL_H
+
+#include "core/base/base.h"
+
+enum {
+    KEY_TILE = 64, /* so that the keys which one query sees in a tile fit one word */
+    MAX_TILE_ROWS = 64,
+    NARROW_ROWS = 16, /* the most rows of a narrow kernel's tile */
+    PAD = 32,         /* rows in scratch memory are padded to a multiple of this many elements */
+};
+
+/* Equally spaced rows of keys or values. */
+struct rows {
+    const char *data;
+    ptrdiff_t stride; /* bytes */
+    attn_dtype dtype;
+    int count, width;
+    const uint16_t
+        *scales; /* of int8 rows: KEY_TILE bf16 factors, of which `count` are meaningful */
+};
+
+/* Walks the cache lines of rows that will be needed next. */
+struct prefetch {
+    uintptr_t at, row_end;
+    ptrdiff_t row_bytes, stride;
+    int lines; /* still to go */
+};
+
+static inline struct prefetch prefetch_of(const struct rows *rows)
+{
+    ptrdiff_t bytes = rows->width * (ptrdiff_t)attn_dtype_size(rows->dtype);
+    int count = rows->count;
+    if (bytes == rows->stride) {
+        bytes *= count;
+        count = count > 0;
+    }
+    return (struct prefetch){(uintptr_t)rows->data, (uintptr_t)rows->data + (uintptr_t)bytes, bytes,
+                             rows->stride, count * (int)ceil_div(bytes, CACHE_LINE)};
+}
+
+enum reach { TO_L1, TO_L2 };
+
+static inline void prefetch_line(uintptr_t at, enum reach reach)
+{
+    if (reach == TO_L1) // NOLINT(bugprone-branch-clone): the builtin takes only constants
+        __builtin_prefetch((const void *)at, 0, 3);
+    else
+        __builtin_prefetch((const void *)at, 0, 2);
+}
+
+static inline void prefetch_lines(struct prefetch *next, int lines, enum reach reach)
+{
+    if (next->lines > 0 && next->at + (uintptr_t)lines * CACHE_LINE < next->row_end) {
+        for (int i = 0; i < lines; i++, next->at += CACHE_LINE)
+            prefetch_line(next->at, reach);
+        next->lines -= lines;
+        return;
+    }
+    for (; lines > 0 && next->lines > 0; lines--, next->lines--) {
+        prefetch_line(next->at, reach);
+        next->at += CACHE_LINE;
+        if (next->at >= next->row_end) {
+            next->row_end += (uintptr_t)next->stride;
+            next->at = next->row_end - (uintptr_t)next->row_bytes;
+        }
+    }
+}
+
+/* The running state of a tile of queries. */
+struct tile {
+    /* Row r has weights exp(unit * (score - max[r])), which add up to sum[r]. */
+    _Alignas(CACHE_LINE) float max[MAX_TILE_ROWS];
+    float sum[MAX_TILE_ROWS];
+    float slope[MAX_TILE_ROWS]; /* ALiBi */
+    void *queries;              /* [tile_rows * padded(head_dim)] floats, in the kernel's layout */
+    float *output;              /* [tile_rows * padded(value_dim)], likewise; not yet divided */
+    int rows, head_dim, value_dim;
+    /* The fast softmax may drop a key whose weight is, for every row, below this share of the row's
+     * sum so far, not counting the row's heaviest key. */
+    float negligible;
+    int rest; /* steps until it next looks for such keys */
+};
+
+/* One query tile against one key tile. */
+struct step {
+    /* The kernel's own. */
+    _Alignas(CACHE_LINE) float scores[MAX_TILE_ROWS * KEY_TILE];
+    float peak[MAX_TILE_ROWS];  /* each row's largest score in this step */
+    float decay[MAX_TILE_ROWS]; /* what this step multiplies earlier weights by */
+
+    uint8_t live[KEY_TILE]; /* the keys, or pairs of keys, whose weights are in `scores` */
+    int live_count;
+    bool dropped; /* some keys were left out, and their values never read */
+
+    /* The loop's. */
+    _Alignas(CACHE_LINE) float bias[MAX_TILE_ROWS][KEY_TILE]; /* if `biased`: the float mask */
+    float distance[MAX_TILE_ROWS];   /* if `alibi`: the query's position less the first key's */
+    uint64_t visible[MAX_TILE_ROWS]; /* if `masked`: bit j is set if the row sees key j */
+    struct rows keys, values;        /* packed */
+    struct prefetch next_keys, next_values;
+    int count; /* the keys that take part */
+    bool biased, alibi, masked;
+    bool fast;
+    /* A plain score stays a bare dot product, and `unit` is the scale. One that softcap, ALiBi or
+     * a float mask changes is `adjusted`: multiplied by `scale` first, and `unit` is 1. */
+    bool adjusted;
+    float scale, softcap, unit;
+};
+
+struct kernel {
+    attn_dtype precision;
+    int tile_rows;
+    bool drops_keys; /* in the fast softmax */
+    /* Packs the queries and zeroes the output. `spare` holds tile_rows padded rows of floats. */
+    void (*begin)(struct tile *tile, const char *const queries[], attn_dtype dtype, float *spare);
+    /* Each points `rows` at the form that the kernel reads, in `buffer` if it must convert. */
+    void (*pack_keys)(struct rows *rows, void *buffer);
+    void (*pack_values)(struct rows *rows, void *buffer);
+    void (*score)(const struct tile *tile, struct step *step);
+    void (*softmax)(struct tile *tile, struct step *step);
+    /* Wide kernels only: the same, but from any scores, and always to f32 weights that lie as the
+     * scores do, [key][tile_rows]. */
+    void (*weigh)(struct tile *tile, struct step *step);
+    void (*accumulate)(struct tile *tile, struct step *step);
+    /* Writes the output as [tile_rows][padded(value_dim)]. */
+    void (*end)(const struct tile *tile, float *rows);
+};
+
+/* Vectorised conversions of `count` elements between a float dtype and f32 or f64. */
+struct row_ops {
+    void (*to_f32)(float *to, const char *from, attn_dtype dtype, int count);
+    /* Writes [count][width]. False if some element may not be finite. */
+    bool (*to_f64)(double *to, const struct rows *rows);
+    /* Stores from[i] / divisor. False if a result is not finite in `dtype`. */
+    bool (*store)(char *to, attn_dtype dtype, const float *from, float divisor, int count);
+    bool (*finite)(const struct rows *rows);
+};
+
+struct backend {
+    const char *name, *simd;
+    const struct row_ops *ops;
+    const struct kernel *wide;                    /* for many query rows */
+    const struct kernel *wide_bf16;               /* the same with bf16 products; may be NULL */
+    const struct kernel *narrow;                  /* for at most NARROW_ROWS */
+    const struct kernel *narrow_bf16, *narrow_i8; /* 16-bit products, of such rows; may be NULL */
+};
+
+static inline const struct kernel *backend_wide(const struct backend *backend, attn_dtype precision)
+{
+    return precision == ATTN_BF16 && backend->wide_bf16 ? backend->wide_bf16 : backend->wide;
+}
+
+static inline const struct kernel *backend_narrow(const struct backend *backend,
+                                                  attn_dtype precision, attn_dtype keys,
+                                                  attn_dtype values)
+{
+    const struct kernel *fitting = keys == ATTN_BF16 ? backend->narrow_bf16
+                                   : keys == ATTN_I8 ? backend->narrow_i8
+                                                     : NULL;
+    return precision == ATTN_BF16 && keys == values && fitting ? fitting : backend->narrow;
+}
+
+static inline int padded(int width)
+{
+    return (width + PAD - 1) / PAD * PAD;
+}
+
+/* The buffer that pack_keys or pack_values gets has KEY_TILE rows of this many bytes: enough for
+ * any head, and an odd number of cache lines, so that a column spreads over the cache's sets. */
+enum { PACKED_STRIDE = ATTN_MAX_HEAD_DIM * sizeof(float) + CACHE_LINE };
+
+/* The backends that this CPU runs, fastest first; NULL past the last. */
+const struct backend *backend_at(int index);
+
+/* By "auto", by "name" or by "name:simd". NULL if this CPU runs no such backend. */
+const struct backend *backend_find(const char *name);
+
+#endif

@@ -1,0 +1,238 @@
+/* libmicrohttpd calls on_request once for the headers, once for each piece of the body, and once
+ * when the body is whole. A handler runs in that last call, on the connection's own thread: in
+ * version 0.9.75 a hand-over to another thread costs more than a small request does. */
+#include "http.h"
+
+#include "body.h"
+#include "dispatch.h"
+#include "listener.h"
+#include "proto/v2.h"
+#include "proto/values.h"
+
+#include <inttypes.h>
+#include <microhttpd.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/random.h>
+
+enum {
+    CONNECTION_MEMORY = 256 << 10, /* zeroed for each request; half of it takes in the body */
+    DRAINED_BYTES = 1 << 20,       /* a refused body up to this size keeps its connection */
+    SPARE_CONNECTIONS = 256, /* for those that are closing, and for probes when all others work */
+    LEAST_BYTES_PER_S = 1 << 20, /* at which a client must send a body, or take a reply */
+    STACK_BYTES = 1 << 20,
+    RETRY_AFTER_S = 1, /* one digit */
+};
+
+static uint64_t next_id(void)
+{
+    static _Atomic uint64_t counter;
+    uint64_t start = 0, unset = 0;
+    if (counter == 0 && getrandom(&start, sizeof start, 0) > 0)
+        atomic_compare_exchange_strong(&counter, &unset, start);
+    return ++counter;
+}
+
+/* The client's own id, if it is plain enough for a header and a log. */
+static void identify(struct exchange *exchange)
+{
+    const char *given = exchange_header(exchange, "X-Request-Id");
+    if (given && *given && strlen(given) < sizeof exchange->id &&
+        !given[strspn(given, NAME_CHARACTERS ":=+/")])
+        snprintf(exchange->id, sizeof exchange->id, "%s", given);
+    else
+        snprintf(exchange->id, sizeof exchange->id, "%016" PRIx64, next_id());
+}
+
+static void reply_with_error(struct exchange *exchange)
+{
+    const attn_error *error = &exchange->error;
+    exchange->metrics.text[0] = '\0';
+    json_t *report =
+        exchange->v2 ? v2_error(error) : report_error(error, statuses[error->status].code);
+    if (exchange_reply_json(exchange, report) != ATTN_OK) {
+        char *text = exchange->v2 ? V2_NO_MEMORY : REPORT_NO_MEMORY;
+        exchange->reply = (struct bytes){text, strlen(text)};
+        exchange->media_type = MEDIA_JSON;
+    }
+}
+
+/* The reply's memory is the exchange's, which lives until on_completed. */
+static enum MHD_Result queue_reply(struct exchange *exchange)
+{
+    unsigned status = statuses[exchange->error.status].http;
+    const char *const headers[][2] = {
+        {"Content-Type", exchange->media_type},
+        {"X-Request-Id", exchange->id},
+        {"Attnd-Metrics", exchange->metrics.text},
+        {V2_LENGTH_HEADER, exchange->reply_text_size},
+        {"Allow", status == MHD_HTTP_METHOD_NOT_ALLOWED ? exchange->allow : ""},
+        {"Retry-After",
+         status == MHD_HTTP_SERVICE_UNAVAILABLE ? (char[]){'0' + RETRY_AFTER_S, 0} : ""},
+        {"WWW-Authenticate", status == MHD_HTTP_UNAUTHORIZED ? "Bearer" : ""},
+        {"Connection", exchange->service->admission.state != SERVING ? "close" : ""},
+    };
+    struct MHD_Response *response = MHD_create_response_from_buffer(
+        exchange->reply.size, exchange->reply.data, MHD_RESPMEM_PERSISTENT);
+    if (!response)
+        return MHD_NO;
+    bool ready = true;
+    for (size_t i = 0; i < COUNT(headers); i++)
+        ready &= !headers[i][1][0] ||
+                 MHD_add_response_header(response, headers[i][0], headers[i][1]) == MHD_YES;
+    enum MHD_Result result =
+        ready ? MHD_queue_response(exchange->connection, status, response) : MHD_NO;
+    MHD_destroy_response(response);
+    return result;
+}
+
+static enum MHD_Result respond(struct exchange *exchange)
+{
+    struct service *service = exchange->service;
+    if (exchange->error.status != ATTN_OK)
+        reply_with_error(exchange);
+    if (exchange->error.status == ATTN_BUSY)
+        exchange->peer->invited_ns = now_ns() + RETRY_AFTER_S * INT64_C(1000000000);
+    enum MHD_Result result = queue_reply(exchange);
+    if (result != MHD_YES)
+        out_of_memory(&exchange->error);
+    dispatch_conclude(exchange);
+    body_drop(exchange);
+    peer_await(exchange->peer, (double)service->settings->transfer_timeout_s +
+                                   (double)exchange->reply.size / LEAST_BYTES_PER_S);
+    return result;
+}
+
+static enum MHD_Result on_headers(struct exchange *exchange, const char *method, const char *path)
+{
+    snprintf(exchange->method, sizeof exchange->method, "%s", method);
+    snprintf(exchange->path, sizeof exchange->path, "%s", path);
+    identify(exchange);
+    exchange->peer->deadline_ns = NO_DEADLINE;
+    attn_status status = dispatch_admit(exchange, method, path);
+    peer_await(exchange->peer, (double)exchange->service->settings->transfer_timeout_s);
+    if (status == ATTN_OK)
+        return MHD_YES;
+    if (body_declared(exchange) <= DRAINED_BYTES && !exchange_header(exchange, "Expect") &&
+        !exchange_header(exchange, "Transfer-Encoding"))
+        return MHD_YES;
+    exchange->body_unread = true;
+    return respond(exchange);
+}
+
+/* No reply can be queued in mid-upload, so after an error the rest is dropped. So is a probe's
+ * body. */
+static void on_body(struct exchange *exchange, const char *data, size_t size)
+{
+    if (exchange->error.status != ATTN_OK || !exchange->pass.entered)
+        return;
+    exchange->peer->deadline_ns += (int64_t)(1e9 * (double)size / LEAST_BYTES_PER_S);
+    if (body_append(exchange, data, size) != ATTN_OK)
+        body_drop(exchange);
+}
+
+static enum MHD_Result on_request(void *service, struct MHD_Connection *connection,
+                                  const char *path, const char *method, const char *version,
+                                  const char *data, size_t *size, void **state)
+{
+    (void)version;
+    struct exchange *exchange = *state;
+    if (!exchange) {
+        struct peer *peer =
+            MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
+        *state = exchange = peer ? malloc(sizeof *exchange) : NULL;
+        if (!exchange)
+            return MHD_NO;
+        *exchange = (struct exchange){
+            .service = service, .connection = connection, .peer = peer, .start_ns = now_ns()};
+        return on_headers(exchange, method, path);
+    }
+    if (*size) {
+        on_body(exchange, data, *size);
+        *size = 0;
+        return MHD_YES;
+    }
+    exchange->peer->deadline_ns = NO_DEADLINE;
+    exchange->receive_ms = ms_since(exchange->start_ns) - exchange->gate_ms;
+    if (exchange->error.status == ATTN_OK)
+        dispatch_serve(exchange);
+    return respond(exchange);
+}
+
+static void on_completed(void *unused, struct MHD_Connection *connection, void **state,
+                         enum MHD_RequestTerminationCode how)
+{
+    (void)unused;
+    (void)connection;
+    struct exchange *exchange = *state;
+    if (!exchange)
+        return;
+    struct service *service = exchange->service;
+    if (how != MHD_REQUEST_TERMINATED_COMPLETED_OK && exchange->error.status == ATTN_OK)
+        attn_fail(&exchange->error, ATTN_CANCELLED, NULL, "the connection ended first");
+    buffers_give(&service->buffers, &exchange->body_buffer);
+    buffers_give(&service->buffers, &exchange->reply_buffer);
+    telemetry_record(exchange);
+    admission_leave(&service->admission, &exchange->pass);
+    peer_await(exchange->peer, (double)service->settings->idle_timeout_s);
+    if (exchange->body_unread && how == MHD_REQUEST_TERMINATED_COMPLETED_OK)
+        body_linger(exchange);
+    free(exchange);
+    *state = NULL;
+}
+
+static void on_connection(void *context, struct MHD_Connection *connection, void **peer,
+                          enum MHD_ConnectionNotificationCode event)
+{
+    struct service *service = context;
+    if (event == MHD_CONNECTION_NOTIFY_CLOSED) {
+        if (*peer)
+            connections_remove(&service->connections, *peer);
+        return;
+    }
+    int socket = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+    *peer = connections_add(&service->connections, socket, service->settings->max_connections);
+    if (*peer)
+        peer_await(*peer, (double)service->settings->idle_timeout_s);
+}
+
+attn_status http_start(struct http *http, struct service *service, attn_error *error)
+{
+    const struct settings *settings = service->settings;
+    bool secure = service->access.certificate;
+    struct listener listener;
+    TRY(listener_open(&listener, settings->host, (int)settings->port, error));
+    snprintf(http->url, sizeof http->url, "%s://%s", secure ? "https" : "http", listener.address);
+    http->loopback = listener.loopback;
+
+    struct MHD_OptionItem tls[] = {
+        {secure ? MHD_OPTION_HTTPS_MEM_CERT : MHD_OPTION_END, 0, service->access.certificate},
+        {MHD_OPTION_HTTPS_MEM_KEY, 0, service->access.private_key},
+        {MHD_OPTION_HTTPS_PRIORITIES, 0, "NORMAL:-VERS-ALL:+VERS-TLS1.3:+VERS-TLS1.2"},
+        {MHD_OPTION_END, 0, NULL},
+    };
+    // clang-format off
+    http->daemon = MHD_start_daemon(
+        MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC |
+            (secure ? MHD_USE_TLS : 0),
+        0, NULL, NULL, on_request, service,
+        MHD_OPTION_LISTEN_SOCKET, listener.socket,
+        MHD_OPTION_NOTIFY_COMPLETED, on_completed, NULL,
+        MHD_OPTION_NOTIFY_CONNECTION, on_connection, service,
+        MHD_OPTION_CONNECTION_LIMIT, (unsigned)settings->max_connections + SPARE_CONNECTIONS,
+        MHD_OPTION_CONNECTION_MEMORY_LIMIT, (size_t)CONNECTION_MEMORY,
+        MHD_OPTION_THREAD_STACK_SIZE, (size_t)STACK_BYTES,
+        MHD_OPTION_ARRAY, tls,
+        MHD_OPTION_END);
+    // clang-format on
+    if (http->daemon)
+        return ATTN_OK;
+    return attn_fail(error, ATTN_INVALID, NULL, "could not start the HTTP server%s",
+                     secure ? ": --tls-cert and --tls-key must be a matching pair in PEM" : "");
+}
+
+void http_stop(struct http *http)
+{
+    MHD_stop_daemon(http->daemon);
+}

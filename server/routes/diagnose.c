@@ -1,0 +1,21 @@
+/* The diagnosis route. */
+#include "call.h"
+#include "proto/diagnosis.h"
+#include "routes.h"
+
+attn_status serve_diagnosis(struct exchange *exchange)
+{
+    call_init(&exchange->call, CALL_DIAGNOSIS);
+    TRY(plan_call(exchange));
+    int64_t start = now_ns();
+    attn_diagnosis diagnosis;
+    TRY(attn_plan_diagnose(exchange->plan, &diagnosis, &exchange->error));
+    attn_status status =
+        exchange_prefers(exchange, "text/html", MEDIA_JSON)
+            ? exchange_reply_text(exchange, encode_diagnosis_page(&diagnosis),
+                                  "text/html; charset=utf-8")
+            : exchange_reply_json(
+                  exchange, encode_diagnosis(&diagnosis, exchange->parse_ms + ms_since(start)));
+    attn_diagnosis_free(&diagnosis);
+    return status;
+}

@@ -1,0 +1,23 @@
+/* The server's settings: one table serves flags, ATTND_* variables and --help. */
+#ifndef SERVER_SETTINGS_H
+#define SERVER_SETTINGS_H
+
+#include "core/base/base.h"
+
+enum { LOG_ALL, LOG_ERRORS, LOG_NONE };
+
+/* A text that was not given is NULL. */
+enum { USAGE_ERROR = 2 }; /* the exit status for a bad setting */
+
+struct settings {
+    const char *host, *backend, *api_key, *api_key_file, *tls_cert, *tls_key;
+    int64_t port, threads, log;
+    int64_t max_body, max_json, max_reply, max_in_flight, cache_memory; /* bytes */
+    int64_t max_gflop, max_queue, max_connections;
+    int64_t timeout_ms, idle_timeout_s, transfer_timeout_s, drain_delay_s, drain_timeout_s;
+};
+
+/* Reads the environment, then the flags. Exits after --help, --version or a bad setting. */
+void settings_read(struct settings *settings, int argc, char **argv);
+
+#endif

@@ -1,0 +1,14 @@
+/* The one mapping from statuses to HTTP. */
+#ifndef SERVER_STATUSES_H
+#define SERVER_STATUSES_H
+
+#include "core/base/base.h"
+
+enum { STATUS_COUNT = ATTN_DRAINING + 1 };
+
+extern const struct status_name {
+    unsigned http;
+    const char *code;
+} statuses[STATUS_COUNT];
+
+#endif
