@@ -23,12 +23,17 @@ SANITIZERS = $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all)
 LINK = $(CC) $(CFLAGS) $(SANITIZERS) $(LDFLAGS) -pthread -o $@ $^ -lm
 
 # A file whose name ends in an instruction set is built for that set, and runs only after a check.
-AVX2   = -mavx2 -mfma -mf16c
-AVX512 = $(AVX2) -mavx512f -mavx512bw -mavx512dq -mavx512vl
-target_flags = $(if $(filter %avx2.c,$(1)),$(AVX2)) $(if $(filter %avx512.c,$(1)),$(AVX512)) \
-               $(if $(filter %avx512_bf16.c,$(1)),$(AVX512) -mavx512bf16)
-FOREIGN = $(if $(filter x86_64,$(ARCH)),,%avx2.c %avx512.c %avx512_bf16.c) \
-          $(if $(filter aarch64,$(ARCH)),,%neon.c)
+ISA_avx2        = -mavx2 -mfma -mf16c
+ISA_avx2_vnni   = $(ISA_avx2) -mavxvnni
+ISA_avx512      = $(ISA_avx2) -mavx512f -mavx512bw -mavx512dq -mavx512vl
+ISA_avx512_vnni = $(ISA_avx512) -mavx512vnni
+ISA_avx512_bf16 = $(ISA_avx512_vnni) -mavx512bf16
+ISA_amx         = $(ISA_avx512_bf16) -mamx-tile -mamx-bf16 -mamx-int8
+ISA_neon_dot    = -march=armv8.2-a+dotprod
+SETS_x86_64  = avx2 avx2_vnni avx512 avx512_vnni avx512_bf16 amx
+SETS_aarch64 = neon neon_dot
+target_flags = $(foreach set,$(SETS_$(ARCH)),$(if $(filter %$(set).c,$(1)),$(ISA_$(set))))
+FOREIGN = $(patsubst %,\%%.c,$(filter-out $(SETS_$(ARCH)),$(SETS_x86_64) $(SETS_aarch64)))
 sources = $(filter-out $(FOREIGN),$(wildcard $(addsuffix /*.c,$(1))))
 objects = $(patsubst %.c,$(BUILD)/%.o,$(call sources,$(1)))
 

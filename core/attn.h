@@ -126,6 +126,12 @@ attn_status attn_engine_create(const attn_engine_config *config, attn_engine **e
                                attn_error *error);
 attn_engine_info attn_engine_describe(const attn_engine *engine);
 
+/* The engine's kernels, in the order in which it offers them work; NULL past the last. */
+const char *attn_engine_kernel(const attn_engine *engine, int index);
+
+/* What the engine's owner should log, such as a kernel that was left out; NULL past the last. */
+const char *attn_engine_notice(const attn_engine *engine, int index);
+
 /* Gives the system back memory that caches have freed. Until then, caches reuse it. */
 void attn_engine_trim(attn_engine *engine);
 
@@ -197,7 +203,7 @@ typedef struct attn_options {
     int64_t window_left, window_right; /* -1: unlimited */
     double softcap;                    /* 0: off */
     attn_softmax softmax;
-    attn_dtype precision; /* ATTN_F64, ATTN_F32, ATTN_BF16, or ATTN_NO_DTYPE for auto */
+    attn_dtype precision; /* ATTN_F64, ATTN_F32, ATTN_BF16, ATTN_I8, or ATTN_NO_DTYPE for auto */
     int64_t block_size;
     attn_verify verify;
     attn_dtype out_dtype; /* ATTN_NO_DTYPE: q's */
@@ -257,6 +263,7 @@ typedef struct attn_metrics {
     attn_accuracy accuracy;
     attn_sparse sparse; /* what ran */
     double select_ms;   /* the part of compute_ms spent choosing blocks */
+    const char *kernel;
 } attn_metrics;
 
 /* ---- Plans: validated requests ---- */

@@ -102,7 +102,7 @@ json_t *encode_cache(const char *name, attn_cache *cache, double ttl_s)
                      (json_int_t)geometry.layers, "kv_heads", (json_int_t)geometry.kv_heads,
                      "head_dim", (json_int_t)geometry.head_dim, "value_dim",
                      (json_int_t)geometry.value_dim, "dtype",
-                     geometry.dtype == ATTN_I8 ? "int8" : attn_dtype_name(geometry.dtype), "ttl_s",
+                     arithmetic_name(geometry.dtype), "ttl_s",
                      ttl_s ? json_real(ttl_s) : json_null(), "bytes",
                      (json_int_t)attn_cache_bytes(cache), "sequences", listing.sequences);
 }

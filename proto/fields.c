@@ -61,7 +61,7 @@ const struct option_field option_fields[] = {
     {OPTION(softmax), OPTION_CHOICE, ALL,
      CHOICES({"accurate", ATTN_ACCURATE}, {"fast", ATTN_FAST})},
     {OPTION(precision), OPTION_CHOICE, ALL,
-     CHOICES({"auto", ATTN_NO_DTYPE}, {"f64", ATTN_F64}, {"f32", ATTN_F32}, {"bf16", ATTN_BF16})},
+     CHOICES({"auto", ATTN_NO_DTYPE}, {"f64", ATTN_F64}, {"f32", ATTN_F32}, {"bf16", ATTN_BF16}, {"int8", ATTN_I8})},
     {OPTION(block_size), OPTION_INTEGER, ALL, NULL},
     {OPTION(sparse), OPTION_CHOICE, ALL,
      CHOICES({"none", ATTN_DENSE}, {"xattention", ATTN_XATTENTION})},
@@ -169,7 +169,7 @@ static bool store_text(void *place, const struct option_field *field, const char
 {
     if (field->type == OPTION_CHOICE) {
         attn_dtype dtype = dtype_from_name(text);
-        const char *name = dtype ? attn_dtype_name(dtype) : text;
+        const char *name = dtype ? arithmetic_name(dtype) : text;
         for (const struct choice *choice = field->choices; choice->name; choice++)
             if (strcasecmp(choice->name, name) == 0) {
                 memcpy(place, &choice->value, sizeof choice->value);

@@ -28,8 +28,9 @@ void report_metrics(struct metrics_text *out, const attn_metrics *metrics, doubl
     double seconds = fmax(metrics->compute_ms, 1e-6) * 1e-3;
     char *text = out->text;
     text +=
-        sprintf(text, "{\"backend\":\"%s\",\"precision\":\"%s\",\"softmax\":\"%s\",\"threads\":%d,",
-                metrics->backend, attn_dtype_name(metrics->precision),
+        sprintf(text, "{\"backend\":\"%s\",\"kernel\":\"%s\","
+"\"precision\":\"%s\",\"softmax\":\"%s\",\"threads\":%d,",
+                metrics->backend, metrics->kernel, arithmetic_name(metrics->precision),
                 metrics->softmax == ATTN_FAST ? "fast" : "accurate", metrics->threads);
     text += sprintf(text,
                     "\"time_ms\":{\"parse\":%.4f,\"queue\":%.4f,\"compute\":%.4f,\"select\":%.4f,"

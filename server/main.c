@@ -101,6 +101,8 @@ int main(int argc, char **argv)
         errx(error.status == ATTN_INVALID ? USAGE_ERROR : 1, "%s", error.message);
     if (!http.loopback && !service.access.has_key)
         warnx("warning: anyone who can reach %s may use it; set --api-key-file", http.url);
+    for (int i = 0; attn_engine_notice(service.engine, i); i++)
+        warnx("warning: %s", attn_engine_notice(service.engine, i));
     greet(&http, service.engine);
 
     while (keep_house(&service, 250))

@@ -1,6 +1,6 @@
 #include "limits.h"
 
-#include "core/kernels/kernel.h"
+#include "core/runtime/cpu.h"
 #include "limits/probe.h"
 
 #include <err.h>
@@ -21,19 +21,30 @@ void *resident_alloc(size_t bytes)
     return memset(data, 1, bytes);
 }
 
+static const struct {
+    enum limit limit;
+    unsigned feature;
+    const struct probe *probe;
+} probes[] = { /* fastest first */
+#if defined(__x86_64__)
+    {LIMIT_BF16, CPU_AMX, &probe_amx},
+    {LIMIT_BF16, CPU_AVX512_BF16, &probe_avx512_bf16},
+    {LIMIT_F32, CPU_AVX512, &probe_avx512},
+    {LIMIT_F32, CPU_AVX2, &probe_avx2},
+    {LIMIT_AVX2, CPU_AVX2, &probe_avx2},
+#elif defined(__aarch64__)
+    {LIMIT_F32, CPU_NEON, &probe_neon},
+#endif
+    {LIMIT_F32, 0, &probe_portable},
+};
+
 static const struct probe *probe_for(enum limit limit)
 {
-#if defined(__x86_64__)
-    if (limit == LIMIT_BF16)
-        return backend_at(0)->wide_bf16 ? &probe_avx512_bf16 : NULL;
-    return backend_find("avx512") ? &probe_avx512
-           : backend_find("avx2") ? &probe_avx2
-                                  : &probe_portable;
-#elif defined(__aarch64__)
-    return limit == LIMIT_BF16 ? NULL : &probe_neon;
-#else
-    return limit == LIMIT_BF16 ? NULL : &probe_portable;
-#endif
+    for (size_t i = 0; i < COUNT(probes); i++)
+        if (probes[i].limit == (limit == LIMIT_MEMORY ? LIMIT_F32 : limit) &&
+            !(probes[i].feature & ~cpu_probe()->features))
+            return probes[i].probe;
+    return NULL;
 }
 
 struct share {

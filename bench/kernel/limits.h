@@ -4,7 +4,7 @@
 
 #include <stddef.h>
 
-enum limit { LIMIT_F32, LIMIT_BF16, LIMIT_MEMORY };
+enum limit { LIMIT_F32, LIMIT_AVX2, LIMIT_BF16, LIMIT_MEMORY };
 
 /* One short trial on `threads` threads, in FLOP or bytes a second. 0 if the CPU lacks it. */
 double limit_trial(enum limit limit, int threads);

@@ -66,6 +66,7 @@ static attn_options options_of(const struct shape *shape, const struct variant *
     options.causal = shape->causal && !variant->mask;
     options.align = ATTN_BOTTOM_RIGHT;
     options.softmax = variant->softmax;
+    options.precision = variant->precision;
     options.sparse = variant->sparse;
     options.softcap = variant->softcap;
     options.window_left = variant->window ? variant->window : -1;

@@ -17,6 +17,7 @@ struct variant {
     int threads;         /* 0: all */
     attn_layout layout;
     attn_softmax softmax;
+    attn_dtype precision;
     attn_sparse sparse;
     enum mask_kind mask; /* causality is given as a dense mask */
     double density;      /* of a random block mask; 0: none */

@@ -72,6 +72,7 @@ class Metrics:
     sparsity: Sparsity
     rows_redone: int
     accuracy: Accuracy | None = None
+    kernel: str = ""
 
     @staticmethod
     def parse(values: dict[str, Any]) -> Metrics:

@@ -1,18 +1,21 @@
 #include "engine.h"
 
 #include "core/runtime/blas.h"
+#include "self_check.h"
 
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 const char *attn_backend_name(int index)
 {
-    /* A backend has an entry for each instruction set; it is listed at its first. */
-    const struct backend *backend;
-    for (int i = 0; (backend = backend_at(i)); i++)
-        if (backend == backend_find(backend->name) && index-- == 0)
-            return backend->name;
+    /* A backend has a level for each instruction set; it is listed at its first. */
+    struct backend backend;
+    const char *last = "";
+    for (int i = 0; backend_at(cpu_probe(), i, &backend); i++, last = backend.name)
+        if (strcmp(backend.name, last) != 0 && index-- == 0)
+            return backend.name;
     return NULL;
 }
 
@@ -25,13 +28,17 @@ static attn_status unknown_backend(const char *name, attn_error *error)
                      known);
 }
 
-attn_status attn_engine_create(const attn_engine_config *config, attn_engine **engine,
-                               attn_error *error)
+void engine_add_notice(attn_engine *engine, const char *format, ...)
 {
-    const char *name = config->backend ? config->backend : "auto";
-    const struct backend *backend = backend_find(name);
-    if (!backend)
-        return unknown_backend(name, error);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(engine->notices[engine->notice_count++], sizeof engine->notices[0], format, arguments);
+    va_end(arguments);
+}
+
+attn_status engine_create(const attn_engine_config *config, const struct backend *backend,
+                          attn_engine **engine, attn_error *error)
+{
     if (config->threads < 0 || config->threads > ATTN_MAX_THREADS)
         return attn_fail(error, ATTN_INVALID, "threads", "threads is %d, but must be from 0 to %d",
                          config->threads, ATTN_MAX_THREADS);
@@ -42,21 +49,51 @@ attn_status attn_engine_create(const attn_engine_config *config, attn_engine **e
     attn_engine *created = malloc(sizeof *created);
     if (!created)
         return out_of_memory(error);
-    *created = (attn_engine){.backend = backend, .pool = pool_create(threads), .threads = threads};
+    *created = (attn_engine){.backend = *backend, .pool = pool_create(threads), .threads = threads};
     store_init(&created->store,
                config->cache_memory > 0 ? config->cache_memory : attn_host_memory() / 2);
     if (!created->pool) {
         free(created);
         return attn_fail(error, ATTN_NO_MEMORY, "threads", "could not start %d threads", threads);
     }
-    *engine = created;
+    attn_status status = self_check(created, error);
+    if (status == ATTN_OK)
+        *engine = created;
+    else
+        attn_engine_destroy(created);
+    return status;
+}
+
+attn_status attn_engine_create(const attn_engine_config *config, attn_engine **engine,
+                               attn_error *error)
+{
+    const char *name = config->backend ? config->backend : "auto";
+    struct backend backend;
+    if (!backend_find(cpu_probe(), name, &backend))
+        return unknown_backend(name, error);
+    TRY(engine_create(config, &backend, engine, error));
+    if (cpu_probe()->refused & CPU_AMX)
+        engine_add_notice(*engine, "this CPU has AMX, but Linux does not let attnd use it");
     return ATTN_OK;
+}
+
+const char *attn_engine_kernel(const attn_engine *engine, int index)
+{
+    const struct kernel *const *kernel = engine->backend.kernels;
+    for (; *kernel && index != 0; index--)
+        kernel++;
+    return *kernel ? (*kernel)->name : NULL;
+}
+
+const char *attn_engine_notice(const attn_engine *engine, int index)
+{
+    return index >= 0 && index < engine->notice_count ? engine->notices[index] : NULL;
 }
 
 attn_engine_info attn_engine_describe(const attn_engine *engine)
 {
-    return (attn_engine_info){.backend = engine->backend->name,
-                              .simd = engine->backend->simd,
+    return (attn_engine_info){.backend = engine->backend.name,
+                              .simd = engine->backend.simd,
                               .blas_kernel = blas_kernel_name(),
                               .threads = engine->threads,
                               .cache_memory = engine->store.limit,

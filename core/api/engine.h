@@ -3,14 +3,23 @@
 #define ATTN_ENGINE_H
 
 #include "core/cache/store.h"
-#include "core/kernels/kernel.h"
+#include "core/kernels/backend.h"
 #include "core/runtime/pool.h"
 
 struct attn_engine {
-    const struct backend *backend;
+    struct backend backend;
     struct pool *pool;
     int threads;
     struct store store;
+    int notice_count;
+    char notices[MOST_KERNELS + 2][160];
 };
+
+/* The same as attn_engine_create, with a backend that the caller has put together. */
+attn_status engine_create(const attn_engine_config *config, const struct backend *backend,
+                          attn_engine **engine, attn_error *error);
+
+void engine_add_notice(attn_engine *engine, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
 
 #endif

@@ -12,9 +12,10 @@
 struct level {
     bool sparse, fast;
     attn_dtype precision;
+    const char *kernel;
 };
 
-enum { MOST_LEVELS = 5 };
+enum { MOST_LEVELS = 6 };
 
 struct ladder {
     struct run *run;
@@ -40,6 +41,7 @@ static attn_status attend(struct ladder *ladder)
     ladder->run->problem = &ladder->attempt;
     TRY(loop_run(ladder->run));
     level->precision = ladder->run->tally.precision;
+    level->kernel = ladder->run->tally.kernel;
     level->fast &= level->precision != ATTN_F64;
     return ATTN_OK;
 }
@@ -89,7 +91,7 @@ static void raise_level(struct ladder *ladder)
     else if (next.fast)
         next.fast = false;
     else if (next.precision != ATTN_F64)
-        next.precision = next.precision == ATTN_BF16 ? ATTN_F32 : ATTN_F64;
+        next.precision = wider_precision(next.precision);
     else
         return;
     ladder->levels[++ladder->level] = next;
@@ -161,6 +163,7 @@ static void report(const struct ladder *ladder, attn_metrics *metrics)
     for (int64_t h = 0; h < ladder->heads; h++)
         lowest = ladder->head_levels[h] < lowest ? ladder->head_levels[h] : lowest;
     metrics->precision = ladder->levels[lowest].precision;
+    metrics->kernel = ladder->levels[lowest].kernel;
     metrics->softmax = ladder->levels[lowest].fast ? ATTN_FAST : ATTN_ACCURATE;
     metrics->sparse = ladder->levels[lowest].sparse ? ATTN_XATTENTION : ATTN_DENSE;
     metrics->rows_redone = ladder->run->tally.rows_redone;

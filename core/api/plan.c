@@ -138,7 +138,7 @@ static struct run run_of(attn_plan *plan)
 {
     const attn_engine *engine = plan->engine;
     return (struct run){.problem = &plan->problem,
-                        .backend = engine->backend,
+                        .backend = &engine->backend,
                         .pool = engine->pool,
                         .threads = engine->threads,
                         .control = &plan->control};
@@ -172,7 +172,7 @@ attn_status attn_plan_run(attn_plan *plan, const attn_outputs *outputs, attn_met
     plan->problem.lse = view_of(&bound.lse, ATTN_BHLD);
 
     struct run run = run_of(plan);
-    *metrics = (attn_metrics){.backend = engine->backend->name, .threads = engine->threads};
+    *metrics = (attn_metrics){.backend = engine->backend.name, .threads = engine->threads};
     attn_status status = run_stages(plan, &run, &bound, metrics, error);
     plan->succeeded = status == ATTN_OK;
     metrics->queue_ms = (double)plan->control.queued_ns * 1e-6;

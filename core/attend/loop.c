@@ -27,10 +27,24 @@ static const float DROPPED_SHARE = 1.0f / 8;
 struct loop {
     struct run *run;
     struct schedule schedule;
+    _Atomic int64_t pairs[MOST_KERNELS]; /* by the backend's kernels */
+};
+
+/* Most walks have one kernel. One that needs whole tiles has a partner for the other steps. */
+enum role { MAIN, PARTNER, ROLES };
+
+/* A kernel at work on a walk. */
+struct player {
+    const struct kernel *kernel;
+    void *key_buffer, *value_buffer;
+    struct rows keys, values; /* the present key tile in the kernel's form, if `packed` */
+    bool packed;
+    int64_t pairs;
 };
 
 struct query_tile {
     struct tile state;
+    void *queries[ROLES];
     struct visibility visibility;
     const struct row_id *ids;
     /* Bit r is for row r. */
@@ -43,16 +57,16 @@ struct walk {
     struct run *run;
     const struct problem *problem;
     const struct panel *panel;
-    const struct kernel *kernel;
+    struct player players[ROLES];
+    int roles;
     struct worker *worker;
     struct query_tile *tiles, *tiles_end;
-    void *packed_keys, *packed_values;
+    struct rows keys, values; /* the present key tile */
     float *spare;
     char *blanked_values; /* on the second walk only */
     uint64_t blanked;     /* bit j: value j of this key tile was not finite */
     bool masked;          /* some step hid a key from a row */
     bool missed; /* the fast softmax dropped keys from a tile with a value that is not finite */
-    int64_t pairs;
 };
 
 /* Scores stay bare dot products, unless something must be added to them or the scale cannot
@@ -67,18 +81,20 @@ static struct walk *open_walk(struct run *run, const struct panel *panel, struct
 {
     const struct problem *problem = run->problem;
     int tile_rows = panel->kernel->tile_rows, tiles = (int)ceil_div(panel->rows, tile_rows);
-    size_t query_bytes = sizeof(float) * (size_t)tile_rows * (size_t)padded(problem->head_dim);
-    size_t output_bytes = sizeof(float) * (size_t)tile_rows * (size_t)padded(problem->value_dim);
+    size_t line_bytes = sizeof(float) * (size_t)tile_rows;
 
     struct walk *walk = worker_scratch(worker, sizeof *walk);
     walk->run = run;
     walk->problem = problem;
     walk->panel = panel;
-    walk->kernel = panel->kernel;
+    walk->roles = panel->partner ? ROLES : 1;
+    for (int role = MAIN; role < walk->roles; role++)
+        walk->players[role] = (struct player){role == MAIN ? panel->kernel : panel->partner,
+                                              worker_scratch(worker, PACK_BYTES),
+                                              .value_buffer = worker_scratch(worker, PACK_BYTES)};
     walk->worker = worker;
-    walk->packed_keys = worker_scratch(worker, (size_t)KEY_TILE * PACKED_STRIDE);
-    walk->packed_values = worker_scratch(worker, (size_t)KEY_TILE * PACKED_STRIDE);
-    walk->spare = worker_scratch(worker, query_bytes > output_bytes ? query_bytes : output_bytes);
+    walk->spare = worker_scratch(
+        worker, line_bytes * (size_t)padded((int)max64(problem->head_dim, problem->value_dim)));
     walk->tiles = worker_scratch(worker, (size_t)tiles * sizeof *walk->tiles);
     walk->tiles_end = walk->tiles + tiles;
     walk->blanked_values = NULL;
@@ -101,8 +117,10 @@ static struct walk *open_walk(struct run *run, const struct panel *panel, struct
         tile->state.rows = (int)min64(panel->rows - t * tile_rows, tile_rows);
         tile->state.head_dim = problem->head_dim;
         tile->state.value_dim = problem->value_dim;
-        tile->state.queries = worker_scratch(worker, query_bytes);
-        tile->state.output = worker_scratch(worker, output_bytes);
+        for (int role = MAIN; role < walk->roles; role++)
+            tile->queries[role] =
+                worker_scratch(worker, query_bytes(walk->players[role].kernel, problem->head_dim));
+        tile->state.output = worker_scratch(worker, line_bytes * (size_t)padded(problem->value_dim));
         visibility_init(&tile->visibility, problem, &run->summary, panel->batch, tile->ids,
                         tile->state.rows);
     }
@@ -123,15 +141,19 @@ static void begin_tile(struct walk *walk, struct query_tile *tile)
             view_row(&problem->q, walk->panel->batch, tile->ids[r].head, tile->ids[r].index);
         state->slope[r] = (float)head_value(&problem->slopes, tile->ids[r].head, 0);
     }
-    walk->kernel->begin(state, queries, problem->q.dtype, walk->spare);
+    for (int role = MAIN; role < walk->roles; role++) {
+        state->queries = tile->queries[role];
+        walk->players[role].kernel->begin(state, queries, problem->q.dtype, walk->spare);
+    }
     state->negligible =
         DROPPED_SHARE / (float)max64(tile->visibility.any.end - tile->visibility.any.first, 1);
     state->rest = 1; /* the first step has no sum to go by */
     tile->seeing = tile->spoiled = 0;
 }
 
-/* Works out which keys each row sees. False if none sees any. */
-static bool mask_step(struct walk *walk, struct query_tile *tile, int64_t first, unsigned content)
+/* Works out which keys each row sees. Returns the number of visible pairs. */
+static int64_t mask_step(struct walk *walk, struct query_tile *tile, int64_t first,
+                         unsigned content)
 {
     struct step *step = &walk->step;
     int rows = tile->state.rows;
@@ -141,23 +163,33 @@ static bool mask_step(struct walk *walk, struct query_tile *tile, int64_t first,
         tile->seeing = low_bits(rows);
         if (walk->blanked & low_bits(step->count))
             tile->spoiled = low_bits(rows);
-        walk->pairs += (int64_t)rows * step->count;
-        walk->masked |= step->count < step->keys.count;
-        return true;
+        return (int64_t)rows * step->count;
     }
     visibility_bits(&tile->visibility, first, step->visible);
     uint64_t any = 0;
+    int64_t pairs = 0;
     for (int r = 0; r < rows; r++) {
         any |= step->visible[r];
         tile->seeing |= (uint64_t)(step->visible[r] != 0) << r;
         tile->spoiled |= (uint64_t)((step->visible[r] & walk->blanked) != 0) << r;
-        walk->pairs += __builtin_popcountll(step->visible[r]);
+        pairs += __builtin_popcountll(step->visible[r]);
     }
-    if (!any)
-        return false;
-    step->count = KEY_TILE - __builtin_clzll(any);
-    walk->masked = true;
-    return true;
+    step->count = any ? KEY_TILE - __builtin_clzll(any) : 0;
+    return pairs;
+}
+
+/* Gives the step the present key tile in the player's form. */
+static void hand_over(struct walk *walk, struct player *player)
+{
+    if (!player->packed) {
+        player->keys = walk->keys;
+        player->values = walk->values;
+        player->kernel->pack_keys(&player->keys, player->key_buffer);
+        player->kernel->pack_values(&player->values, player->value_buffer);
+        player->packed = true;
+    }
+    walk->step.keys = player->keys;
+    walk->step.values = player->values;
 }
 
 static void step_tile(struct walk *walk, struct query_tile *tile, int64_t first)
@@ -165,7 +197,8 @@ static void step_tile(struct walk *walk, struct query_tile *tile, int64_t first)
     const struct problem *problem = walk->problem;
     struct step *step = &walk->step;
     unsigned content = visibility_survey(&tile->visibility, first);
-    if (!(content & SOME_VISIBLE) || !mask_step(walk, tile, first, content))
+    int64_t pairs = content & SOME_VISIBLE ? mask_step(walk, tile, first, content) : 0;
+    if (pairs == 0)
         return;
     step->biased = content & SOME_BIASED;
     for (int r = 0; step->biased && r < tile->state.rows; r++)
@@ -175,9 +208,15 @@ static void step_tile(struct walk *walk, struct query_tile *tile, int64_t first)
     for (int r = 0; step->alibi && r < tile->state.rows; r++)
         step->distance[r] = (float)(tile->ids[r].index + shift - first);
 
-    walk->kernel->score(&tile->state, step);
-    walk->kernel->softmax(&tile->state, step);
-    walk->kernel->accumulate(&tile->state, step);
+    bool hides = pairs < (int64_t)tile->state.rows * walk->keys.count;
+    /* The first keys are often sinks, beside whose weight 8 bits cannot hold the others'. */
+    enum role role = walk->roles > 1 && (hides || step->biased || first == 0) ? PARTNER : MAIN;
+    struct player *player = &walk->players[role];
+    walk->masked |= hides;
+    player->pairs += pairs;
+    hand_over(walk, player);
+    tile->state.queries = tile->queries[role];
+    player->kernel->step(&tile->state, step);
 }
 
 /* Points `values` at a copy in which rows that are not finite are zero, and returns their bits.
@@ -237,18 +276,15 @@ static void visit_key_tile(struct walk *walk, int64_t first)
     const struct panel *panel = walk->panel;
     const struct row_ops *ops = walk->run->backend->ops;
     struct step *step = &walk->step;
-    struct rows values;
     problem_fetch(walk->problem, panel->batch, panel->kv_head,
-                  (struct span){first, panel->keys.end}, &step->keys, &values);
+                  (struct span){first, panel->keys.end}, &walk->keys, &walk->values);
     if (walk->blanked_values)
-        walk->blanked = blank_nonfinite(ops, &values, walk->blanked_values);
-    step->values = values;
-    walk->kernel->pack_keys(&step->keys, walk->packed_keys);
-    walk->kernel->pack_values(&step->values, walk->packed_values);
+        walk->blanked = blank_nonfinite(ops, &walk->values, walk->blanked_values);
+    walk->players[MAIN].packed = walk->players[PARTNER].packed = false;
     step->dropped = false;
     for (struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++)
         step_tile(walk, tile, first);
-    walk->missed |= step->dropped && !ops->finite(&values);
+    walk->missed |= step->dropped && !ops->finite(&walk->values);
 }
 
 /* No step comes before it that could. */
@@ -264,27 +300,28 @@ static void prefetch_first_tile(struct step *step)
 static bool walk_keys(struct walk *walk)
 {
     struct span keys = walk->panel->keys;
-    bool backwards = walk->step.fast && walk->kernel->drops_keys;
+    bool backwards = walk->step.fast && walk->panel->kernel->drops_keys;
     int direction = backwards ? -KEY_TILE : KEY_TILE;
     int64_t next = look_ahead(
         walk, backwards ? round_up(keys.end, KEY_TILE) - KEY_TILE : keys.first, direction);
     int64_t unchecked = 0;
     prefetch_first_tile(&walk->step);
-    walk->pairs = 0;
+    walk->players[MAIN].pairs = walk->players[PARTNER].pairs = 0;
     for (struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++)
         begin_tile(walk, tile);
-    while (next >= 0) {
+    bool proceed = true;
+    while (proceed && next >= 0) {
         int64_t first = next;
         next = look_ahead(walk, first + direction, direction);
         visit_key_tile(walk, first);
         unchecked += walk->tiles_end - walk->tiles;
         if (unchecked >= STEPS_PER_CHECK) {
             unchecked = 0;
-            if (!worker_proceed(walk->worker))
-                return false;
+            proceed = worker_proceed(walk->worker);
         }
     }
-    return true;
+    kernel_release(walk->panel->kernel);
+    return proceed;
 }
 
 /* Hands every row of the panel to `writer`. */
@@ -293,7 +330,7 @@ static void deliver(struct walk *walk, struct writer *writer)
     writer_reset(writer);
     for (struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++) {
         const struct tile *state = &tile->state;
-        walk->kernel->end(state, walk->spare);
+        walk->panel->kernel->end(state, walk->spare);
         for (int r = 0; r < state->rows; r++) {
             /* Weights that add up to nothing come from scores that overflowed to -inf. */
             bool lost = (tile->spoiled >> r & 1) || (state->sum[r] == 0 && (tile->seeing >> r & 1));
@@ -302,6 +339,14 @@ static void deliver(struct walk *walk, struct writer *writer)
                         lost ? NAN : state->sum[r]);
         }
     }
+}
+
+static void count_pairs(struct loop *loop, const struct player *player)
+{
+    int index = 0;
+    while (loop->run->backend->kernels[index] != player->kernel)
+        index++;
+    loop->pairs[index] += player->pairs;
 }
 
 static void run_task(void *context, int64_t task, struct worker *worker)
@@ -332,8 +377,27 @@ static void run_task(void *context, int64_t task, struct worker *worker)
             return;
         deliver(walk, writer);
     }
-    run->tally.pairs += walk->pairs;
+    for (int role = MAIN; role < walk->roles; role++)
+        count_pairs(loop, &walk->players[role]);
     writer_close(writer, worker);
+}
+
+static void tally_kernels(const struct loop *loop, struct tally *tally)
+{
+    const struct kernel *const *kernels = loop->run->backend->kernels;
+    bool exact = loop->run->problem->precision == ATTN_F64;
+    int64_t most = 0;
+    tally->precision = exact ? ATTN_F64 : ATTN_F32;
+    tally->kernel = exact ? "reference_f64" : "none";
+    for (int i = 0; kernels[i]; i++) {
+        tally->pairs += loop->pairs[i];
+        if (loop->pairs[i] && precision_rank(kernels[i]->precision) < precision_rank(tally->precision))
+            tally->precision = kernels[i]->precision;
+        if (loop->pairs[i] > most) {
+            most = loop->pairs[i];
+            tally->kernel = kernels[i]->name;
+        }
+    }
 }
 
 attn_status loop_run(struct run *run)
@@ -342,8 +406,8 @@ attn_status loop_run(struct run *run)
     attn_status status = schedule_init(&loop.schedule, run->problem, run->backend, run->threads);
     if (status == ATTN_OK) {
         struct job job = {run_task, &loop, loop.schedule.tasks, loop.schedule.cost_ns};
-        run->tally.precision = loop.schedule.precision;
         status = pool_run(run->pool, &job, run->control);
+        tally_kernels(&loop, &run->tally);
     }
     schedule_free(&loop.schedule);
     return status;

@@ -7,28 +7,28 @@
 #include <stdlib.h>
 
 enum {
-    PANEL_BYTES = 512 << 10, /* a panel's queries and output should stay in the L2 cache */
     TASKS_PER_THREAD = 8,
     LEAST_SPLIT_KEYS = 4 * KEY_TILE,
 };
 
 /* How one sequence is cut. */
 struct cut {
-    const struct kernel *kernel;
+    const struct kernel *kernel, *partner;
     int64_t fold, streams, stream_rows, panels; /* panels of one stream */
     int tile_rows, panel_rows, splits;
     double cost_ns;
     int64_t first_task, first_part_row, first_arrival;
 };
 
-static const struct kernel *choose_kernel(const struct problem *problem,
-                                          const struct backend *backend, int64_t rows)
+static void choose_kernels(struct cut *cut, const struct problem *problem,
+                           const struct backend *backend, int64_t rows)
 {
-    if (problem->precision == ATTN_F64)
-        return NULL;
-    if (rows <= backend->narrow->tile_rows)
-        return backend_narrow(backend, problem->precision, problem->k.dtype, problem->v.dtype);
-    return backend_wide(backend, problem->precision);
+    struct work work = problem_work(problem, rows);
+    cut->kernel = backend_choose(backend, &work);
+    if (cut->kernel && cut->kernel->needs_whole_tiles) {
+        work.precision = wider_precision(cut->kernel->precision);
+        cut->partner = backend_choose(backend, &work);
+    }
 }
 
 /* Folding narrows a tile's range of positions, and so its share of the causal diagonal. But
@@ -55,7 +55,7 @@ static void cut_sequence(struct cut *cut, const struct problem *problem,
                          const struct backend *backend, int64_t batch)
 {
     int64_t q_len = problem->sequences[batch].q_len;
-    cut->kernel = choose_kernel(problem, backend, q_len * problem->group);
+    choose_kernels(cut, problem, backend, q_len * problem->group);
     cut->tile_rows = cut->kernel ? cut->kernel->tile_rows : REFERENCE_ROWS;
     cut->fold = choose_fold(problem, q_len, cut->tile_rows);
     cut->streams = problem->q_heads / cut->fold;
@@ -69,7 +69,9 @@ static void size_tasks(struct cut *cut, const struct problem *problem, int64_t b
 {
     int64_t row_bytes =
         (int64_t)sizeof(float) * (padded(problem->head_dim) + padded(problem->value_dim));
-    int64_t fitting = min64(PANEL_BYTES / row_bytes, MAX_PANEL_ROWS) / cut->tile_rows;
+    /* A panel's queries and output should stay in the L2 cache, beside the key tile. */
+    int64_t panel_bytes = clamp64(cpu_probe()->l2_bytes / 2, 256 << 10, 1 << 20);
+    int64_t fitting = min64(panel_bytes / row_bytes, MAX_PANEL_ROWS) / cut->tile_rows;
     int64_t tiles = max64(ceil_div(cut->stream_rows, cut->tile_rows), 1);
     int64_t most = cut->kernel ? clamp64(tiles * cut->streams / wanted, 1, max64(fitting, 1)) : 1;
     cut->panels = ceil_div(tiles, most);
@@ -87,7 +89,6 @@ attn_status schedule_init(struct schedule *schedule, const struct problem *probl
                           const struct backend *backend, int threads)
 {
     *schedule = (struct schedule){.problem = problem,
-                                  .precision = problem->precision == ATTN_F64 ? ATTN_F64 : ATTN_F32,
                                   .cuts = calloc((size_t)problem->batch, sizeof(struct cut))};
     if (!schedule->cuts)
         return ATTN_NO_MEMORY;
@@ -95,8 +96,6 @@ attn_status schedule_init(struct schedule *schedule, const struct problem *probl
         struct cut *cut = &schedule->cuts[b];
         cut_sequence(cut, problem, backend, b);
         schedule->cost_ns += cut->cost_ns;
-        if (cut->kernel && cut->kernel->precision == ATTN_BF16)
-            schedule->precision = ATTN_BF16;
     }
 
     double task_ns = threads == 1
@@ -161,6 +160,7 @@ void schedule_panel(const struct schedule *schedule, int64_t task, struct panel 
     int64_t first_row = (cut->panels - 1 - number % cut->panels) * cut->panel_rows;
 
     panel->kernel = cut->kernel;
+    panel->partner = cut->partner;
     panel->kv_head = first_head / problem->group;
     panel->rows = (int)min64(cut->stream_rows - first_row, cut->panel_rows);
     if (problem->heads && !problem->heads[panel->batch * problem->q_heads + first_head])

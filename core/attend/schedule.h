@@ -9,6 +9,7 @@
 #ifndef ATTN_SCHEDULE_H
 #define ATTN_SCHEDULE_H
 
+#include "core/kernels/backend.h"
 #include "core/problem/problem.h"
 
 #include <stdatomic.h>
@@ -20,13 +21,13 @@ struct schedule {
     struct cut *cuts; /* [batch] */
     int64_t tasks;
     double cost_ns;
-    attn_dtype precision; /* the narrowest of the kernels */
     float *parts;         /* the results of splits, until they are merged */
     atomic_int *arrivals; /* for each split panel, how many of its splits are done */
 };
 
 struct panel {
     const struct kernel *kernel; /* NULL: the f64 reference */
+    const struct kernel *partner; /* if the kernel needs whole tiles */
     int64_t batch, kv_head;
     int rows; /* 0 if there is nothing to compute */
     struct row_id ids[MAX_PANEL_ROWS];

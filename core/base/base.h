@@ -64,6 +64,12 @@ static inline double round_to(attn_dtype dtype, double value)
     return attn_load(&element, dtype, 0);
 }
 
+/* A dtype's name as a precision or a cache's format, where i8 is spelt int8. */
+static inline const char *arithmetic_name(attn_dtype dtype)
+{
+    return dtype == ATTN_I8 ? "int8" : attn_dtype_name(dtype);
+}
+
 static inline int64_t now_ns(void)
 {
     struct timespec now;

@@ -1,4 +1,4 @@
-/* The contract between the attention loop and a backend.
+/* The contract between the attention loop and a kernel.
  *
  * The loop decides which query tiles meet which key tiles. A kernel does the arithmetic of one
  * such step, in a layout of its own. Kernels never allocate and never fail. */
@@ -20,8 +20,7 @@ struct rows {
     ptrdiff_t stride; /* bytes */
     attn_dtype dtype;
     int count, width;
-    const uint16_t
-        *scales; /* of int8 rows: KEY_TILE bf16 factors, of which `count` are meaningful */
+    const uint16_t *scales; /* of int8 rows: KEY_TILE bf16 factors, of which `count` are in use */
 };
 
 /* Walks the cache lines of rows that will be needed next. */
@@ -77,7 +76,7 @@ struct tile {
     _Alignas(CACHE_LINE) float max[MAX_TILE_ROWS];
     float sum[MAX_TILE_ROWS];
     float slope[MAX_TILE_ROWS]; /* ALiBi */
-    void *queries;              /* [tile_rows * padded(head_dim)] floats, in the kernel's layout */
+    void *queries;              /* query_bytes(), in the kernel's layout */
     float *output;              /* [tile_rows * padded(value_dim)], likewise; not yet divided */
     int rows, head_dim, value_dim;
     /* The fast softmax may drop a key whose weight is, for every row, below this share of the row's
@@ -112,24 +111,45 @@ struct step {
     float scale, softcap, unit;
 };
 
+/* What a kernel is chosen for. */
+struct work {
+    int64_t rows; /* queries that read one key head */
+    int head_dim, value_dim;
+    attn_dtype keys, values;
+    attn_dtype precision; /* the narrowest allowed */
+};
+
 struct kernel {
+    const char *name; /* layout, arithmetic and instruction set */
     attn_dtype precision;
     int tile_rows;
     bool drops_keys; /* in the fast softmax */
+    /* Its rounding depends on all keys of a tile, so it must not meet a hidden one. A wider kernel
+     * takes the steps that hide keys, on the same running state. */
+    bool needs_whole_tiles;
+    bool (*accepts)(const struct work *work);
     /* Packs the queries and zeroes the output. `spare` holds tile_rows padded rows of floats. */
     void (*begin)(struct tile *tile, const char *const queries[], attn_dtype dtype, float *spare);
     /* Each points `rows` at the form that the kernel reads, in `buffer` if it must convert. */
     void (*pack_keys)(struct rows *rows, void *buffer);
     void (*pack_values)(struct rows *rows, void *buffer);
-    void (*score)(const struct tile *tile, struct step *step);
-    void (*softmax)(struct tile *tile, struct step *step);
-    /* Wide kernels only: the same, but from any scores, and always to f32 weights that lie as the
-     * scores do, [key][tile_rows]. */
-    void (*weigh)(struct tile *tile, struct step *step);
-    void (*accumulate)(struct tile *tile, struct step *step);
+    /* Both products, and the softmax between them. */
+    void (*step)(struct tile *tile, struct step *step);
     /* Writes the output as [tile_rows][padded(value_dim)]. */
     void (*end)(const struct tile *tile, float *rows);
+    /* For estimates, in wide float kernels: the first product alone, and f32 weights from any
+     * scores. Both lie as [key][tile_rows]. */
+    void (*score)(const struct tile *tile, struct step *step);
+    void (*weigh)(struct tile *tile, struct step *step);
+    /* If set, gives up the registers that pack_keys claimed for the thread. */
+    void (*release)(void);
 };
+
+static inline void kernel_release(const struct kernel *kernel)
+{
+    if (kernel && kernel->release)
+        kernel->release();
+}
 
 /* Vectorised conversions of `count` elements between a float dtype and f32 or f64. */
 struct row_ops {
@@ -141,43 +161,25 @@ struct row_ops {
     bool (*finite)(const struct rows *rows);
 };
 
-struct backend {
-    const char *name, *simd;
-    const struct row_ops *ops;
-    const struct kernel *wide;                    /* for many query rows */
-    const struct kernel *wide_bf16;               /* the same with bf16 products; may be NULL */
-    const struct kernel *narrow;                  /* for at most NARROW_ROWS */
-    const struct kernel *narrow_bf16, *narrow_i8; /* 16-bit products, of such rows; may be NULL */
-};
-
-static inline const struct kernel *backend_wide(const struct backend *backend, attn_dtype precision)
-{
-    return precision == ATTN_BF16 && backend->wide_bf16 ? backend->wide_bf16 : backend->wide;
-}
-
-static inline const struct kernel *backend_narrow(const struct backend *backend,
-                                                  attn_dtype precision, attn_dtype keys,
-                                                  attn_dtype values)
-{
-    const struct kernel *fitting = keys == ATTN_BF16 ? backend->narrow_bf16
-                                   : keys == ATTN_I8 ? backend->narrow_i8
-                                                     : NULL;
-    return precision == ATTN_BF16 && keys == values && fitting ? fitting : backend->narrow;
-}
-
 static inline int padded(int width)
 {
     return (width + PAD - 1) / PAD * PAD;
 }
 
-/* The buffer that pack_keys or pack_values gets has KEY_TILE rows of this many bytes: enough for
- * any head, and an odd number of cache lines, so that a column spreads over the cache's sets. */
-enum { PACKED_STRIDE = ATTN_MAX_HEAD_DIM * sizeof(float) + CACHE_LINE };
+/* Room for a tile's queries as floats, and beside them as bytes with a scale. */
+static inline size_t query_bytes(const struct kernel *kernel, int head_dim)
+{
+    int words = padded(head_dim) + (kernel->precision == ATTN_I8 ? padded(head_dim) / 4 + PAD : 0);
+    return sizeof(float) * (size_t)kernel->tile_rows * (size_t)words;
+}
 
-/* The backends that this CPU runs, fastest first; NULL past the last. */
-const struct backend *backend_at(int index);
-
-/* By "auto", by "name" or by "name:simd". NULL if this CPU runs no such backend. */
-const struct backend *backend_find(const char *name);
+enum {
+    /* Between packed rows: enough for any head, and an odd number of cache lines, so that a column
+     * spreads over the cache's sets. */
+    PACKED_STRIDE = ATTN_MAX_HEAD_DIM * sizeof(float) + CACHE_LINE,
+    PACKED_ROWS_BYTES = KEY_TILE * PACKED_STRIDE,
+    /* The buffer of pack_keys or pack_values: the rows, and room for a 16-bit transpose of them. */
+    PACK_BYTES = PACKED_ROWS_BYTES * 3 / 2,
+};
 
 #endif

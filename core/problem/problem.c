@@ -197,9 +197,9 @@ attn_status attn_options_check(const attn_options *options, attn_error *error)
         {!(fabs(options->min_pcc) > 1), "min_pcc", options->min_pcc, "from -1 to 1"},
         {!(options->max_rel_l2 < 0), "max_rel_l2", options->max_rel_l2, "0 or more"},
         {options->timeout_ms >= 0, "timeout_ms", options->timeout_ms, "0 or more"},
-        {!options->precision ||
+        {!options->precision || options->precision == ATTN_I8 ||
              (attn_dtype_is_float(options->precision) && options->precision != ATTN_F16),
-         "precision", options->precision, "auto, f64, f32 or bf16"},
+         "precision", options->precision, "auto, f64, f32, bf16 or int8"},
         {!options->out_dtype || attn_dtype_is_float(options->out_dtype), "out_dtype",
          options->out_dtype, "f64, f32, f16 or bf16"},
     };

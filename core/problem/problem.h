@@ -78,6 +78,13 @@ struct view view_of(const attn_tensor *tensor, attn_layout layout);
 void problem_fetch(const struct problem *problem, int64_t batch, int64_t kv_head, struct span keys,
                    struct rows *key_rows, struct rows *value_rows);
 
+/* For a key head that this many query rows read. */
+static inline struct work problem_work(const struct problem *problem, int64_t rows)
+{
+    return (struct work){rows, problem->head_dim, problem->value_dim, problem->k.dtype,
+                         problem->v.dtype, problem->precision};
+}
+
 static inline char *view_row(const struct view *view, int64_t batch, int64_t head, int64_t row)
 {
     return view->data + batch * view->stride[0] + head * view->stride[1] + row * view->stride[2];

@@ -2,6 +2,7 @@
 #ifndef ATTN_RUN_H
 #define ATTN_RUN_H
 
+#include "core/kernels/backend.h"
 #include "core/runtime/pool.h"
 #include "problem.h"
 
@@ -10,7 +11,9 @@ struct tally {
     _Atomic int64_t pairs; /* visible query-key pairs */
     _Atomic int64_t rows_redone;
     _Atomic int64_t nonfinite;
-    attn_dtype precision;
+    /* Of its last pass: */
+    attn_dtype precision; /* the narrowest that ran */
+    const char *kernel;   /* the one that computed most pairs */
 };
 
 struct run {

@@ -1,16 +1,40 @@
 #include "blas.h"
 
+#include "cpu.h"
+
 #include <cblas.h>
 #include <pthread.h>
 #include <semaphore.h>
+#include <stdlib.h>
+#include <strings.h>
 
 /* OpenBLAS 0.3.21 has a fixed table of buffers, sized for 128 threads in Debian's build. */
 enum { MOST_CALLERS = 64 };
 
 static sem_t callers;
 
+/* A build of OpenBLAS for many CPUs has these, to choose its kernels again. */
+extern void gotoblas_dynamic_quit(void) __attribute__((weak));
+extern void gotoblas_dynamic_init(void) __attribute__((weak));
+
+/* OpenBLAS 0.3.21 goes by model number, and gives a CPU that is newer than itself the SSE3 kernels
+ * of the Prescott, which run at an eighth of the speed. A user's own choice stands. */
+static void replace_prescott(void)
+{
+    static const char variable[] = "OPENBLAS_CORETYPE";
+    unsigned features = cpu_probe()->features;
+    if (!gotoblas_dynamic_quit || !gotoblas_dynamic_init || getenv(variable) ||
+        !(features & CPU_AVX2) || strcasecmp(openblas_get_corename(), "Prescott") != 0)
+        return;
+    setenv(variable, features & CPU_AVX512 ? "SkylakeX" : "Haswell", 1);
+    gotoblas_dynamic_quit();
+    gotoblas_dynamic_init();
+    unsetenv(variable);
+}
+
 static void init_once(void)
 {
+    replace_prescott();
     openblas_set_num_threads(1);
     sem_init(&callers, 0, MOST_CALLERS);
 }

@@ -303,10 +303,18 @@ static attn_status estimate_panel(struct estimate *estimate, int64_t first_row,
     estimate->maxima = estimate->sums + segments;
     for (int64_t tile = cell_tiles.first; tile < cell_tiles.end && worker_proceed(worker); tile++)
         visit_cell_tile(estimate, tile);
+    kernel_release(estimate->kernel);
     for (int r = 0; r < estimate->rows; r++)
         collect(estimate, r, cell_tiles);
     free(estimate->sums);
     return estimate->run->control->status;
+}
+
+static const struct kernel *scoring_kernel(const struct run *run)
+{
+    struct work work = problem_work(run->problem, ESTIMATE_ROWS);
+    work.precision = precision_rank(work.precision) <= precision_rank(ATTN_BF16) ? ATTN_BF16 : ATTN_F32;
+    return backend_choose(run->backend, &work);
 }
 
 attn_status estimate_mass(const struct run *run, const struct region *region, struct worker *worker)
@@ -316,7 +324,7 @@ attn_status estimate_mass(const struct run *run, const struct region *region, st
     estimate->run = run;
     estimate->problem = problem;
     estimate->region = region;
-    estimate->kernel = backend_wide(run->backend, problem->precision);
+    estimate->kernel = scoring_kernel(run);
     estimate->stride = problem->sparse_stride;
     estimate->chunk_tokens = (int)min64(ATTN_MAX_HEAD_DIM / problem->head_dim, estimate->stride);
     estimate->chunks = (int)ceil_div(estimate->stride, estimate->chunk_tokens);
@@ -327,13 +335,11 @@ attn_status estimate_mass(const struct run *run, const struct region *region, st
 
     int tile_rows = estimate->kernel->tile_rows,
         panel_rows = estimate->chunks > 1 ? MAX_TILE_ROWS : ESTIMATE_ROWS;
-    size_t query_bytes =
-        sizeof(float) * (size_t)(tile_rows * padded(estimate->chunk_tokens * problem->head_dim));
-    estimate->tiles =
+        estimate->tiles =
         worker_scratch(worker, sizeof *estimate->tiles * (size_t)(panel_rows / tile_rows));
     for (int i = 0; i < panel_rows / tile_rows * estimate->chunks; i++) {
         struct tile *tile = &estimate->tiles[i / estimate->chunks][i % estimate->chunks];
-        tile->queries = worker_scratch(worker, query_bytes);
+        tile->queries = worker_scratch(worker, query_bytes(estimate->kernel, estimate->chunk_tokens * problem->head_dim));
         tile->output = tile->queries; /* of no channels */
     }
 

@@ -13,6 +13,14 @@ static json_t *backend_names(void)
     return names;
 }
 
+static json_t *kernel_names(const attn_engine *engine)
+{
+    json_t *names = json_array();
+    for (int i = 0; attn_engine_kernel(engine, i); i++)
+        names = json_appended(names, json_string(attn_engine_kernel(engine, i)));
+    return names;
+}
+
 static json_t *limits(const struct settings *settings, const attn_engine_info *info)
 {
     const struct {
@@ -48,8 +56,8 @@ attn_status serve_info(struct exchange *exchange)
 {
     attn_engine_info info = attn_engine_describe(exchange->service->engine);
     return exchange_reply_json(
-        exchange, json_pack("{ss ss so ss ss si so}", "version", ATTN_VERSION, "backend",
-                            info.backend, "backends", backend_names(), "simd", info.simd,
+        exchange, json_pack("{ss ss so so ss ss si so}", "version", ATTN_VERSION, "backend",
+                            info.backend, "backends", backend_names(), "kernels", kernel_names(exchange->service->engine), "simd", info.simd,
                             "openblas_kernel", info.blas_kernel, "threads", info.threads, "limits",
                             limits(exchange->service->settings, &info)));
 }

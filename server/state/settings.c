@@ -27,7 +27,7 @@ static const struct setting {
     {"port", AT(port), NUMBER, "8080", 0, 65535, "port to listen on; 0 takes a free one"},
     {"threads", AT(threads), NUMBER, "0", 0, ATTN_MAX_THREADS,
      "compute threads; 0 follows affinity and cgroups"},
-    {"backend", AT(backend), TEXT, "auto", 0, 0, "auto, avx512, avx2, neon or openblas"},
+    {"backend", AT(backend), TEXT, "auto", 0, 0, "auto, amx, avx512, avx2, neon or openblas"},
     {"max-body", AT(max_body), BYTES, "32G", 1, ANY, "largest request body"},
     {"max-json", AT(max_json), BYTES, "64M", 1, INT32_MAX, "largest JSON body"},
     {"max-reply", AT(max_reply), BYTES, "32G", 1, ANY, "largest reply"},

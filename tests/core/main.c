@@ -1,12 +1,18 @@
 #include "files.h"
 
+bool is_under_test(const struct backend *backend)
+{
+    (void)backend;
+    return true;
+}
+
 int main(void)
 {
     static const struct named_file files[] = {
         {"cases", case_tests},        {"random", random_tests},
         {"accuracy", accuracy_tests}, {"softmax", softmax_tests},
         {"engine", engine_tests},     {"sparse", sparse_tests},
-        {"cache", cache_tests},       {"cache-model", cache_model_tests},
+        {"cache", cache_tests},       {"cache-model", cache_model_tests}, {"kernels", kernel_tests},
     };
     return run_suite("core", files, COUNT(files));
 }

@@ -1,5 +1,4 @@
 /* The stated error bounds of both softmaxes, with f32 and with bf16 products. */
-#include "core/kernels/kernel.h"
 #include "files.h"
 
 enum { QUERIES = 70, KEYS = 1500, FAR_KEY = 100 };
@@ -58,8 +57,10 @@ END_TEST
 
 START_TEST(only_the_fast_softmax_drops_keys)
 {
-    bool drops = _i % 2 && backend_at(_i / 2)->wide->drops_keys;
+    struct backend backend = backend_of(_i / 2);
     for (attn_dtype dtype = ATTN_F32; dtype <= ATTN_BF16; dtype += 2) {
+        struct work work = {QUERIES, 1, 1, dtype, dtype, dtype};
+        bool drops = _i % 2 && backend_choose(&backend, &work)->drops_keys;
         double far_weight = exp(-20) * (KEYS - 64) / 64;
         double got =
             tensor_get(run_in_mode(_i, far_keys_at(dtype, -20)).outputs.output, QUERIES - 1);

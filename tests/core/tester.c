@@ -1,22 +1,40 @@
 #include "tester.h"
 
-#include "core/kernels/kernel.h"
+#include "core/api/engine.h"
 #include "naive.h"
 
 #include <stdio.h>
 
+/* A slow kernel must be right too. */
+static bool tested_backend(int index, struct backend *backend)
+{
+    struct cpu cpu = *cpu_probe();
+    cpu.slow = 0;
+    for (int i = 0; backend_at(&cpu, i, backend); i++)
+        if (is_under_test(backend) && index-- == 0)
+            return true;
+    return false;
+}
+
 int backend_count(void)
 {
     int count = 0;
-    while (backend_at(count))
+    while (tested_backend(count, &(struct backend){0}))
         count++;
     return count;
+}
+
+struct backend backend_of(int index)
+{
+    struct backend backend;
+    ck_assert(tested_backend(index, &backend));
+    return backend;
 }
 
 const char *backend_label(int index)
 {
     static char label[64];
-    snprintf(label, sizeof label, "%s:%s", backend_at(index)->name, backend_at(index)->simd);
+    snprintf(label, sizeof label, "%s:%s", backend_of(index).name, backend_of(index).simd);
     return label;
 }
 
@@ -24,10 +42,10 @@ attn_engine *engine_new(int backend, int threads)
 {
     attn_engine *engine;
     attn_error error;
-    ck_assert_int_eq(attn_engine_create(&(attn_engine_config){.threads = threads,
-                                                              .backend = backend_label(backend)},
-                                        &engine, &error),
-                     ATTN_OK);
+    struct backend kernels = backend_of(backend);
+    ck_assert_msg(engine_create(&(attn_engine_config){.threads = threads}, &kernels, &engine,
+                                &error) == ATTN_OK, "%s", error.message);
+    ck_assert_msg(!attn_engine_notice(engine, 0), "%s", attn_engine_notice(engine, 0));
     return engine;
 }
 

@@ -2,12 +2,17 @@
 #ifndef TESTS_TESTER_H
 #define TESTS_TESTER_H
 
+#include "core/kernels/backend.h"
 #include "tests/suite.h"
 #include "tests/tensors.h"
 
-/* Every entry of the backend table that this CPU runs, as "name:simd". */
+/* Each test program has its own: check-core tests every backend that the CPU runs, and
+ * check-plain those that it can run only in plain C. */
+bool is_under_test(const struct backend *backend);
+
 int backend_count(void);
-const char *backend_label(int index);
+struct backend backend_of(int index);
+const char *backend_label(int index); /* "name:simd" */
 
 /* A loop test over modes covers each backend with both softmaxes. */
 #define add_mode_test(tests, test) tcase_add_loop_test(tests, test, 0, 2 * backend_count())

@@ -75,7 +75,7 @@ START_TEST(metrics_stay_json_when_nothing_is_finite)
 {
     struct metrics_text metrics;
     report_metrics(&metrics,
-                   &(attn_metrics){.backend = "x",
+                   &(attn_metrics){.backend = "x", .kernel = "y",
                                    .verified = true,
                                    .accuracy = {.pcc = NAN, .rel_l2 = INFINITY}},
                    0);

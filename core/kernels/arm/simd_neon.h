@@ -3,7 +3,7 @@
 #define ATTN_SIMD_NEON_H
 
 #define LANES     4
-#define SIMD_NAME "neon"
+#define REGISTERS 32
 
 #include "core/kernels/generic/simd.h"
 
@@ -12,6 +12,10 @@
 INLINE vec vec_splat(float x)
 {
     return vdupq_n_f32(x);
+}
+INLINE vec in_register(vec x)
+{
+    return x;
 }
 INLINE vec vec_fma(vec a, vec b, vec c)
 {

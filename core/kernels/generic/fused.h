@@ -1,5 +1,4 @@
-/* The f32 kernels of a fused backend. Include an instruction set's header, and define
- * TILE_VECTORS and BLOCK_ROWS, first. */
+/* The f32 kernels of a fused backend. Include an instruction set's header first. */
 #ifndef ATTN_FUSED_H
 #define ATTN_FUSED_H
 
@@ -10,38 +9,30 @@
 #include "wide_dropping.h"
 #include "wide_products.h"
 
-static void wide_softmax(struct tile *tile, struct step *step)
+static void wide_step(struct tile *tile, struct step *step)
 {
+    wide_score(tile, step);
     choose_keys(tile, step);
     wide_weigh_f32(tile, step);
+    wide_accumulate(tile, step);
 }
 
-static const struct row_ops ops = ROW_OPS;
+static void narrow_step(struct tile *tile, struct step *step)
+{
+    struct pacer pacer = narrow_pacer(tile, step);
+    narrow_score(tile, step, &pacer);
+    narrow_softmax(tile, step, &pacer);
+    narrow_accumulate(tile, step, &pacer);
+}
 
-static const struct kernel wide = {
-    .precision = ATTN_F32,
-    .tile_rows = TILE_ROWS,
-    .drops_keys = true,
-    .begin = wide_begin,
-    .pack_keys = pack_f32,
-    .pack_values = pack_f32,
-    .score = wide_score,
-    .softmax = wide_softmax,
-    .weigh = wide_adjust_and_weigh,
-    .accumulate = wide_accumulate,
-    .end = wide_end,
-};
+#define WIDE_F32_KERNEL(kernel_name) \
+    {.name = (kernel_name), .precision = ATTN_F32, .tile_rows = TILE_ROWS, .drops_keys = true, \
+     .accepts = wide_accepts, .begin = wide_begin, .pack_keys = pack_f32, .pack_values = pack_f32, \
+     .step = wide_step, .end = wide_end, .score = wide_score, .weigh = wide_adjust_and_weigh}
 
-static const struct kernel narrow = {
-    .precision = ATTN_F32,
-    .tile_rows = NARROW_ROWS,
-    .begin = narrow_begin,
-    .pack_keys = narrow_pack,
-    .pack_values = narrow_pack,
-    .score = narrow_score,
-    .softmax = narrow_softmax,
-    .accumulate = narrow_accumulate,
-    .end = narrow_end,
-};
+#define NARROW_F32_KERNEL(kernel_name) \
+    {.name = (kernel_name), .precision = ATTN_F32, .tile_rows = NARROW_ROWS, \
+     .accepts = narrow_accepts, .begin = narrow_begin, .pack_keys = narrow_pack, \
+     .pack_values = narrow_pack, .step = narrow_step, .end = narrow_end}
 
 #endif

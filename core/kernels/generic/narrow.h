@@ -5,6 +5,7 @@
 #ifndef ATTN_NARROW_H
 #define ATTN_NARROW_H
 
+#include "narrow_pacer.h"
 #include "rows.h"
 
 enum { KEY_VECTORS = KEY_TILE / LANES };
@@ -12,6 +13,17 @@ enum { KEY_VECTORS = KEY_TILE / LANES };
 INLINE size_t narrow_output_bytes(const struct tile *tile)
 {
     return sizeof(float) * (size_t)tile->rows * (size_t)padded(tile->value_dim);
+}
+
+static inline bool narrow_accepts(const struct work *work)
+{
+    return work->rows <= NARROW_ROWS;
+}
+
+INLINE struct pacer narrow_pacer(const struct tile *tile, const struct step *step)
+{
+    return pacer_open(tile, step, step->count * (tile->head_dim * size_of(step->keys.dtype) +
+                                                 tile->value_dim * size_of(step->values.dtype)));
 }
 
 static void narrow_begin(struct tile *tile, const char *const queries[], attn_dtype dtype,
@@ -47,14 +59,11 @@ static void narrow_adjust(const struct tile *tile, struct step *step, ptrdiff_t 
     }
 }
 
-INLINE void narrow_weigh(struct tile *tile, struct step *step, int degree)
+INLINE void narrow_weigh(struct tile *tile, struct step *step, struct pacer *pacer, int degree)
 {
-    /* The softmax prefetches an eighth of the next tile, of which narrow_pacer.h has left 9/16. */
-    int key_lines = (int)ceil_div(2 * step->next_keys.lines, 9 * tile->rows),
-        value_lines = (int)ceil_div(2 * step->next_values.lines, 9 * tile->rows);
     for (ptrdiff_t r = 0; r < tile->rows; r++) {
-        prefetch_lines(&step->next_keys, key_lines, TO_L1);
-        prefetch_lines(&step->next_values, value_lines, TO_L1);
+        for (int i = 0; i < pacer->row_beats; i++)
+            beat(pacer);
         vec *scores = (vec *)step->scores + r * KEY_VECTORS;
         vec old = vec_splat(tile->max[r]), max = old, sum = {0};
         UNROLL
@@ -73,15 +82,15 @@ INLINE void narrow_weigh(struct tile *tile, struct step *step, int degree)
     }
 }
 
-static void narrow_softmax(struct tile *tile, struct step *step)
+static void narrow_softmax(struct tile *tile, struct step *step, struct pacer *pacer)
 {
     for (int r = 0; (step->adjusted || step->masked || step->count < KEY_TILE) && r < tile->rows;
          r++)
         narrow_adjust(tile, step, r);
     if (step->fast)
-        narrow_weigh(tile, step, FAST_DEGREE);
+        narrow_weigh(tile, step, pacer, FAST_DEGREE);
     else
-        narrow_weigh(tile, step, ACCURATE_DEGREE);
+        narrow_weigh(tile, step, pacer, ACCURATE_DEGREE);
 }
 
 #endif

@@ -1,52 +1,89 @@
-/* How the fused narrow kernels pass over a tile. Define BLOCK_ROWS first.
+/* Prefetching for the narrow kernels.
  *
  * Decoding is bound by memory, and a core can wait for only so many cache lines at once. So the
- * next tile's keys and values are prefetched side by side, a line at a time, through the whole
- * step: seven eighths of them during the two products, and the rest during the softmax. */
+ * next tile's keys and values are prefetched side by side, in small beats, through the whole step:
+ * seven eighths of them during the two products, and the rest during the softmax. A beat advances
+ * by a fraction of a line and counts nothing, which keeps it to a few instructions. */
 #ifndef ATTN_NARROW_PACER_H
 #define ATTN_NARROW_PACER_H
 
-#include "narrow.h"
+#include "simd.h"
 
-enum { BEAT_BYTES = 2 * CACHE_LINE }; /* a line of keys and a line of values */
-
-struct pacer {
-    struct prefetch keys, values;
-    int credit, price; /* in eighths of a byte */
+enum {
+    BLOCK_ROWS = 4,              /* each block of query rows passes over the tile once */
+    BEAT_BYTES = 2 * CACHE_LINE, /* that a product reads between beats */
 };
 
-/* Each block of query rows passes over the tile, and takes its share of the prefetching. */
-INLINE struct pacer pacer_open(const struct tile *tile, const struct step *step)
+struct stream {
+    uintptr_t at, row_end;
+    uintptr_t advance, gap, stride;
+};
+
+struct pacer {
+    struct stream keys, values;
+    int row_beats; /* for each query row's softmax */
+};
+
+INLINE struct stream stream_of(const struct prefetch *next, int64_t beats, const void *idle)
 {
-    int passes = (int)ceil_div(tile->rows, BLOCK_ROWS);
-    return (struct pacer){step->next_keys, step->next_values, 0, 8 * BEAT_BYTES * passes};
+    if (next->lines == 0)
+        return (struct stream){(uintptr_t)idle, UINTPTR_MAX, 0, 0, 0};
+    int64_t advance = min64(ceil_div(next->lines * CACHE_LINE, beats), CACHE_LINE);
+    return (struct stream){next->at, next->row_end, (uintptr_t)advance,
+                           (uintptr_t)(next->stride - next->row_bytes), (uintptr_t)next->stride};
 }
 
-INLINE void pacer_close(const struct pacer *pacer, struct step *step)
+/* `bytes` is what the products read in one pass. */
+INLINE struct pacer pacer_open(const struct tile *tile, const struct step *step, int64_t bytes)
 {
-    step->next_keys = pacer->keys;
-    step->next_values = pacer->values;
+    int64_t beats = ceil_div(tile->rows, BLOCK_ROWS) * bytes / BEAT_BYTES;
+    int row_beats = (int)(beats / 7 / tile->rows) + 1;
+    beats += row_beats * tile->rows;
+    return (struct pacer){stream_of(&step->next_keys, beats, step),
+                          stream_of(&step->next_values, beats, step), row_beats};
 }
 
-/* Call it before each of `loads` unrolled loads of `bytes`. Most calls compile to nothing. */
-INLINE void pace(struct pacer *pacer, ptrdiff_t load, int loads, ptrdiff_t bytes)
+INLINE void stream_beat(struct stream *stream)
 {
-    if (load * bytes % BEAT_BYTES)
-        return;
-    pacer->credit += 7 * (int)min64(loads * bytes, BEAT_BYTES);
-    if (pacer->credit < pacer->price)
-        return;
-    pacer->credit -= pacer->price;
-    prefetch_lines(&pacer->keys, 1, TO_L1);
-    prefetch_lines(&pacer->values, 1, TO_L1);
+    prefetch_line(stream->at, TO_L1);
+    stream->at += stream->advance;
+    if (__builtin_expect(stream->at >= stream->row_end, 0)) {
+        stream->at += stream->gap;
+        stream->row_end += stream->stride;
+    }
 }
 
-/* Runs a product over the tile's rows, BLOCK_ROWS at a time, with the row count a constant. */
-#define BY_ROWS(product, dtype, tile, step, pacer)                                                 \
-    for (int first = 0, left; (left = (tile)->rows - first) > 0; first += BLOCK_ROWS)              \
-    left >= BLOCK_ROWS ? product(dtype, BLOCK_ROWS, tile, step, first, pacer)                      \
-    : left == 1        ? product(dtype, 1, tile, step, first, pacer)                               \
-    : left == 2        ? product(dtype, 2, tile, step, first, pacer)                               \
-                       : product(dtype, BLOCK_ROWS - 1, tile, step, first, pacer)
+INLINE void beat(struct pacer *pacer)
+{
+    stream_beat(&pacer->keys);
+    stream_beat(&pacer->values);
+}
+
+/* Call it before each load of `bytes` in an unrolled run that reads a multiple of BEAT_BYTES. Most
+ * calls compile to nothing. */
+INLINE void pace(struct pacer *pacer, ptrdiff_t load, ptrdiff_t bytes)
+{
+    if (load * bytes % BEAT_BYTES == 0)
+        beat(pacer);
+}
+
+/* How many times to unroll a loop that reads `bytes`, for a run of whole beats. */
+INLINE int beat_unrolling(ptrdiff_t bytes)
+{
+    return bytes < BEAT_BYTES ? (int)(BEAT_BYTES / bytes) : 1;
+}
+
+/* Runs a product over the tile's rows, BLOCK_ROWS at a time, with the row count a constant. The
+ * pacer is copied, so that it can live in registers. */
+#define BY_ROWS(product, dtype, tile, step, shared_pacer)                                          \
+    do {                                                                                           \
+        struct pacer own = *(shared_pacer);                                                        \
+        for (int first = 0, left; (left = (tile)->rows - first) > 0; first += BLOCK_ROWS)          \
+            left >= BLOCK_ROWS ? product(dtype, BLOCK_ROWS, tile, step, first, &own)               \
+            : left == 1        ? product(dtype, 1, tile, step, first, &own)                        \
+            : left == 2        ? product(dtype, 2, tile, step, first, &own)                        \
+                               : product(dtype, 3, tile, step, first, &own);                       \
+        *(shared_pacer) = own;                                                                     \
+    } while (0)
 
 #endif

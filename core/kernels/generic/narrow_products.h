@@ -1,12 +1,19 @@
-/* Both products of the narrow layout. Define BLOCK_ROWS first: 4 with 32 registers, 2 with 16.
+/* Both products of the narrow layout.
  *
  * K and V are read where they lie, once for all rows of the tile, and widened in registers. */
 #ifndef ATTN_NARROW_PRODUCTS_H
 #define ATTN_NARROW_PRODUCTS_H
 
-#include "narrow_pacer.h"
+#include "narrow.h"
 
-enum { BLOCK_KEYS = 4, BLOCK_VECTORS = 4 };
+enum { MOST_COLUMNS = 4 };
+
+/* A block's sums are its query rows by this many keys, or vectors of channels. They take up to half
+ * of the registers. */
+INLINE int block_columns(int rows)
+{
+    return rows * MOST_COLUMNS <= REGISTERS / 2 ? MOST_COLUMNS : MOST_COLUMNS / 2;
+}
 
 static void narrow_pack(struct rows *rows, void *buffer)
 {
@@ -14,54 +21,102 @@ static void narrow_pack(struct rows *rows, void *buffer)
         pack_f32(rows, buffer);
 }
 
+/* Adds `vectors` vectors of channels, from `d` on. */
+INLINE void score_channels(attn_dtype dtype, int rows, int vectors, vec sums[],
+                           const float *const query[], const char *const key[], ptrdiff_t d,
+                           struct pacer *pacer)
+{
+    int keys = block_columns(rows);
+    UNROLL
+    for (int v = 0; v < vectors; v++, d += LANES) {
+        vec channels[MOST_COLUMNS];
+        UNROLL
+        for (int i = 0; i < keys; i++) {
+            if (pacer)
+                pace(pacer, v * keys + i, LANES * size_of(dtype));
+            channels[i] = vec_load(dtype, key[i] + d * size_of(dtype));
+        }
+        UNROLL
+        for (int r = 0; r < rows; r++) {
+            vec factor = in_register(*(const vec *)(query[r] + d));
+            UNROLL
+            for (int i = 0; i < keys; i++)
+                sums[r * keys + i] = vec_fma(channels[i], factor, sums[r * keys + i]);
+        }
+    }
+}
+
 INLINE void score_rows(attn_dtype dtype, int rows, const struct tile *tile, struct step *step,
                        ptrdiff_t first, struct pacer *pacer)
 {
-    ptrdiff_t query_stride = padded(tile->head_dim);
-    const float *queries = (const float *)tile->queries + first * query_stride;
     const struct rows keys = step->keys;
-    for (int j = 0, count = step->count; j < count; j += BLOCK_KEYS) {
-        vec sums[BLOCK_ROWS][BLOCK_KEYS] = {0};
-        const char *key[BLOCK_KEYS];
+    int columns = block_columns(rows), run = beat_unrolling(columns * LANES * size_of(dtype));
+    const float *query[BLOCK_ROWS];
+    UNROLL
+    for (int r = 0; r < rows; r++)
+        query[r] = (const float *)tile->queries + (first + r) * padded(tile->head_dim);
+    for (int j = 0, count = step->count; j < count; j += columns) {
+        vec sums[BLOCK_ROWS * MOST_COLUMNS] = {0};
+        const char *key[MOST_COLUMNS] = {keys.data + j * keys.stride};
         UNROLL
-        for (int i = 0; i < BLOCK_KEYS; i++)
-            key[i] = keys.data + min64(j + i, count - 1) * keys.stride;
+        for (int i = 1; i < columns; i++)
+            key[i] = key[i - 1] + (j + i < count ? keys.stride : 0);
+        ptrdiff_t d = 0;
         NO_UNROLL
-        for (int d = 0; d < keys.width; d += LANES) {
-            UNROLL
-            for (int i = 0; i < BLOCK_KEYS; i++) {
-                pace(pacer, i, BLOCK_KEYS, LANES * size_of(dtype));
-                vec channels = vec_load(dtype, key[i] + d * size_of(dtype));
-                UNROLL
-                for (int r = 0; r < rows; r++)
-                    sums[r][i] = vec_fma(channels, *(const vec *)(queries + r * query_stride + d),
-                                         sums[r][i]);
-            }
+        for (; d + run * LANES <= keys.width; d += run * LANES)
+            score_channels(dtype, rows, run, sums, query, key, d, pacer);
+        NO_UNROLL
+        for (; d < keys.width; d += LANES)
+            score_channels(dtype, rows, 1, sums, query, key, d, NULL);
+        UNROLL
+        for (int r = 0; r < rows; r += 4 / columns) {
+            const vec *four = sums + r * columns;
+            quad totals = vec_sum4(four[0], four[1], four[2], four[3]);
+            for (int i = 0; i < min64(4 / columns, rows - r); i++)
+                memcpy(step->scores + (first + r + i) * KEY_TILE + j,
+                       (float *)&totals + i * columns, sizeof(float) * (size_t)columns);
+        }
+    }
+}
+
+/* Adds `keys` keys. */
+INLINE void accumulate_keys(attn_dtype dtype, int rows, int vectors, int keys,
+                            vec sums[][MOST_COLUMNS], const float *weights, const char *value,
+                            ptrdiff_t stride, struct pacer *pacer)
+{
+    UNROLL
+    for (int j = 0; j < keys; j++, value += stride) {
+        vec channels[MOST_COLUMNS];
+        UNROLL
+        for (ptrdiff_t v = 0; v < vectors; v++) {
+            if (pacer)
+                pace(pacer, j * vectors + v, LANES * size_of(dtype));
+            channels[v] = vec_load(dtype, value + v * LANES * size_of(dtype));
         }
         UNROLL
-        for (int r = 0; r < rows; r++)
-            *(quad *)(step->scores + (first + r) * KEY_TILE + j) =
-                vec_sum4(sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
+        for (int r = 0; r < rows; r++) {
+            vec weight = vec_splat(weights[r * KEY_TILE + j]);
+            UNROLL
+            for (int v = 0; v < vectors; v++)
+                sums[r][v] = vec_fma(channels[v], weight, sums[r][v]);
+        }
     }
 }
 
 INLINE void accumulate_block(attn_dtype dtype, int rows, int vectors, struct tile *tile,
                              struct step *step, ptrdiff_t first, int d, struct pacer *pacer)
 {
-    vec sums[BLOCK_ROWS][BLOCK_VECTORS] = {0};
-    const float *weights = step->scores + first * KEY_TILE;
+    vec sums[BLOCK_ROWS][MOST_COLUMNS] = {0};
+    const float *weights = step->scores + first * KEY_TILE, *end = weights + step->count;
     const char *value = step->values.data + d * size_of(dtype);
+    ptrdiff_t stride = step->values.stride;
+    int run = beat_unrolling(vectors * LANES * size_of(dtype));
     NO_UNROLL
-    for (int j = 0; j < step->count; j++, value += step->values.stride) {
-        UNROLL
-        for (ptrdiff_t v = 0; v < vectors; v++) {
-            pace(pacer, v, vectors, LANES * size_of(dtype));
-            vec channels = vec_load(dtype, value + v * LANES * size_of(dtype));
-            UNROLL
-            for (int r = 0; r < rows; r++)
-                sums[r][v] = vec_fma(channels, vec_splat(weights[r * KEY_TILE + j]), sums[r][v]);
-        }
-    }
+    for (; weights + run <= end; weights += run, value += run * stride)
+        accumulate_keys(dtype, rows, vectors, run, sums, weights, value, stride, pacer);
+    NO_UNROLL
+    for (; weights < end; weights++, value += stride)
+        accumulate_keys(dtype, rows, vectors, 1, sums, weights, value, stride, NULL);
     UNROLL
     for (int r = 0; r < rows; r++) {
         vec *output = (vec *)(tile->output + (first + r) * padded(tile->value_dim) + d);
@@ -74,25 +129,23 @@ INLINE void accumulate_block(attn_dtype dtype, int rows, int vectors, struct til
 INLINE void accumulate_rows(attn_dtype dtype, int rows, struct tile *tile, struct step *step,
                             ptrdiff_t first, struct pacer *pacer)
 {
-    int d = 0;
-    for (; d + BLOCK_VECTORS * LANES <= tile->value_dim; d += BLOCK_VECTORS * LANES)
-        accumulate_block(dtype, rows, BLOCK_VECTORS, tile, step, first, d, pacer);
+    int d = 0, columns = block_columns(rows);
+    for (; d + columns * LANES <= tile->value_dim; d += columns * LANES)
+        accumulate_block(dtype, rows, columns, tile, step, first, d, pacer);
     for (; d < tile->value_dim; d += LANES)
         accumulate_block(dtype, rows, 1, tile, step, first, d, pacer);
 }
 
-INLINE void score_as(attn_dtype dtype, const struct tile *tile, struct step *step)
+INLINE void score_as(attn_dtype dtype, const struct tile *tile, struct step *step,
+                     struct pacer *pacer)
 {
-    struct pacer pacer = pacer_open(tile, step);
-    BY_ROWS(score_rows, dtype, tile, step, &pacer);
-    pacer_close(&pacer, step);
+    BY_ROWS(score_rows, dtype, tile, step, pacer);
 }
 
-INLINE void accumulate_as(attn_dtype dtype, struct tile *tile, struct step *step)
+INLINE void accumulate_as(attn_dtype dtype, struct tile *tile, struct step *step,
+                          struct pacer *pacer)
 {
-    struct pacer pacer = pacer_open(tile, step);
-    BY_ROWS(accumulate_rows, dtype, tile, step, &pacer);
-    pacer_close(&pacer, step);
+    BY_ROWS(accumulate_rows, dtype, tile, step, pacer);
 }
 
 /* The same as BY_DTYPE, for the dtypes that narrow_pack leaves. */
@@ -112,16 +165,16 @@ static void apply_scales(const struct tile *tile, struct step *step, const uint1
     }
 }
 
-static void narrow_score(const struct tile *tile, struct step *step)
+static void narrow_score(const struct tile *tile, struct step *step, struct pacer *pacer)
 {
-    BY_PACKED_DTYPE(step->keys.dtype, score_as, tile, step);
+    BY_PACKED_DTYPE(step->keys.dtype, score_as, tile, step, pacer);
     apply_scales(tile, step, step->keys.scales);
 }
 
-static void narrow_accumulate(struct tile *tile, struct step *step)
+static void narrow_accumulate(struct tile *tile, struct step *step, struct pacer *pacer)
 {
     apply_scales(tile, step, step->values.scales);
-    BY_PACKED_DTYPE(step->values.dtype, accumulate_as, tile, step);
+    BY_PACKED_DTYPE(step->values.dtype, accumulate_as, tile, step, pacer);
 }
 
 #endif

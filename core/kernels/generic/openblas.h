@@ -71,36 +71,29 @@ static void sgemm_narrow_accumulate(struct tile *tile, struct step *step)
                floats(&step->values), leading(&step->values), 1, tile->output, (int)stride);
 }
 
-static const struct row_ops ops = ROW_OPS;
+static void sgemm_wide_step(struct tile *tile, struct step *step)
+{
+    sgemm_wide_score(tile, step);
+    wide_adjust_and_weigh(tile, step);
+    sgemm_wide_accumulate(tile, step);
+}
 
-static const struct kernel wide = {
-    .precision = ATTN_F32,
-    .tile_rows = TILE_ROWS,
-    .begin = wide_begin,
-    .pack_keys = pack_f32,
-    .pack_values = pack_f32,
-    .score = sgemm_wide_score,
-    .softmax = wide_adjust_and_weigh,
-    .weigh = wide_adjust_and_weigh,
-    .accumulate = sgemm_wide_accumulate,
-    .end = wide_end,
-};
+static void sgemm_narrow_step(struct tile *tile, struct step *step)
+{
+    struct pacer pacer = narrow_pacer(tile, step);
+    sgemm_narrow_score(tile, step);
+    narrow_softmax(tile, step, &pacer);
+    sgemm_narrow_accumulate(tile, step);
+}
 
-static const struct kernel narrow = {
-    .precision = ATTN_F32,
-    .tile_rows = NARROW_ROWS,
-    .begin = narrow_begin,
-    .pack_keys = pack_unless_f32,
-    .pack_values = pack_unless_f32,
-    .score = sgemm_narrow_score,
-    .softmax = narrow_softmax,
-    .accumulate = sgemm_narrow_accumulate,
-    .end = narrow_end,
-};
+#define WIDE_SGEMM_KERNEL(kernel_name) \
+    {.name = (kernel_name), .precision = ATTN_F32, .tile_rows = TILE_ROWS, \
+     .accepts = wide_accepts, .begin = wide_begin, .pack_keys = pack_f32, .pack_values = pack_f32, \
+     .step = sgemm_wide_step, .end = wide_end, .score = sgemm_wide_score, .weigh = wide_adjust_and_weigh}
 
-#define OPENBLAS_BACKEND                                                                           \
-    {                                                                                              \
-        .name = "openblas", .simd = SIMD_NAME, .ops = &ops, .wide = &wide, .narrow = &narrow       \
-    }
+#define NARROW_SGEMM_KERNEL(kernel_name) \
+    {.name = (kernel_name), .precision = ATTN_F32, .tile_rows = NARROW_ROWS, \
+     .accepts = narrow_accepts, .begin = narrow_begin, .pack_keys = pack_unless_f32, \
+     .pack_values = pack_unless_f32, .step = sgemm_narrow_step, .end = narrow_end}
 
 #endif

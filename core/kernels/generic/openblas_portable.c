@@ -3,4 +3,6 @@
 
 #include "openblas.h"
 
-const struct backend openblas_portable_backend = OPENBLAS_BACKEND;
+const struct row_ops row_ops_portable = ROW_OPS;
+const struct kernel wide_sgemm_portable = WIDE_SGEMM_KERNEL("wide_sgemm_portable");
+const struct kernel narrow_sgemm_portable = NARROW_SGEMM_KERNEL("narrow_sgemm_portable");

@@ -1,5 +1,5 @@
-/* Vector types of LANES floats. An instruction set's header sets LANES, includes this one, and
- * adds what the compiler's own operators cannot say well:
+/* Vector types of LANES floats. An instruction set's header sets LANES and REGISTERS, includes
+ * this one, and adds what the compiler's own operators cannot say well:
  *
  *   vec_splat(x)
  *   vec_fma(a, b, c)            a b + c
@@ -10,11 +10,12 @@
  *   vec_sum4(a, b, c, d)        the sums of their lanes
  *   vec_exp2_split(&t)          t - floor(t); readies t, which may be -inf, for:
  *   vec_exp2_join(x, t)         x 2^floor(t), which is zero below f32's range
+ *   in_register(x)              x, here and now: with few registers, GCC would reorder and spill
  *   vec_load_f16, _bf16, _i8; vec_store_f16, _f64     at any alignment */
 #ifndef ATTN_SIMD_H
 #define ATTN_SIMD_H
 
-#include "core/kernels/kernel.h"
+#include "core/kernels/catalogue.h"
 
 #include <math.h>
 #include <string.h>

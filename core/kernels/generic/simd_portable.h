@@ -3,13 +3,17 @@
 #define ATTN_SIMD_PORTABLE_H
 
 #define LANES     4
-#define SIMD_NAME "portable"
+#define REGISTERS 16
 
 #include "simd.h"
 
 INLINE vec vec_splat(float x)
 {
     return (vec){x, x, x, x};
+}
+INLINE vec in_register(vec x)
+{
+    return x;
 }
 INLINE vec vec_fma(vec a, vec b, vec c)
 {

@@ -5,16 +5,17 @@
 
 #define LOG2_E 1.44269504f
 
-enum { FAST_DEGREE = 3, ACCURATE_DEGREE = 5, MAX_BATCH = 8 };
+enum { COARSE_DEGREE = 2, FAST_DEGREE = 3, ACCURATE_DEGREE = 5, MAX_BATCH = 8 };
 
 /* Turns each of `count` scores into exp(unit (score - max)). Subtracting first keeps that exact
  * however large the scores are. The chains advance together, since one alone is bound by latency.
  *
  * The polynomials are minimax for 2^x on [0, 1), and exactly 1 at 0. Their largest relative error
- * is 8.6e-5 at degree 3, 2.9e-6 at 4 and 8.3e-8 at 5. */
+ * is 2.1e-3 at degree 2, 8.6e-5 at 3, 2.9e-6 at 4 and 8.3e-8 at 5. */
 INLINE void vec_weights(vec scores[], int count, vec max, float unit, int degree)
 {
     static const float coefficients[][6] = {
+        [2] = {1, 0.665960f, 0.329933f},
         [3] = {1, 0.695116818f, 0.227644816f, 0.0770671964f},
         [4] = {1, 0.693044841f, 0.241280213f, 0.0522424467f, 0.0134267015f},
         [5] = {1, 0.693151295f, 0.240164444f, 0.0557999164f, 0.00901702698f, 0.00186713168f},

@@ -1,4 +1,4 @@
-/* The wide layout: one query in each vector lane. Define TILE_VECTORS first.
+/* The wide layout: one query in each vector lane.
  *
  *   queries [head_dim][TILE_ROWS]    scores [key][TILE_ROWS]    output [value_dim][TILE_ROWS]
  *
@@ -10,6 +10,10 @@
 
 #include "rows.h"
 
+#ifndef TILE_VECTORS
+#define TILE_VECTORS (REGISTERS / 8)
+#endif
+
 enum { TILE_ROWS = TILE_VECTORS * LANES };
 
 typedef vec tile_line[TILE_VECTORS];
@@ -17,6 +21,28 @@ typedef vec tile_line[TILE_VECTORS];
 INLINE int tile_vectors(const struct tile *tile)
 {
     return (tile->rows + LANES - 1) / LANES;
+}
+
+/* How an integer sum in line i and vector v of a product becomes a float:
+ * (sum line_scales[i] + line_offsets[i]) scales[v] + offsets[v]. Only scores have offsets. */
+struct scaling {
+    const float *line_scales, *line_offsets;
+    const vec *scales, *offsets;
+};
+
+INLINE vec from_integers(const struct scaling *by, bool scoring, ptrdiff_t i, int v, vec sum)
+{
+    vec whole = __builtin_convertvector((ivec)sum, vec), scale = vec_splat(by->line_scales[i]);
+    if (!scoring)
+        return whole * scale * by->scales[v];
+    return vec_fma(vec_fma(whole, scale, vec_splat(by->line_offsets[i])), by->scales[v],
+                   by->offsets[v]);
+}
+
+static inline bool wide_accepts(const struct work *work)
+{
+    (void)work;
+    return true;
 }
 
 /* Transposes the queries, which lie in `rows` as `words` 32-bit words each, padded. */
@@ -37,9 +63,20 @@ static inline void wide_begin(struct tile *tile, const char *const queries[], at
     wide_place(tile, spare, tile->head_dim);
 }
 
-static void wide_end(const struct tile *tile, float *rows)
+static inline void wide_end(const struct tile *tile, float *rows)
 {
     transpose(rows, padded(tile->value_dim), tile->output, TILE_ROWS, tile->value_dim, tile->rows);
+}
+
+static void wide_find_peak(struct step *step, ptrdiff_t v)
+{
+    const tile_line *scores = (const tile_line *)step->scores;
+    vec even = scores[step->count - 1][v], odd = even;
+    for (int j = 0; j + 1 < step->count; j += 2) {
+        even = vec_max(scores[j][v], even);
+        odd = vec_max(scores[j + 1][v], odd);
+    }
+    ((vec *)step->peak)[v] = vec_max(even, odd);
 }
 
 /* Applies the options and the masks to vector `v` of the scores, and finds its peak. */
@@ -66,12 +103,7 @@ static void wide_adjust(const struct tile *tile, struct step *step, ptrdiff_t v)
         for (int j = half; j < count && j < half + 32; j++, bit += bit)
             scores[j][v] = vec_keep(scores[j][v], words, bit);
     }
-    vec even = scores[count - 1][v], odd = even;
-    for (int j = 0; j + 1 < count; j += 2) {
-        even = vec_max(scores[j][v], even);
-        odd = vec_max(scores[j + 1][v], odd);
-    }
-    ((vec *)step->peak)[v] = vec_max(even, odd);
+    wide_find_peak(step, v);
 }
 
 /* Raises vector `v` of the running maximum to the step's peak, and returns it. */
@@ -83,6 +115,14 @@ INLINE vec wide_raise_max(struct tile *tile, struct step *step, int v)
     ((vec *)tile->sum)[v] *= decay;
     ((vec *)step->decay)[v] = decay;
     return max;
+}
+
+/* Hides the keys from `count` up to a multiple of `multiple`, so that they can fill a word. */
+INLINE void hide_spare_keys(struct step *step, int multiple)
+{
+    for (int j = step->count; j % multiple; j++)
+        for (int v = 0; v < TILE_VECTORS; v++)
+            ((tile_line *)step->scores)[j][v] = vec_splat(-INFINITY);
 }
 
 INLINE void keep_every_key(struct step *step, int words)
@@ -133,7 +173,7 @@ static inline void wide_weigh_f32(struct tile *tile, struct step *step)
         wide_weigh(tile, step, ACCURATE_DEGREE);
 }
 
-static void wide_adjust_and_weigh(struct tile *tile, struct step *step)
+static inline void wide_adjust_and_weigh(struct tile *tile, struct step *step)
 {
     for (int v = 0; v < tile_vectors(tile); v++)
         wide_adjust(tile, step, v);

@@ -64,9 +64,7 @@ static void drop_keys(struct tile *tile, struct step *step, int words)
 INLINE void choose_keys(struct tile *tile, struct step *step)
 {
     int words = ceil_div(step->count, WORD_ELEMENTS);
-    if (step->count % WORD_ELEMENTS) /* the last key lacks a partner */
-        for (int v = 0; v < TILE_VECTORS; v++)
-            ((tile_line *)step->scores)[step->count][v] = vec_splat(-INFINITY);
+    hide_spare_keys(step, WORD_ELEMENTS);
     if (step->fast && tile->rest-- == 0)
         drop_keys(tile, step, words);
     else

@@ -1,10 +1,8 @@
-/* The avx2 backend: 16 registers of 8 lanes. */
+/* The f32 kernels for AVX2: 16 registers of 8 lanes. */
 #include "simd_avx2.h"
-
-#define TILE_VECTORS 2
-#define BLOCK_ROWS   2
 
 #include "core/kernels/generic/fused.h"
 
-const struct backend avx2_backend = {
-    .name = "avx2", .simd = SIMD_NAME, .ops = &ops, .wide = &wide, .narrow = &narrow};
+const struct row_ops row_ops_avx2 = ROW_OPS;
+const struct kernel wide_f32_avx2 = WIDE_F32_KERNEL("wide_f32_avx2");
+const struct kernel narrow_f32_avx2 = NARROW_F32_KERNEL("narrow_f32_avx2");

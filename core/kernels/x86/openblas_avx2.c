@@ -3,4 +3,5 @@
 
 #include "core/kernels/generic/openblas.h"
 
-const struct backend openblas_avx2_backend = OPENBLAS_BACKEND;
+const struct kernel wide_sgemm_avx2 = WIDE_SGEMM_KERNEL("wide_sgemm_avx2");
+const struct kernel narrow_sgemm_avx2 = NARROW_SGEMM_KERNEL("narrow_sgemm_avx2");

@@ -3,4 +3,5 @@
 
 #include "core/kernels/generic/openblas.h"
 
-const struct backend openblas_avx512_backend = OPENBLAS_BACKEND;
+const struct kernel wide_sgemm_avx512 = WIDE_SGEMM_KERNEL("wide_sgemm_avx512");
+const struct kernel narrow_sgemm_avx512 = NARROW_SGEMM_KERNEL("narrow_sgemm_avx512");

@@ -3,15 +3,19 @@
 #define ATTN_SIMD_AVX2_H
 
 #define LANES     8
-#define SIMD_NAME "avx2"
+#define REGISTERS 16
 
 #include "core/kernels/generic/simd.h"
-
-#include <immintrin.h>
+#include "intrinsics.h"
 
 INLINE vec vec_splat(float x)
 {
     return _mm256_set1_ps(x);
+}
+INLINE vec in_register(vec x)
+{
+    __asm__ volatile("" : "+x"(x));
+    return x;
 }
 INLINE vec vec_fma(vec a, vec b, vec c)
 {
@@ -47,7 +51,9 @@ INLINE vec vec_zip_high(vec a, vec b)
 
 INLINE quad vec_sum4(vec a, vec b, vec c, vec d)
 {
-    vec all = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
+    vec ab = _mm256_blend_ps(a, b, 0xaa) + _mm256_permute_ps(_mm256_blend_ps(b, a, 0xaa), 0xb1);
+    vec cd = _mm256_blend_ps(c, d, 0xaa) + _mm256_permute_ps(_mm256_blend_ps(d, c, 0xaa), 0xb1);
+    vec all = _mm256_blend_ps(ab, cd, 0xcc) + _mm256_shuffle_ps(ab, cd, 0x4e);
     return _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1);
 }
 
@@ -69,7 +75,11 @@ INLINE vec vec_load_f16(const void *from)
 }
 INLINE vec vec_load_bf16(const void *from)
 {
-    return (vec)((uvec)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)) << 16);
+    /* The load itself fills both halves, so one shuffle does it all. */
+    const uvec places = {0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff,
+                         0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff};
+    return (vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(from)),
+                                    (__m256i)places);
 }
 INLINE vec vec_load_i8(const void *from)
 {

@@ -3,15 +3,18 @@
 #define ATTN_SIMD_AVX512_H
 
 #define LANES     16
-#define SIMD_NAME "avx512"
+#define REGISTERS 32
 
 #include "core/kernels/generic/simd.h"
-
-#include <immintrin.h>
+#include "intrinsics.h"
 
 INLINE vec vec_splat(float x)
 {
     return _mm512_set1_ps(x);
+}
+INLINE vec in_register(vec x)
+{
+    return x;
 }
 INLINE vec vec_fma(vec a, vec b, vec c)
 {

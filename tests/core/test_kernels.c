@@ -1,0 +1,2 @@
+#include "files.h"
+void kernel_tests(TCase *t){(void)t;}
