@@ -6,7 +6,8 @@ WORKDIR /src
 # hadolint ignore=DL3008
 RUN apt-get update \
  && apt-get install -y --no-install-recommends \
-        gcc libc6-dev libjansson-dev libmicrohttpd-dev libopenblas-dev make nettle-dev pkg-config \
+        gcc libc6-dev libhwloc-dev libjansson-dev libmicrohttpd-dev libopenblas-dev make \
+        nettle-dev pkg-config \
  && rm -rf /var/lib/apt/lists/*
 COPY . .
 RUN make -j"$(nproc)" LDFLAGS=-s build/attnd
@@ -14,7 +15,8 @@ RUN make -j"$(nproc)" LDFLAGS=-s build/attnd
 FROM $BASE
 # hadolint ignore=DL3008
 RUN apt-get update \
- && apt-get install -y --no-install-recommends libjansson4 libmicrohttpd12t64 libopenblas0-pthread wget \
+ && apt-get install -y --no-install-recommends \
+        libhwloc15 libjansson4 libmicrohttpd12t64 libopenblas0-pthread wget \
  && rm -rf /var/lib/apt/lists/*
 COPY --from=build /src/build/attnd /usr/local/bin/
 

@@ -12,13 +12,13 @@ ARCH       := $(firstword $(subst -, ,$(shell $(CC) -dumpmachine)))
 # Asked late, so that a target can install the libraries first.
 library_cflags = $(patsubst -I%,-isystem %,$(shell $(PKG_CONFIG) --silence-errors --cflags $(1)))
 library_libs   = $(shell $(PKG_CONFIG) --libs $(1))
-CORE_LIBRARIES   = openblas
+CORE_LIBRARIES   = openblas hwloc
 PROTO_LIBRARIES  = $(CORE_LIBRARIES) jansson nettle
 SERVER_LIBRARIES = $(PROTO_LIBRARIES) libmicrohttpd
 
 WARNINGS = -Wall -Wextra -Wpedantic -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla \
            -Wformat=2 -Wno-psabi $(if $(WERROR),-Werror)
-LANGUAGE = -std=c11 -D_GNU_SOURCE -I. $(call library_cflags,$(CORE_LIBRARIES))
+LANGUAGE = -std=c11 -ffp-contract=off -D_GNU_SOURCE -I. $(call library_cflags,$(CORE_LIBRARIES))
 SANITIZERS = $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all)
 LINK = $(CC) $(CFLAGS) $(SANITIZERS) $(LDFLAGS) -pthread -o $@ $^ -lm
 
@@ -53,10 +53,22 @@ all: $(BUILD)/attnd $(BUILD)/$(SONAME) ## Build the server and the library; inst
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "%-14s %s\n", $$1, $$2}' Makefile
 
+COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) $(CPPFLAGS) $(CFLAGS) $(SANITIZERS) -fPIC \
+          -fvisibility=hidden -pthread -MMD -MP -c -o $@ $<
+
 $(BUILD)/%.o: %.c Makefile | $(BUILD)/libraries-found
 	@mkdir -p $(@D)
-	$(CC) $(LANGUAGE) $(WARNINGS) $(CPPFLAGS) $(CFLAGS) $(SANITIZERS) \
-	    $(call target_flags,$<) -fPIC -fvisibility=hidden -pthread -MMD -MP -c -o $@ $<
+	$(COMPILE) $(call target_flags,$<)
+
+# For the tests: the kernels that need more than AVX2, over plain-C versions of their instructions.
+# Sanitizers would make them too slow, and see the same code in the real build.
+PLAIN = $(patsubst $(BUILD)/%,$(BUILD)/plain/%,$(filter-out %avx2.o,$(filter \
+            $(BUILD)/core/kernels/x86/% $(BUILD)/core/kernels/backend.o,$(CORE))))
+
+$(BUILD)/plain/%.o: %.c Makefile | $(BUILD)/libraries-found
+	@mkdir -p $(@D)
+	$(COMPILE) -include tests/plain/names.h -include tests/plain/intrinsics.h \
+	    -O2 -g0 -fno-sanitize=all $(if $(filter %avx2_vnni.c,$<),$(ISA_avx2))
 
 $(BUILD)/proto/openapi.o: proto/openapi.json
 
@@ -74,7 +86,7 @@ $(BUILD)/attnd.1: server/attnd.1.in $(BUILD)/attnd
 	$(BUILD)/attnd --help | sed -n 's/-/\\-/g; s/^  \(\S\+\( [A-Z]\+\)\?\) \+/.TP\n.B \1\n/p' \
 	    | sed '/The options, from --help/r /dev/stdin' $< >$@
 
-$(BUILD)/check-core: $(call objects,tests tests/core) $(CORE)
+$(BUILD)/check-core: $(call objects,tests tests/core tests/plain) $(CORE) $(PLAIN)
 	$(LINK) $(call library_libs,$(CORE_LIBRARIES) check)
 
 $(BUILD)/check-proto: $(call objects,tests tests/proto) $(PROTO) $(CORE)
@@ -150,7 +162,7 @@ test-emulated: ## Run the core's tests on emulated CPUs (x86-64 Debian; adds arm
 	@PKG_CONFIG_LIBDIR=/usr/lib/$(ARM)/pkgconfig $(SUBMAKE) -s CC=$(ARM)-gcc BUILD=$(BUILD)/arm \
 	    CORE_ONLY=1 $(BUILD)/arm/check-core
 	ATTN_TEST_SEEDS=25 qemu-aarch64 $(BUILD)/arm/check-core
-	CK_RUN_CASE=cases qemu-x86_64 -cpu max,-avx512f $(BUILD)/check-core
+	ATTN_TEST_NO_PLAIN=1 CK_RUN_CASE=cases qemu-x86_64 -cpu max,-avx512f $(BUILD)/check-core
 
 sanitize: ## Run the tests under ASan with UBSan, and under TSan
 	@scripts/packages install build test python

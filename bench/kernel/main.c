@@ -4,7 +4,7 @@
  * round, so that drift in the machine's speed falls on all alike. Every figure is a median. */
 #include "core/runtime/cpu.h"
 #include "limits.h"
-#include "workload.h"
+#include "scaling.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -204,6 +204,14 @@ static void print_machine(void)
     attn_engine_destroy(engine);
 }
 
+static bool is_picked(const char *label, int argc, char **argv)
+{
+    bool picked = argc == 1;
+    for (int i = 1; i < argc; i++)
+        picked |= strstr(label, argv[i]) != NULL;
+    return picked;
+}
+
 int main(int argc, char **argv)
 {
     if (argc == 3 && strcmp(argv[1], "--memory-limit") == 0) /* in GB/s, on this many threads */
@@ -216,11 +224,11 @@ int main(int argc, char **argv)
         for (attn_dtype dtype = ATTN_F32; dtype <= ATTN_BF16; dtype++) {
             char label[64];
             snprintf(label, sizeof label, "%s/%s", group->name, attn_dtype_name(dtype));
-            bool picked = argc == 1;
-            for (int i = 1; i < argc; i++)
-                picked |= strstr(label, argv[i]) != NULL;
-            if (picked && group->dtypes >> dtype & 1)
+            if (is_picked(label, argc, argv) && group->dtypes >> dtype & 1)
                 run_group(label, group, dtype);
         }
+    for (const struct group *group = groups; strstr(group->name, "standard/"); group++)
+        if (is_picked("simulated", argc, argv))
+            scaling_print(strchr(group->name, '/') + 1, &group->shape);
     return 0;
 }

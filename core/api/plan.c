@@ -33,6 +33,13 @@ static attn_status explain(attn_status status, const attn_options *options, attn
     }
 }
 
+static bool is_step(const struct problem *problem, const attn_request *request)
+{
+    enum { MOST_STEP_TOKENS = 16 }; /* a speculative step checks several */
+    return request->q.dtype && problem->q_rows <= MOST_STEP_TOKENS && !request->candidate.dtype &&
+           request->options.precision != ATTN_F64;
+}
+
 static attn_status prepare(attn_plan *plan, const attn_request *request, attn_error *error)
 {
     attn_options *options = &plan->options;
@@ -40,6 +47,7 @@ static attn_status prepare(attn_plan *plan, const attn_request *request, attn_er
     int64_t now = now_ns();
     plan->control = (struct control){.cancelled = request->cancelled,
                                      .context = request->context,
+.step = is_step(&plan->problem, request),
                                      .next_poll_ns = now + POLL_NS};
     if (options->timeout_ms > 0)
         plan->control.deadline_ns = now + (int64_t)fmin(options->timeout_ms * 1e6, 0x1p62);

@@ -3,6 +3,8 @@
  * The budget is charged for the memory that a slab has touched, which is what the system sees. */
 #include "store.h"
 
+#include "core/runtime/numa.h"
+
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -133,6 +135,7 @@ static attn_status add_slab(struct store *store, int64_t page_bytes, int64_t wan
         return out_of_memory(error);
     }
     madvise(shape.data, bytes, is_huge(&shape) ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+    numa_interleave(shape.data, bytes); /* so that one long sequence is read from every node */
     *slab = shape;
     slab->next = store->slabs;
     store->slabs = slab;

@@ -4,51 +4,66 @@
  * memory. The caller of pool_run takes a free seat itself, so a small job costs no hand-over,
  * and the pool's own threads take the rest.
  *
- * Jobs are served in order of arrival, but heavy ones take turns, and a heavy task lends its
- * thread to light jobs between tiles. A decode step so waits for a tile, not for a prefill. */
+ * A thread takes the lock to join a job and to leave it. In between it claims tasks from an atomic
+ * cursor. Each NUMA node has a cursor over its own run of the tasks, since neighbouring tasks read
+ * the same keys, and helps the other nodes when it is done.
+ *
+ * Jobs are served in order of arrival, but those that are not light take turns. Between tiles, a
+ * task lends its thread to more urgent jobs. A decode step so waits for a tile, and not
+ * for a prefill. */
 #include "pool.h"
+
+#include "float_mode.h"
+#include "numa.h"
 
 #include <assert.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/queue.h>
-#ifdef __x86_64__
-#include <xmmintrin.h>
-#endif
+
+enum urgency { LIGHT, STEP, HEAVY, URGENCIES }; /* most urgent first */
 
 enum {
     LIGHT_COST_NS = 30000000, /* a job up to this cost is light */
-    LOAN_NS = 8000000,        /* a heavy task lends its thread for this long at most, */
-    LOAN_RATIO = 4,           /* and then keeps it for at least 1/LOAN_RATIO of the loan */
     CLAIM_NS = 10000,         /* shorter tasks are claimed several at a time */
-    SEAT_BYTES = 2 * TASK_SCRATCH_BYTES, /* a heavy task and the light one that it hosts */
+    LOAN_NS = 8000000,        /* a loan takes on no further job after this long */
+    SEAT_BYTES = URGENCIES * TASK_SCRATCH_BYTES, /* a task, and those that it hosts */
 };
 
-/* A job in progress. It lives on its caller's stack; the pool's lock guards it. */
+struct cursor {
+    _Alignas(CACHE_LINE) _Atomic int64_t next;
+    int64_t end;
+};
+
+/* A job in progress. It lives on its caller's stack. The pool's lock guards what is not atomic. */
 struct ticket {
+    struct cursor cursors[MOST_NODES];
     const struct job *job;
     struct control *control;
-    bool light;
-    int64_t next_task, tasks_per_claim, started_ns;
-    int running;
+    enum urgency urgency;
+    int nodes;
+    int64_t tasks_per_claim, started_ns;
+    bool queued;
+    int serving; /* threads */
     pthread_cond_t finished;
     TAILQ_ENTRY(ticket) link;
 };
 
 struct worker {
     _Alignas(CACHE_LINE) struct pool *pool;
+    int node;
     char *scratch;
     size_t scratch_used;
     struct ticket *ticket; /* whose task is running */
-    int64_t next_loan_ns;
+    int64_t next_loan_ns[URGENCIES];
     SLIST_ENTRY(worker) link;
 };
 
 struct pool {
     pthread_mutex_t lock;
     pthread_cond_t work;
-    TAILQ_HEAD(, ticket) queue; /* tickets with unclaimed tasks */
-    atomic_int light_tickets;   /* in the queue */
+    TAILQ_HEAD(, ticket) queue;  /* tickets that may have unclaimed tasks */
+    atomic_int waiting[URGENCIES]; /* those that are at least this urgent */
     SLIST_HEAD(, worker) free_seats;
     bool stopping;
     int threads, started;
@@ -57,125 +72,88 @@ struct pool {
     char *scratch;
 };
 
-/* Tasks run with denormal results flushed to zero: tiny softmax weights would otherwise cost
- * a microcode assist each on many x86 CPUs. */
-#ifdef __x86_64__
-static unsigned flush_denormals(void)
+static void set_queued(struct pool *pool, struct ticket *ticket, bool queued)
 {
-    unsigned mode = _mm_getcsr();
-    _mm_setcsr(mode | _MM_FLUSH_ZERO_ON);
-    return mode;
-}
-
-static void restore_denormals(unsigned mode)
-{
-    _mm_setcsr(mode);
-}
-#else
-static unsigned flush_denormals(void)
-{
-    return 0;
-}
-static void restore_denormals(unsigned mode)
-{
-    (void)mode;
-}
-#endif
-
-static bool control_proceed(struct control *control, int64_t now)
-{
-    if (control->status != ATTN_OK)
-        return false;
-    if (control->deadline_ns && now >= control->deadline_ns) {
-        control->status = ATTN_DEADLINE;
-    } else if (control->cancelled && now >= control->next_poll_ns) {
-        control->next_poll_ns = now + POLL_NS;
-        if (control->cancelled(control->context))
-            control->status = ATTN_CANCELLED;
-    }
-    return control->status == ATTN_OK;
-}
-
-static void nap(pthread_cond_t *condition, pthread_mutex_t *lock)
-{
-    struct timespec until = timespec_in(INT64_C(10) * POLL_NS);
-    pthread_cond_clockwait(condition, lock, CLOCK_MONOTONIC, &until);
-}
-
-bool control_wait(struct control *control, pthread_cond_t *condition, pthread_mutex_t *lock)
-{
-    int64_t start = now_ns();
-    nap(condition, lock);
-    if (!control)
-        return true;
-    control->queued_ns += now_ns() - start;
-    return control_proceed(control, now_ns());
-}
-
-static bool is_queued(const struct ticket *ticket)
-{
-    return ticket->next_task < ticket->job->tasks;
-}
-
-/* Moves the ticket's cursor to `end`, and the ticket to its new place in the queue, if any. */
-static void advance(struct pool *pool, struct ticket *ticket, int64_t end)
-{
-    ticket->next_task = end;
-    if (!is_queued(ticket)) {
-        TAILQ_REMOVE(&pool->queue, ticket, link);
-        pool->light_tickets -= ticket->light;
-    } else if (!ticket->light) {
-        TAILQ_REMOVE(&pool->queue, ticket, link);
+    if (ticket->queued == queued)
+        return;
+    ticket->queued = queued;
+    if (queued)
         TAILQ_INSERT_TAIL(&pool->queue, ticket, link);
-    }
+    else
+        TAILQ_REMOVE(&pool->queue, ticket, link);
+    for (enum urgency urgency = ticket->urgency; urgency < URGENCIES; urgency++)
+        pool->waiting[urgency] += queued ? 1 : -1;
 }
 
-/* Claims and runs the ticket's next tasks. Holds the pool's lock on entry and on return. */
+/* Runs the next few tasks. False if there are none, or the request has stopped. */
+static bool run_claim(struct worker *worker, struct ticket *ticket)
+{
+    for (int i = 0; i < ticket->nodes; i++) {
+        struct cursor *cursor = &ticket->cursors[(worker->node + i) % ticket->nodes];
+        if (cursor->next >= cursor->end)
+            continue;
+        int64_t task = atomic_fetch_add(&cursor->next, ticket->tasks_per_claim);
+        int64_t end = min64(task + ticket->tasks_per_claim, cursor->end);
+        if (!control_proceed(ticket->control, now_ns()))
+            return false;
+        for (size_t scratch_used = worker->scratch_used; task < end; task++) {
+            ticket->job->run(ticket->job->context, task, worker);
+            worker->scratch_used = scratch_used;
+        }
+        return true;
+    }
+    return false;
+}
+
+/* Runs the ticket's tasks until it is done, or until it is another's turn. Holds the pool's lock
+ * on entry and on return. */
 static void serve(struct worker *worker, struct ticket *ticket)
 {
     struct pool *pool = worker->pool;
-    const struct job *job = ticket->job;
-    int64_t first = ticket->next_task, end = min64(first + ticket->tasks_per_claim, job->tasks);
-    advance(pool, ticket, end);
-    ticket->running++;
+    if (ticket->urgency != LIGHT) {
+        TAILQ_REMOVE(&pool->queue, ticket, link);
+        TAILQ_INSERT_TAIL(&pool->queue, ticket, link);
+    }
+    if (!ticket->started_ns)
+        ticket->started_ns = now_ns();
+    ticket->serving++;
     pthread_mutex_unlock(&pool->lock);
 
-    int64_t now = now_ns();
-    if (first == 0)
-        ticket->started_ns = now;
+    OWN_FLOAT_MODE(true);
     struct ticket *host = worker->ticket;
-    size_t scratch_used = worker->scratch_used;
     worker->ticket = ticket;
-    unsigned mode = flush_denormals();
-    bool proceed = control_proceed(ticket->control, now);
-    for (int64_t task = first; proceed && task < end; task++) {
-        job->run(job->context, task, worker);
-        worker->scratch_used = scratch_used;
-    }
-    restore_denormals(mode);
+    bool more;
+    do
+        more = run_claim(worker, ticket);
+    while (more && (ticket->urgency == LIGHT || pool->waiting[ticket->urgency] <= 1));
     worker->ticket = host;
 
     pthread_mutex_lock(&pool->lock);
-    if (!proceed && is_queued(ticket))
-        advance(pool, ticket, job->tasks);
-    if (--ticket->running == 0 && !is_queued(ticket))
+    if (!more)
+        set_queued(pool, ticket, false);
+    if (--ticket->serving == 0 && !ticket->queued)
         pthread_cond_signal(&ticket->finished);
 }
 
-static struct worker *take_seat(struct pool *pool)
+/* One on this node, if there is any, for the sake of its scratch memory. */
+static struct worker *take_seat(struct pool *pool, int node)
 {
     struct worker *worker = SLIST_FIRST(&pool->free_seats);
+    while (worker && worker->node != node && SLIST_NEXT(worker, link))
+        worker = SLIST_NEXT(worker, link);
     if (worker)
-        SLIST_REMOVE_HEAD(&pool->free_seats, link);
+        SLIST_REMOVE(&pool->free_seats, worker, worker, link);
     return worker;
 }
 
-static void *pool_thread(void *argument)
+static void *pool_thread(void *home)
 {
-    struct pool *pool = argument;
+    struct pool *pool = ((struct worker *)home)->pool;
+    int node = ((struct worker *)home)->node;
+    numa_settle(node);
     pthread_mutex_lock(&pool->lock);
     while (!pool->stopping) {
-        struct worker *worker = TAILQ_EMPTY(&pool->queue) ? NULL : take_seat(pool);
+        struct worker *worker = TAILQ_EMPTY(&pool->queue) ? NULL : take_seat(pool, node);
         if (!worker) {
             pthread_cond_wait(&pool->work, &pool->lock);
             continue;
@@ -190,20 +168,27 @@ static void *pool_thread(void *argument)
 
 static void wake_threads(struct pool *pool, int64_t count)
 {
-    for (struct worker *seat = SLIST_FIRST(&pool->free_seats); seat && count-- > 0;
+    enum { FEW = 8 }; /* beyond which one system call for all is cheaper than one for each */
+    int64_t woken = 0;
+    for (struct worker *seat = SLIST_FIRST(&pool->free_seats); seat && woken < count;
          seat = SLIST_NEXT(seat, link))
-        pthread_cond_signal(&pool->work);
+        woken++;
+    if (woken > FEW && woken > pool->threads / 2)
+        pthread_cond_broadcast(&pool->work);
+    else
+        while (woken-- > 0)
+            pthread_cond_signal(&pool->work);
 }
 
 /* Waits for the ticket's last task, and withdraws the ticket if its request stops in the queue. */
 static void await(struct pool *pool, struct ticket *ticket)
 {
-    while (is_queued(ticket)) {
+    while (ticket->queued) {
         nap(&ticket->finished, &pool->lock);
-        if (is_queued(ticket) && !control_proceed(ticket->control, now_ns()))
-            advance(pool, ticket, ticket->job->tasks);
+        if (ticket->queued && !control_proceed(ticket->control, now_ns()))
+            set_queued(pool, ticket, false);
     }
-    while (ticket->running)
+    while (ticket->serving)
         pthread_cond_wait(&ticket->finished, &pool->lock);
 }
 
@@ -215,15 +200,19 @@ attn_status pool_run(struct pool *pool, const struct job *job, struct control *c
     int64_t submitted_ns = now_ns();
     struct ticket ticket = {.job = job,
                             .control = control,
-                            .light = job->cost_ns <= LIGHT_COST_NS,
+                            .urgency = job->cost_ns <= LIGHT_COST_NS ? LIGHT : control->step ? STEP : HEAVY,
+                            .nodes = claims > 1 ? numa_nodes() : 1,
                             .tasks_per_claim = ceil_div(job->tasks, claims),
-                            .started_ns = submitted_ns,
                             .finished = PTHREAD_COND_INITIALIZER};
+    for (int node = 0; node < ticket.nodes; node++) {
+        atomic_init(&ticket.cursors[node].next, job->tasks * node / ticket.nodes);
+        ticket.cursors[node].end = job->tasks * (node + 1) / ticket.nodes;
+    }
+    int node = numa_here();
 
     pthread_mutex_lock(&pool->lock);
-    TAILQ_INSERT_TAIL(&pool->queue, &ticket, link);
-    pool->light_tickets += ticket.light;
-    struct worker *worker = take_seat(pool);
+    set_queued(pool, &ticket, true);
+    struct worker *worker = take_seat(pool, node);
     if (worker) {
         wake_threads(pool, min64(claims, job->tasks) - 1);
         /* The caller serves only its own job, so it leaves when it is another's turn. */
@@ -237,30 +226,40 @@ attn_status pool_run(struct pool *pool, const struct job *job, struct control *c
     pthread_mutex_unlock(&pool->lock);
 
     pthread_cond_destroy(&ticket.finished);
-    control->queued_ns += ticket.started_ns - submitted_ns;
+    control->queued_ns += (ticket.started_ns ? ticket.started_ns : now_ns()) - submitted_ns;
     return control->status;
 }
 
+/* The first queued ticket that is more urgent than `urgency`, or NULL. */
+static struct ticket *first_before(struct pool *pool, enum urgency urgency)
+{
+    struct ticket *ticket = TAILQ_FIRST(&pool->queue);
+    while (ticket && ticket->urgency >= urgency)
+        ticket = TAILQ_NEXT(ticket, link);
+    return ticket;
+}
+
+/* So that it cannot starve, a task keeps its thread for a while after each loan: for a quarter of
+ * a short loan's time, and for a sixteenth of a long one's. */
 static void lend(struct worker *worker, int64_t start)
 {
     struct pool *pool = worker->pool;
-    int64_t now = start;
+    enum urgency urgency = worker->ticket->urgency;
+    int64_t lent = 0;
     pthread_mutex_lock(&pool->lock);
-    while (pool->light_tickets && now - start < LOAN_NS) {
-        struct ticket *ticket = TAILQ_FIRST(&pool->queue);
-        while (!ticket->light)
-            ticket = TAILQ_NEXT(ticket, link);
+    for (struct ticket *ticket; lent < LOAN_NS && (ticket = first_before(pool, urgency));) {
         serve(worker, ticket);
-        now = now_ns();
+        lent = now_ns() - start;
     }
     pthread_mutex_unlock(&pool->lock);
-    worker->next_loan_ns = now + (now - start) / LOAN_RATIO;
+    worker->next_loan_ns[urgency] = start + lent + max64(min64(lent, LOAN_NS) / 4, lent / 16);
 }
 
 bool worker_proceed(struct worker *worker)
 {
     int64_t now = now_ns();
-    if (!worker->ticket->light && worker->pool->light_tickets && now >= worker->next_loan_ns)
+    enum urgency urgency = worker->ticket->urgency;
+    if (urgency > LIGHT && worker->pool->waiting[urgency - 1] && now >= worker->next_loan_ns[urgency])
         lend(worker, now);
     return control_proceed(worker->ticket->control, now);
 }
@@ -269,7 +268,7 @@ void *worker_scratch(struct worker *worker, size_t bytes)
 {
     void *scratch = worker->scratch + worker->scratch_used;
     worker->scratch_used += (size_t)round_up((int64_t)bytes, CACHE_LINE);
-    assert(worker->scratch_used <= (worker->ticket->light ? SEAT_BYTES : TASK_SCRATCH_BYTES));
+    assert(worker->scratch_used <= (URGENCIES - worker->ticket->urgency) * TASK_SCRATCH_BYTES);
     return scratch;
 }
 
@@ -298,11 +297,11 @@ struct pool *pool_create(int threads)
         madvise(pool->scratch, count * SEAT_BYTES, MADV_HUGEPAGE);
         for (size_t i = 0; i < count; i++) {
             pool->seats[i] =
-                (struct worker){.pool = pool, .scratch = pool->scratch + i * SEAT_BYTES};
+                (struct worker){.pool = pool, .node = numa_home((int)i, threads), .scratch = pool->scratch + i * SEAT_BYTES};
             SLIST_INSERT_HEAD(&pool->free_seats, &pool->seats[i], link);
         }
         while (pool->started < threads &&
-               pthread_create(&pool->thread_ids[pool->started], NULL, pool_thread, pool) == 0)
+               pthread_create(&pool->thread_ids[pool->started], NULL, pool_thread, &pool->seats[pool->started]) == 0)
             pool->started++;
     }
     if (pool->started == threads)

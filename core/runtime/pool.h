@@ -2,35 +2,10 @@
 #ifndef ATTN_POOL_H
 #define ATTN_POOL_H
 
-#include "core/base/base.h"
-
-#include <pthread.h>
-#include <stdatomic.h>
+#include "control.h"
 
 struct pool;
 struct worker;
-
-enum { POLL_NS = 1000000 }; /* between calls of `cancelled` */
-
-/* What all jobs of one request share: the reasons to stop, and the time spent waiting. */
-struct control {
-    int64_t deadline_ns; /* 0: none */
-    bool (*cancelled)(void *context);
-    void *context;
-    _Atomic attn_status status;
-    _Atomic int64_t next_poll_ns;
-    int64_t queued_ns;
-};
-
-/* A clock that stands still while the request waits in a queue. */
-static inline int64_t busy_ns(const struct control *control)
-{
-    return now_ns() - control->queued_ns;
-}
-
-/* Waits on a condition for a short while. False if the request has stopped; `control` may be NULL.
- */
-bool control_wait(struct control *control, pthread_cond_t *condition, pthread_mutex_t *lock);
 
 struct job {
     void (*run)(void *context, int64_t task, struct worker *worker);

@@ -1,11 +1,5 @@
 #include "files.h"
 
-bool is_under_test(const struct backend *backend)
-{
-    (void)backend;
-    return true;
-}
-
 int main(void)
 {
     static const struct named_file files[] = {

@@ -127,7 +127,7 @@ void naive_attend(const struct naive *naive, struct naive_row *row)
     }
     /* An eighth of the mean of the other weights, and the error of an f32 sum of fast weights. */
     double negligible = (1.01 * (total - heaviest) + 0x1p-22 * total) / 8 / (double)row->keys;
-    row->droppable = 0;
+    row->droppable = row->largest = 0;
     for (int64_t d = 0; d < naive->value_dim; d++)
         row->output[d] = row->magnitude[d] = row->droppable_magnitude[d] = 0;
     for (int64_t key = 0; key < naive->kv_rows; key++) {
@@ -140,6 +140,7 @@ void naive_attend(const struct naive *naive, struct naive_row *row)
         row->droppable += droppable;
         for (int64_t d = 0; d < naive->value_dim; d++) {
             row->droppable_magnitude[d] += droppable * fabs(v[d]);
+            row->largest = fabs(v[d]) > row->largest ? fabs(v[d]) : row->largest;
             row->output[d] += weight * v[d];
             row->magnitude[d] += weight * fabs(v[d]);
         }

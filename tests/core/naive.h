@@ -16,6 +16,7 @@ struct naive_row {
     double output[ATTN_MAX_HEAD_DIM], lse;
     /* For error bounds: the weighted mean of |v|, and the largest sum of a logit's |terms|. */
     double magnitude[ATTN_MAX_HEAD_DIM], logit_size;
+    double largest; /* of the visible values' magnitudes */
     /* The weight of the keys that the fast softmax may drop, and their part of `magnitude`. */
     double droppable, droppable_magnitude[ATTN_MAX_HEAD_DIM];
 };

@@ -1,5 +1,6 @@
 /* Threads, deadlines, cancellation and the host's limits. */
 #include "core/runtime/host.h"
+#include "core/runtime/numa.h"
 #include "core/runtime/pool.h"
 #include "files.h"
 
@@ -20,9 +21,11 @@ static void *call_repeatedly(void *argument)
     attn_metrics metrics;
     attn_error error;
     caller->same = true;
-    for (int i = 0; i < REPEATS; i++)
+    for (int i = 0; i < REPEATS; i++) {
+        filled(caller->got.output, NAN);
         caller->same &= attn_plan_run(caller->plan, &caller->got, &metrics, &error) == ATTN_OK &&
                         same_bits(caller->got.output, caller->expected.output);
+    }
     return NULL;
 }
 
@@ -102,7 +105,7 @@ static void *run_hog(void *context)
     return NULL;
 }
 
-START_TEST(a_light_job_overtakes_a_heavy_task_and_a_heavy_one_times_out_behind_it)
+START_TEST(a_light_job_or_any_step_overtakes_a_heavy_task_and_others_wait)
 {
     struct hog hog = {.pool = pool_create(1)};
     pthread_t thread;
@@ -113,10 +116,35 @@ START_TEST(a_light_job_overtakes_a_heavy_task_and_a_heavy_one_times_out_behind_i
     ck_assert_int_eq(pool_run(hog.pool, &(struct job){release, &hog, 1, 1e12}, &hurried),
                      ATTN_DEADLINE);
     ck_assert(!hog.released);
-    ck_assert_int_eq(pool_run(hog.pool, &(struct job){release, &hog, 1, 1e3}, &(struct control){0}),
-                     ATTN_OK);
+    struct job urgent = {release, &hog, 1, _i ? 1e12 : 1e3};
+    ck_assert_int_eq(pool_run(hog.pool, &urgent, &(struct control){.step = _i}), ATTN_OK);
     pthread_join(thread, NULL);
     pool_destroy(hog.pool);
+}
+END_TEST
+
+static void count_run(void *runs, int64_t task, struct worker *worker)
+{
+    (void)worker;
+    ((atomic_int *)runs)[task]++;
+}
+
+START_TEST(every_task_runs_once_on_192_threads_in_4_nodes)
+{
+    enum { THREADS = 192, TASKS = 10007 };
+    static atomic_int runs[TASKS];
+    setenv("HWLOC_SYNTHETIC", "package:4 [numa] [numa] core:48 pu:1", 1); /* with HBM beside DRAM */
+    ck_assert_int_eq(numa_nodes(), 4);
+    for (int i = 0; i < THREADS; i++)
+        ck_assert_int_eq(numa_home(i, THREADS), i / 48);
+    struct pool *pool = pool_create(THREADS);
+    static const double costs[] = {1e3, 1e6, 1e12};
+    for (size_t i = 0; i < COUNT(costs); i++)
+        pool_run(pool, &(struct job){count_run, runs, TASKS, costs[i]}, &(struct control){0});
+    pool_destroy(pool);
+    for (int task = 0; task < TASKS; task++)
+        if (runs[task] != COUNT(costs))
+            ck_abort_msg("task %d ran %d times", task, runs[task]);
 }
 END_TEST
 
@@ -144,7 +172,8 @@ void engine_tests(TCase *tests)
     tcase_add_loop_test(tests, concurrent_requests_give_the_bits_that_they_give_alone, 0,
                         backend_count());
     tcase_add_loop_test(tests, a_deadline_or_a_callback_stops_a_run, 0, 2);
-    tcase_add_test(tests, a_light_job_overtakes_a_heavy_task_and_a_heavy_one_times_out_behind_it);
+    tcase_add_loop_test(tests, a_light_job_or_any_step_overtakes_a_heavy_task_and_others_wait, 0, 2);
+    tcase_add_test(tests, every_task_runs_once_on_192_threads_in_4_nodes);
     tcase_add_test(tests, an_unknown_backend_is_refused_with_the_known_ones);
     tcase_add_loop_test(tests, cgroup_limits_bound_cpus_and_memory, 0, 2);
 }

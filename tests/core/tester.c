@@ -2,16 +2,37 @@
 
 #include "core/api/engine.h"
 #include "naive.h"
+#include "tests/plain/plain.h"
 
 #include <stdio.h>
 
 /* A slow kernel must be right too. */
+static struct cpu eager_cpu(void)
+{
+    return (struct cpu){.features = cpu_probe()->features};
+}
+
+static const char *label_of(const struct backend *backend)
+{
+    static char label[64];
+    snprintf(label, sizeof label, "%s:%s", backend->name, backend->simd);
+    return label;
+}
+
+bool hardware_twin(const struct backend *plain, struct backend *twin)
+{
+    struct cpu cpu = eager_cpu();
+    return backend_find(&cpu, label_of(plain), twin);
+}
+
 static bool tested_backend(int index, struct backend *backend)
 {
-    struct cpu cpu = *cpu_probe();
-    cpu.slow = 0;
+    struct cpu cpu = eager_cpu();
     for (int i = 0; backend_at(&cpu, i, backend); i++)
-        if (is_under_test(backend) && index-- == 0)
+        if (index-- == 0)
+            return true;
+    for (int i = 0; !getenv("ATTN_TEST_NO_PLAIN") && plain_backend(i, backend); i++)
+        if (!hardware_twin(backend, &(struct backend){0}) && index-- == 0)
             return true;
     return false;
 }
@@ -33,18 +54,23 @@ struct backend backend_of(int index)
 
 const char *backend_label(int index)
 {
-    static char label[64];
-    snprintf(label, sizeof label, "%s:%s", backend_of(index).name, backend_of(index).simd);
-    return label;
+    struct backend backend = backend_of(index);
+    return label_of(&backend);
+}
+
+attn_engine *engine_with(struct backend backend, int threads)
+{
+    attn_engine *engine;
+    attn_error error;
+    attn_status status =
+        engine_create(&(attn_engine_config){.threads = threads}, &backend, &engine, &error);
+    ck_assert_msg(status == ATTN_OK, "%s", error.message);
+    return engine;
 }
 
 attn_engine *engine_new(int backend, int threads)
 {
-    attn_engine *engine;
-    attn_error error;
-    struct backend kernels = backend_of(backend);
-    ck_assert_msg(engine_create(&(attn_engine_config){.threads = threads}, &kernels, &engine,
-                                &error) == ATTN_OK, "%s", error.message);
+    attn_engine *engine = engine_with(backend_of(backend), threads);
     ck_assert_msg(!attn_engine_notice(engine, 0), "%s", attn_engine_notice(engine, 0));
     return engine;
 }
@@ -104,19 +130,27 @@ struct tolerance {
     double logit; /* relative to the sum of its terms' magnitudes */
     double exponential;
     double product; /* rounding of weights and values, and of their sums */
+    double step;    /* the same for whole numbers, relative to the largest value */
 };
 
 static struct tolerance tolerance_of(const attn_request *request, const attn_metrics *metrics)
 {
-    bool bf16 = metrics->precision == ATTN_BF16, fast = metrics->softmax == ATTN_FAST;
+    bool int8 = metrics->precision == ATTN_I8; /* whose partner may be bf16 */
+    bool bf16 = metrics->precision == ATTN_BF16 || int8, fast = metrics->softmax == ATTN_FAST;
     if (metrics->precision == ATTN_F64)
-        return (struct tolerance){8 * 0x1p-53, 0x1p-52, 64 * 0x1p-53};
-    struct tolerance tolerance = {4 * 0x1p-24, fast ? 1e-4 : 4 * 0x1p-24, 16 * 0x1p-24};
+        return (struct tolerance){8 * 0x1p-53, 0x1p-52, 64 * 0x1p-53, 0};
+    struct tolerance tolerance = {4 * 0x1p-24, fast ? 1e-4 : 4 * 0x1p-24, 16 * 0x1p-24, 0};
     if (bf16) {
         tolerance.logit +=
             0x1p-8 * ((request->q.dtype != ATTN_BF16) + (request->k.dtype != ATTN_BF16));
         tolerance.exponential = fast ? 8e-3 : 3.2e-6;
         tolerance.product += 0x1p-8 * (1 + (request->v.dtype != ATTN_BF16));
+    }
+    /* Worst cases would allow any output. But the errors of rounding normal data to 7 bits are
+     * independent, so these are five standard deviations of their sums. */
+    if (int8) {
+        tolerance.logit += 0.1 / sqrt((double)request->q.shape[request->q.rank - 1]);
+        tolerance.step = 1.0 / 50;
     }
     return tolerance;
 }
@@ -139,6 +173,7 @@ static void assert_row(const attn_request *request, const struct result *result,
     double dropping = result->metrics.softmax == ATTN_FAST ? 1 / (1 - row->droppable) : 0;
     for (int64_t d = 0; d < output.shape[output.rank - 1]; d++) {
         double bound = (2 * weight_error + tolerance.product) * row->magnitude[d];
+        bound += tolerance.step * row->largest;
         bound += dropping * (row->droppable_magnitude[d] + row->droppable * fabs(row->output[d]));
         bound += roundoff(output.dtype) * (fabs(row->output[d]) + bound);
         bound += output.dtype == ATTN_F16 && row->keys ? 0x1p-25 : 0; /* subnormal results */

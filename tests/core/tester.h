@@ -6,10 +6,8 @@
 #include "tests/suite.h"
 #include "tests/tensors.h"
 
-/* Each test program has its own: check-core tests every backend that the CPU runs, and
- * check-plain those that it can run only in plain C. */
-bool is_under_test(const struct backend *backend);
-
+/* The backends under test are those that the CPU runs, and then, unless ATTN_TEST_NO_PLAIN is set,
+ * those that it runs only in plain C. */
 int backend_count(void);
 struct backend backend_of(int index);
 const char *backend_label(int index); /* "name:simd" */
@@ -17,7 +15,11 @@ const char *backend_label(int index); /* "name:simd" */
 /* A loop test over modes covers each backend with both softmaxes. */
 #define add_mode_test(tests, test) tcase_add_loop_test(tests, test, 0, 2 * backend_count())
 
+/* False if the CPU lacks the instructions of a plain-C backend. */
+bool hardware_twin(const struct backend *plain, struct backend *twin);
+
 attn_engine *engine_new(int backend, int threads);
+attn_engine *engine_with(struct backend backend, int threads);
 
 struct result {
     attn_outputs outputs;

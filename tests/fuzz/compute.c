@@ -51,7 +51,7 @@ static void choose_options(struct source *source, attn_options *options)
     options->window_left = next(source, 2) ? -1 : next(source, 200);
     options->window_right = next(source, 4) ? -1 : next(source, 200);
     options->softmax = next(source, 2);
-    options->precision = next(source, 2) ? ATTN_NO_DTYPE : next(source, 5);
+    options->precision = next(source, 2) ? ATTN_NO_DTYPE : next(source, 2) ? ATTN_I8 : next(source, 5);
     options->sparse = next(source, 2);
     options->sparse_stride = 1 + next(source, 8);
     options->block_size = options->sparse_stride * (1 + next(source, 16));

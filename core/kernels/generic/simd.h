@@ -21,7 +21,9 @@
 #include <string.h>
 
 #define INLINE    static inline __attribute__((always_inline))
-#define UNROLL    _Pragma("GCC unroll 32")
+#ifndef UNROLL
+#define UNROLL _Pragma("GCC unroll 32")
+#endif
 #define NO_UNROLL _Pragma("GCC unroll 1")
 
 typedef float vec __attribute__((vector_size(4 * LANES), may_alias));

@@ -1,0 +1,37 @@
+/* What all stages of one request share: the reasons to stop, and the time spent waiting. */
+#ifndef ATTN_CONTROL_H
+#define ATTN_CONTROL_H
+
+#include "core/base/base.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+enum { POLL_NS = 1000000 }; /* between calls of `cancelled` */
+
+struct control {
+    int64_t deadline_ns; /* 0: none */
+    bool (*cancelled)(void *context);
+    void *context;
+    bool step; /* of decoding, for which a model waits however large the batch is */
+    _Atomic attn_status status;
+    _Atomic int64_t next_poll_ns;
+    int64_t queued_ns;
+};
+
+/* A clock that stands still while the request waits in a queue. */
+static inline int64_t busy_ns(const struct control *control)
+{
+    return now_ns() - control->queued_ns;
+}
+
+/* False if the request has stopped. Any thread may ask. */
+bool control_proceed(struct control *control, int64_t now);
+
+/* Waits on a condition, but not for so long that a reason to stop would go unnoticed. */
+void nap(pthread_cond_t *condition, pthread_mutex_t *lock);
+
+/* Naps as part of a request. False if the request has stopped; `control` may be NULL. */
+bool control_wait(struct control *control, pthread_cond_t *condition, pthread_mutex_t *lock);
+
+#endif
