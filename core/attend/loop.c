@@ -102,6 +102,7 @@ static struct walk *open_walk(struct run *run, const struct panel *panel, struct
     walk->masked = walk->missed = false;
 
     struct step *step = &walk->step;
+    step->reach = cpu_probe()->prefetch_to_l1 ? TO_L1 : TO_L2;
     step->fast = problem->fast;
     step->alibi = problem->slopes.data;
     step->adjusted = scores_are_adjusted(problem);
@@ -291,8 +292,8 @@ static void visit_key_tile(struct walk *walk, int64_t first)
 static void prefetch_first_tile(struct step *step)
 {
     while (step->next_keys.lines > 0 || step->next_values.lines > 0) {
-        prefetch_lines(&step->next_keys, 2, TO_L1);
-        prefetch_lines(&step->next_values, 2, TO_L1);
+        prefetch_lines(&step->next_keys, 2, step->reach);
+        prefetch_lines(&step->next_values, 2, step->reach);
     }
 }
 

@@ -102,6 +102,7 @@ struct step {
     uint64_t visible[MAX_TILE_ROWS]; /* if `masked`: bit j is set if the row sees key j */
     struct rows keys, values;        /* packed */
     struct prefetch next_keys, next_values;
+    enum reach reach; /* of a narrow kernel's prefetches */
     int count; /* the keys that take part */
     bool biased, alibi, masked;
     bool fast;

@@ -21,7 +21,8 @@ static bool may_use_tiles(void)
 static void read_features(struct cpu *cpu)
 {
     enum { AVX_VNNI_BIT = 1 << 4, AMX_BITS = 1 << 22 | 1 << 24 | 1 << 25 };
-    unsigned vnni = 0, amx = 0, unused;
+    unsigned version = 0, vnni = 0, amx = 0, unused;
+    __get_cpuid(1, &version, &unused, &unused, &unused);
     __get_cpuid_count(7, 0, &unused, &unused, &unused, &amx);
     __get_cpuid_count(7, 1, &vnni, &unused, &unused, &unused);
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma"))
@@ -36,6 +37,8 @@ static void read_features(struct cpu *cpu)
         *(may_use_tiles() ? &cpu->features : &cpu->refused) |= CPU_AMX;
     /* vdpbf16ps runs at twice the rate of f32 on Zen 5, and at 0.6 of it on Emerald Rapids. */
     cpu->slow = __builtin_cpu_is("intel") ? CPU_AVX512_BF16 : 0;
+    /* Zen 5, which is family 26, can wait for five times as many lines of L1 as Zen 4. */
+    cpu->prefetch_to_l1 = __builtin_cpu_is("amd") && 15 + (version >> 20 & 0xff) >= 26;
 }
 
 #elif defined(__aarch64__)

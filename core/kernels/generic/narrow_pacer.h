@@ -22,6 +22,7 @@ struct stream {
 struct pacer {
     struct stream keys, values;
     int row_beats; /* for each query row's softmax */
+    enum reach reach;
 };
 
 INLINE struct stream stream_of(const struct prefetch *next, int64_t beats, const void *idle)
@@ -40,12 +41,12 @@ INLINE struct pacer pacer_open(const struct tile *tile, const struct step *step,
     int row_beats = (int)(beats / 7 / tile->rows) + 1;
     beats += row_beats * tile->rows;
     return (struct pacer){stream_of(&step->next_keys, beats, step),
-                          stream_of(&step->next_values, beats, step), row_beats};
+                          stream_of(&step->next_values, beats, step), row_beats, step->reach};
 }
 
-INLINE void stream_beat(struct stream *stream)
+INLINE void stream_beat(struct stream *stream, enum reach reach)
 {
-    prefetch_line(stream->at, TO_L1);
+    prefetch_line(stream->at, reach);
     stream->at += stream->advance;
     if (__builtin_expect(stream->at >= stream->row_end, 0)) {
         stream->at += stream->gap;
@@ -55,8 +56,8 @@ INLINE void stream_beat(struct stream *stream)
 
 INLINE void beat(struct pacer *pacer)
 {
-    stream_beat(&pacer->keys);
-    stream_beat(&pacer->values);
+    stream_beat(&pacer->keys, pacer->reach);
+    stream_beat(&pacer->values, pacer->reach);
 }
 
 /* Call it before each load of `bytes` in an unrolled run that reads a multiple of BEAT_BYTES. Most
