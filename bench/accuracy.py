@@ -33,6 +33,8 @@ MODES: dict[str, tuple[str, dict[str, Any]] | None] = {
     "`accurate`": ("f32", {}),
     "`fast`": ("f32", {"softmax": "fast"}),
     "bf16": ("bf16", {"precision": "bf16"}),
+    "int8 products": ("bf16", {"precision": "int8"}),
+    "int8 products, `fast`": ("bf16", {"precision": "int8", "softmax": "fast"}),
     "int8 cache": ("int8", {}),
 }
 

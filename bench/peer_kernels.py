@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import subprocess
+import sys
+import tempfile
+import weakref
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnx
@@ -11,7 +16,18 @@ import openvino
 import openvino.opset13 as opset
 import torch
 
-Kernel = Callable[[], torch.Tensor]
+from bench.wire import timed
+
+VLLM_PYTHON = Path(sys.prefix) / "vllm/bin/python"
+
+
+class Kernel(NamedTuple):
+    output: torch.Tensor
+    ms: Callable[[], float]  # runs it again
+
+
+def in_process(run: Callable[[], torch.Tensor]) -> Kernel:
+    return Kernel(run(), timed(run))
 
 
 class Problem(NamedTuple):
@@ -39,7 +55,7 @@ class Problem(NamedTuple):
 def pytorch(problem: Problem, threads: int) -> Kernel | None:
     torch.set_num_threads(threads)
     sdpa = torch.nn.functional.scaled_dot_product_attention
-    return lambda: sdpa(*problem[:3], is_causal=problem.causal, enable_gqa=problem.grouped)
+    return in_process(lambda: sdpa(*problem[:3], is_causal=problem.causal, enable_gqa=problem.grouped))
 
 
 def open_vino(problem: Problem, threads: int) -> Kernel | None:
@@ -69,7 +85,7 @@ def open_vino(problem: Problem, threads: int) -> Kernel | None:
         request.infer(share_outputs=True)
         return output.view_as(problem.q)  # which also keeps the shared inputs alive
 
-    return run
+    return in_process(run)
 
 
 def onnx_runtime(problem: Problem, threads: int, contrib: bool = False) -> Kernel | None:
@@ -107,7 +123,28 @@ def onnx_runtime(problem: Problem, threads: int, contrib: bool = False) -> Kerne
         output = torch.from_numpy(session.run(None, feed)[0])
         return output.view(batch, queries, heads, -1).transpose(1, 2) if contrib else output
 
-    return run
+    return in_process(run)
+
+
+def vllm(problem: Problem, threads: int) -> Kernel | None:
+    with tempfile.TemporaryDirectory() as folder:
+        torch.save(list(problem[:3]), f"{folder}/problem.pt")
+        script = Path(__file__).with_name("vllm_kernel.py")
+        process = subprocess.Popen(
+            [VLLM_PYTHON, script, folder, str(problem.causal), str(threads)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+        def ms() -> float:
+            assert process.stdout
+            print(file=process.stdin, flush=True)
+            return float(process.stdout.readline())
+
+        weakref.finalize(ms, process.communicate)
+        ms()
+        return Kernel(torch.load(f"{folder}/output.pt"), ms)
 
 
 PEERS: dict[str, list[Callable[[Problem, int], Kernel | None]]] = {
@@ -117,4 +154,5 @@ PEERS: dict[str, list[Callable[[Problem, int], Kernel | None]]] = {
         onnx_runtime,
         lambda problem, threads: onnx_runtime(problem, threads, contrib=True),
     ],
+    "vLLM 0.32": [vllm],
 }

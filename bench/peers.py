@@ -1,24 +1,24 @@
 """attnd beside its peers, on the same tensors and threads. Writes docs/performance.md.
 
-Arguments pick the parts to run: kernels, service, softmax.
+Arguments pick the parts to run: kernels, limits, service, softmax.
 """
 
 from __future__ import annotations
 
 import os
+import re
 import socket
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import matplotlib.pyplot as plt
 import safetensors.torch
 import torch
 
 from bench import models
-from bench.document import DOCS, cpu_name, publish, table
-from bench.launch import Server
+from bench.document import cpu_kind, publish, publish_for_cpu, table
+from bench.launch import ROOT, Server
 from bench.peer_kernels import PEERS, Problem
 from bench.wire import Exchange, in_turns, timed
 
@@ -65,8 +65,8 @@ def fastest_form(peer: str, problem: Problem, ours: torch.Tensor) -> Callable[[]
     for build in PEERS[peer]:
         for form in problem.forms():
             if kernel := build(form, THREADS):
-                check_agreement(peer, kernel(), ours)
-                candidates.append(timed(kernel))
+                check_agreement(peer, kernel.output, ours)
+                candidates.append(kernel.ms)
     return min(candidates, key=lambda run: min(run(), run()), default=None)
 
 
@@ -75,29 +75,6 @@ def race(server: Server, problem: Problem) -> dict[str, float]:
     ours = output_of(exchange)
     peers = {peer: run for peer in PEERS if (run := fastest_form(peer, problem, ours))}
     return in_turns({"attnd": exchange.compute_ms, **peers})
-
-
-def draw(results: dict[str, dict[str, float]]) -> None:
-    names = ["attnd", *PEERS]
-    figure, axes = plt.subplots(figsize=(10, 3.6), layout="constrained")
-    for place, (name, colour) in enumerate(
-        zip(names, ["#0b5cad", "#e08a1e", "#5aa469", "#999999"], strict=True)
-    ):
-        speeds = [times["attnd"] / times.get(name, float("inf")) for times in results.values()]
-        axes.bar(
-            [i + (place - 1.5) / 5 for i in range(len(results))],
-            speeds,
-            0.19,
-            label=name,
-            color=colour,
-        )
-    axes.set_xticks(
-        range(len(results)), [label.replace(" ", "\n") for label in results], fontsize=8
-    )
-    axes.set_ylabel("speed, as a share of attnd's")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=len(names), frameon=False)
-    figure.savefig(DOCS / "peers.png", dpi=110)
 
 
 def kernels(server: Server) -> None:
@@ -115,12 +92,30 @@ def kernels(server: Server) -> None:
         for label, times in results.items()
     ]
     header = ["Workload", "attnd", *PEERS, "Fastest peer / attnd"]
-    publish(
-        PAGE,
-        "peers",
-        f"Milliseconds on {THREADS} threads of {cpu_name()}.\n\n{table(header, rows)}",
-    )
-    draw(results)
+    publish_for_cpu(PAGE, "peers", table(header, rows))
+
+
+def limits(_: Server) -> None:
+    """Picks from the kernel benchmark's output."""
+    groups = ["standard/", "precisions/", "backends/llama"]
+    output = subprocess.check_output([ROOT / "build/attn-bench", *groups], text=True)
+    pattern = r"^\w+/(\S+)/(\w+) +(.*?) +[\d.]+ +([\d.]+)x +\S+ \S+ +(\d+%)"
+    found = {row[:3]: row[3:] for row in re.findall(pattern, output, re.M)}
+
+    def cell(name: str, dtype: str, variant: str, share: bool) -> str:
+        return str(found.get((name, dtype, variant), ("", ""))[share])
+
+    columns = {
+        **{dtype: (dtype, "", True) for dtype in DTYPES},
+        "f32 on `avx2`": ("f32", "avx2", True),
+        "`fast` / bf16": ("bf16", "fast", False),
+        "int8 / bf16": ("bf16", "int8", False),
+        "int8 and `fast` / bf16": ("bf16", "int8 fast", False),
+    }
+    rows = [[name, *(cell(name, *column) for column in columns.values())] for name in STANDARD]
+    measured = output.splitlines()[1].removeprefix("limits: ")
+    text = f"The limits are: {measured}.\n\n{table(['Workload', *columns], rows)}"
+    publish_for_cpu(PAGE, "limits", text)
 
 
 @contextmanager
@@ -157,7 +152,7 @@ def service(server: Server) -> None:
             rows.append(
                 [f"{name} f32, `{query}`", f"{mine:.3g}", f"{peer:.3g}", f"{peer / mine:.1f}"]
             )
-    publish(PAGE, "service", table(["Round trip, ms", "attnd", "FastAPI + PyTorch", "Ratio"], rows))
+    publish(PAGE, "service", table([f"Round trip on {cpu_kind()}, ms", "attnd", "FastAPI + PyTorch", "Ratio"], rows))
 
 
 def softmax(server: Server) -> None:
@@ -180,7 +175,7 @@ def softmax(server: Server) -> None:
             [label, f"{accurate:.0f}", f"{fast:.0f}", f"{accurate / fast:.3f}", f"{worst:.6f}"]
         )
     header = [
-        f"{models.subject().label}, {models.subject().context} tokens, every layer",
+        f"{models.subject().label}, {models.subject().context} tokens, every layer, on {cpu_kind()}",
         "`accurate`, ms",
         "`fast`, ms",
         "Ratio",
@@ -190,7 +185,7 @@ def softmax(server: Server) -> None:
 
 
 def main() -> None:
-    parts = {"kernels": kernels, "service": service, "softmax": softmax}
+    parts = {"kernels": kernels, "limits": limits, "service": service, "softmax": softmax}
     with Server(f"--threads={THREADS}", "--idle-timeout-s=3600") as server:
         for name in sys.argv[1:] or parts:
             parts[name](server)
