@@ -20,7 +20,7 @@ WARNINGS = -Wall -Wextra -Wpedantic -Wshadow -Wstrict-prototypes -Wmissing-proto
            -Wformat=2 -Wno-psabi $(if $(WERROR),-Werror)
 LANGUAGE = -std=c11 -ffp-contract=off -D_GNU_SOURCE -I. $(call library_cflags,$(CORE_LIBRARIES))
 SANITIZERS = $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all)
-LINK = $(CC) $(CFLAGS) $(SANITIZERS) $(LDFLAGS) -pthread -o $@ $^ -lm
+LINK = $(CC) $(CFLAGS) $(SANITIZERS) $(LDFLAGS) -pthread -o $@ $(filter %.o,$^) -lm
 
 # A file whose name ends in an instruction set is built for that set, and runs only after a check.
 ISA_avx2        = -mavx2 -mfma -mf16c
@@ -41,11 +41,11 @@ CORE   = $(call objects,core/* core/*/*)
 PROTO  = $(call objects,proto)
 SERVER = $(call objects,server server/*)
 
-# Public structs may grow from one minor version to the next, so each has its own soname.
-SONAME = libattn.so.$(basename $(VERSION))
+# The interface only grows, so this name stays.
+SONAME = libattn.so.0.1
 
-.PHONY: all help run install test test-c test-e2e test-browser test-deploy test-image test-emulated \
-        sanitize lint format bench bench-kernels bench-caches bench-peers load trials fuzz accuracy clean
+.PHONY: all help run install test test-c test-e2e test-browser test-deploy test-image test-emulated test-models \
+        sanitize lint abi format bench bench-kernels bench-caches bench-peers load trials fuzz accuracy clean
 .DELETE_ON_ERROR:
 
 all: $(BUILD)/attnd $(BUILD)/$(SONAME) ## Build the server and the library; installs nothing
@@ -79,8 +79,9 @@ $(BUILD)/libraries-found:
 $(BUILD)/attnd: $(SERVER) $(PROTO) $(CORE)
 	$(LINK) $(call library_libs,$(SERVER_LIBRARIES))
 
-$(BUILD)/$(SONAME): $(CORE)
-	$(LINK) -shared -Wl,-soname,$(SONAME) $(call library_libs,$(CORE_LIBRARIES))
+$(BUILD)/$(SONAME): $(CORE) core/libattn.map
+	$(LINK) -shared -Wl,-soname,$(SONAME),--version-script,core/libattn.map \
+	    $(call library_libs,$(CORE_LIBRARIES))
 
 $(BUILD)/attnd.1: server/attnd.1.in $(BUILD)/attnd
 	$(BUILD)/attnd --help | sed -n 's/-/\\-/g; s/^  \(\S\+\( [A-Z]\+\)\?\) \+/.TP\n.B \1\n/p' \
@@ -188,13 +189,19 @@ fuzz/%: $(BUILD)/fuzz-%
 C_FILES = $(shell find core proto server tests bench examples -name '*.[ch]')
 TIDY    = $(addprefix tidy/,$(filter-out $(FOREIGN),$(filter %.c,$(C_FILES))))
 
-lint: $(VENV)/test.installed $(VENV)/lint.installed ## Run clang-format, clang-tidy, ruff and mypy
+lint: $(VENV)/test.installed $(VENV)/lint.installed ## Check the layers and the ABI; run clang-format, clang-tidy, ruff and mypy
 	@scripts/packages install build test lint
 	@clang-format --dry-run --Werror $(C_FILES)
-	@$(SUBMAKE) -s $(TIDY)
+	scripts/check-layers core proto server
+	@$(SUBMAKE) -s abi $(TIDY)
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/mypy
+
+# The file describes the released library. Additions are allowed, and nothing else.
+abi: $(BUILD)/$(SONAME)
+	abidiff --no-added-syms --no-architecture --drop-private-types --header-file2 core/attn.h \
+	    tests/fixtures/libattn-0.1.abi $<
 
 tidy/%:
 	clang-tidy --quiet $* -- $(LANGUAGE) $(WARNINGS) $(call target_flags,$*) -Icore -fno-caret-diagnostics
@@ -246,6 +253,11 @@ accuracy: $(VENV)/accuracy.installed ## Measure what each mode costs real models
 	@scripts/packages install build
 	@$(SUBMAKE) -s all
 	@$(BEST_BLAS) $(RUN_PYTHON) -m bench.accuracy $(ARGS)
+
+test-models: $(VENV)/test.installed ## Hold every architecture of transformers against eager attention
+	@scripts/packages install build
+	@$(SUBMAKE) -s all
+	@HF_HUB_OFFLINE=1 $(RUN_PYTHON) -m bench.sweep $(ARGS)
 
 clean: ## Remove what was built
 	rm -rf $(BUILD)

@@ -55,7 +55,9 @@ class Problem(NamedTuple):
 def pytorch(problem: Problem, threads: int) -> Kernel | None:
     torch.set_num_threads(threads)
     sdpa = torch.nn.functional.scaled_dot_product_attention
-    return in_process(lambda: sdpa(*problem[:3], is_causal=problem.causal, enable_gqa=problem.grouped))
+    return in_process(
+        lambda: sdpa(*problem[:3], is_causal=problem.causal, enable_gqa=problem.grouped)
+    )
 
 
 def open_vino(problem: Problem, threads: int) -> Kernel | None:

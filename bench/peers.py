@@ -152,7 +152,11 @@ def service(server: Server) -> None:
             rows.append(
                 [f"{name} f32, `{query}`", f"{mine:.3g}", f"{peer:.3g}", f"{peer / mine:.1f}"]
             )
-    publish(PAGE, "service", table([f"Round trip on {cpu_kind()}, ms", "attnd", "FastAPI + PyTorch", "Ratio"], rows))
+    publish(
+        PAGE,
+        "service",
+        table([f"Round trip on {cpu_kind()}, ms", "attnd", "FastAPI + PyTorch", "Ratio"], rows),
+    )
 
 
 def softmax(server: Server) -> None:

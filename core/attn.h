@@ -1,15 +1,17 @@
 /* libattn: scaled dot-product attention on CPUs, with measured accuracy.
  *
- *     attn_request request = {.q = q, .k = k, .v = v, .options = attn_default_options()};
- *     attn_plan_create(engine, &request, &plan, &error);    validates
- *     attn_outputs outputs = attn_plan_outputs(plan);       shapes and dtypes
- *     outputs.output.data = malloc(attn_tensor_bytes(&outputs.output));
- *     attn_plan_run(plan, &outputs, &metrics, &error);
+ *     attn_call_create(&call, &error);
+ *     attn_call_set_tensor(call, "q", &q, &error);           and k and v
+ *     attn_call_set_option(call, "causal", "true", &error);
+ *     attn_call_plan(engine, call, &plan, &error);           validates
+ *     attn_tensor *output = attn_plan_output(plan, "output");
+ *     output->data = malloc(attn_tensor_bytes(output));
+ *     attn_plan_execute(plan, &error);
  *     attn_plan_destroy(plan);
  *
- * Any number of threads may share an engine; a plan belongs to one thread at a time. The library
- * never prints and never exits. Structs grow at their end, so fill them by field name.
- * docs/api.md gives the meaning of every tensor, option and metric. */
+ * Any number of threads may share an engine; a call or a plan belongs to one thread at a time. The
+ * library never prints and never exits. No struct here ever changes: new settings, options and
+ * metrics come as keys. docs/api.md gives the meaning of each, under the same name. */
 #ifndef ATTN_H
 #define ATTN_H
 
@@ -124,6 +126,9 @@ int64_t attn_host_memory(void);
 /* Sets OpenBLAS to one thread for the whole process: the engine's threads call it. */
 attn_status attn_engine_create(const attn_engine_config *config, attn_engine **engine,
                                attn_error *error);
+
+/* The same by keys: {"threads", "4", "backend", "avx2", NULL}. `settings` may be NULL. */
+attn_status attn_engine_open(const char *const settings[], attn_engine **engine, attn_error *error);
 attn_engine_info attn_engine_describe(const attn_engine *engine);
 
 /* The engine's kernels, in the order in which it offers them work; NULL past the last. */
@@ -149,6 +154,10 @@ typedef struct attn_cache_geometry {
 
 attn_status attn_cache_create(attn_engine *engine, const attn_cache_geometry *geometry,
                               attn_cache **created, attn_error *error);
+
+/* The same by keys: {"layers", "32", "kv_heads", "8", "head_dim", "128", "dtype", "bf16", NULL}. */
+attn_status attn_cache_open(attn_engine *engine, const char *const fields[], attn_cache **cache,
+                            attn_error *error);
 void attn_cache_destroy(attn_cache *cache);
 attn_cache_geometry attn_cache_describe(const attn_cache *cache);
 int64_t attn_cache_bytes(const attn_cache *cache);
@@ -184,7 +193,7 @@ attn_status attn_cache_export(attn_cache *cache, int64_t id, attn_sequence_data 
 attn_status attn_cache_import(attn_cache *cache, int64_t id, const attn_sequence_data *data,
                               attn_error *error);
 
-/* ---- Requests ---- */
+/* ---- Requests as structs. Fill them by field name. ---- */
 
 typedef enum { ATTN_BHLD, ATTN_BLHD } attn_layout;
 typedef enum { ATTN_ALIGN_UNSET, ATTN_TOP_LEFT, ATTN_BOTTOM_RIGHT } attn_align;
@@ -263,7 +272,6 @@ typedef struct attn_metrics {
     attn_accuracy accuracy;
     attn_sparse sparse; /* what ran */
     double select_ms;   /* the part of compute_ms spent choosing blocks */
-    const char *kernel;
 } attn_metrics;
 
 /* ---- Plans: validated requests ---- */
@@ -293,6 +301,38 @@ attn_status attn_plan_run(attn_plan *plan, const attn_outputs *outputs, attn_met
  * cannot run again. Without it the cache stays as it was. */
 void attn_plan_commit(attn_plan *plan);
 void attn_plan_destroy(attn_plan *plan);
+
+/* ---- Requests by keys ---- */
+
+typedef struct attn_call attn_call;
+
+attn_status attn_call_create(attn_call **call, attn_error *error);
+void attn_call_destroy(attn_call *call);
+
+/* A setter that fails changes nothing. A NULL tensor is an absent one. */
+attn_status attn_call_set_tensor(attn_call *call, const char *name, const attn_tensor *tensor,
+                                 attn_error *error);
+attn_status attn_call_set_option(attn_call *call, const char *name, const char *value,
+                                 attn_error *error);
+attn_status attn_call_set_number(attn_call *call, const char *name, double value,
+                                 attn_error *error);
+
+/* As the members of attn_request. */
+void attn_call_set_cache(attn_call *call, attn_cache *cache);
+void attn_call_set_cancel(attn_call *call, bool (*cancelled)(void *context), void *context);
+
+/* As attn_plan_create. The call may then be changed, used again or destroyed. */
+attn_status attn_call_plan(attn_engine *engine, const attn_call *call, attn_plan **plan,
+                           attn_error *error);
+
+/* NULL if the options do not ask for that output. Set its `data`, and change nothing else. */
+attn_tensor *attn_plan_output(attn_plan *plan, const char *name);
+
+attn_status attn_plan_execute(attn_plan *plan, attn_error *error);
+
+/* A metric of the last run, such as "accuracy.rel_l2" or "kernel". NaN or NULL if there is none. */
+double attn_plan_number(const attn_plan *plan, const char *name);
+const char *attn_plan_text(const attn_plan *plan, const char *name);
 
 /* ---- Diagnosis (docs/diagnosis.md) ---- */
 

@@ -2,6 +2,8 @@
 
 #include "values.h"
 
+#include <inttypes.h>
+#include <math.h>
 #include <string.h>
 
 /* Every later release must read what an earlier one wrote: add a version, never change one. */
@@ -78,33 +80,35 @@ attn_status decode_fork(struct bytes body, attn_fork *fork, attn_error *error)
     return status;
 }
 
-struct listing {
-    json_t *sequences;
-    int64_t layers;
-};
-
-static void list_sequence(void *context, int64_t id, const int64_t *lengths)
-{
-    struct listing *listing = context;
-    json_t *array = json_array();
-    for (int64_t layer = 0; layer < listing->layers; layer++)
-        array = json_appended(array, json_integer(lengths[layer]));
-    listing->sequences = json_appended(
-        listing->sequences, json_pack("{sI so}", "id", (json_int_t)id, "lengths", array));
-}
-
-json_t *encode_cache(const char *name, attn_cache *cache, double ttl_s)
+void print_cache_start(FILE *out, const char *name, const attn_cache *cache, double ttl_s)
 {
     attn_cache_geometry geometry = attn_cache_describe(cache);
-    struct listing listing = {json_array(), geometry.layers};
-    attn_cache_list(cache, list_sequence, &listing);
-    return json_pack("{ss sI sI sI sI ss so sI so}", "name", name, "layers",
-                     (json_int_t)geometry.layers, "kv_heads", (json_int_t)geometry.kv_heads,
-                     "head_dim", (json_int_t)geometry.head_dim, "value_dim",
-                     (json_int_t)geometry.value_dim, "dtype",
-                     arithmetic_name(geometry.dtype), "ttl_s",
-                     ttl_s ? json_real(ttl_s) : json_null(), "bytes",
-                     (json_int_t)attn_cache_bytes(cache), "sequences", listing.sequences);
+    fprintf(out,
+            "{\"name\":\"%s\",\"layers\":%" PRId64 ",\"kv_heads\":%" PRId64 ",\"head_dim\":%" PRId64
+            ",\"value_dim\":%" PRId64 ",\"dtype\":\"%s\",\"ttl_s\":",
+            name, geometry.layers, geometry.kv_heads, geometry.head_dim, geometry.value_dim,
+            arithmetic_name(geometry.dtype));
+    if (ttl_s)
+        fprintf(out, ttl_s == trunc(ttl_s) && ttl_s < 1e15 ? "%.1f" : "%.15g", ttl_s);
+    else
+        fputs("null", out);
+    fprintf(out, ",\"bytes\":%" PRId64 ",\"sequences\":[", attn_cache_bytes(cache));
+}
+
+void print_sequence(FILE *out, bool first, int64_t id, const int64_t *lengths, int64_t layers)
+{
+    fprintf(out, "%s{\"id\":%" PRId64 ",\"lengths\":[", first ? "" : ",", id);
+    for (int64_t layer = 0; layer < layers; layer++)
+        fprintf(out, "%s%" PRId64, layer ? "," : "", lengths[layer]);
+    fputs("]}", out);
+}
+
+void print_cache_end(FILE *out, int64_t next)
+{
+    if (next < 0)
+        fputs("]}", out);
+    else
+        fprintf(out, "],\"next\":%" PRId64 "}", next);
 }
 
 /* In the order of the file: widest elements first. */

@@ -11,8 +11,11 @@ attn_status decode_cache(struct bytes body, attn_cache_geometry *geometry, doubl
 /* Fills all of `fork` but `from`. */
 attn_status decode_fork(struct bytes body, attn_fork *fork, attn_error *error);
 
-/* NULL if memory ran out. */
-json_t *encode_cache(const char *name, attn_cache *cache, double ttl_s);
+/* A description of a cache is printed in pieces, since it may list any number of sequences.
+ * `next` is the id after which the listing goes on, or -1. The name needs no escaping. */
+void print_cache_start(FILE *out, const char *name, const attn_cache *cache, double ttl_s);
+void print_sequence(FILE *out, bool first, int64_t id, const int64_t *lengths, int64_t layers);
+void print_cache_end(FILE *out, int64_t next);
 
 /* An export is written in place, like a reply: size, place, fill, finish. */
 size_t sequence_file_bytes(const attn_sequence_data *data);

@@ -57,6 +57,10 @@ static attn_status read_file(struct call *call, const struct safetensors *file, 
     for (int i = 0; i < file->count; i++)
         *call_tensor(call, call_find_tensor(call, file->tensors[i].name, error)) =
             file->tensors[i].tensor;
+    const char *name;
+    json_t *value;
+    json_object_foreach (json_object_get(file->header, "__metadata__"), name, value)
+        call_note_metadata(call, name, value);
     const json_t *text = safetensors_metadata(file, "options");
     if (!text)
         return ATTN_OK;
@@ -87,6 +91,28 @@ struct framing framing_detect(struct bytes start)
     if (safetensors_detect(start.data, start.size))
         return (struct framing){ENCODING_SAFETENSORS, safetensors_data_offset(start.data)};
     return (struct framing){ENCODING_JSON, ALL_TEXT};
+}
+
+attn_status framing_refuse_foreign(struct bytes start, attn_error *error)
+{
+    static const char *const formats[][2] = {
+        {"\x93NUMPY", "a .npy file"},
+        {"PK\3\4", "a zip archive, such as a .npz or .pt file"},
+        {"\x80\2", "a pickle, such as an old .pt file"},
+        {"\x80\4", "a pickle"},
+        {"\x80\5", "a pickle"},
+        {"\x1f\x8b", "compressed with gzip"},
+        {"\x28\xb5\x2f\xfd", "compressed with zstd"},
+        {"--", "a multipart form (curl needs --data-binary @FILE, not -F)"},
+    };
+    if (start.size <= 8 || (safetensors_detect(start.data, start.size) && start.data[8] == '{'))
+        return ATTN_OK;
+    for (size_t i = 0; i < COUNT(formats); i++)
+        if (strncmp(start.data, formats[i][0], strlen(formats[i][0])) == 0)
+            return attn_fail(error, ATTN_INVALID, NULL,
+                             "the body is %s, but must be one safetensors file, or JSON",
+                             formats[i][1]);
+    return ATTN_OK;
 }
 
 attn_status framing_of_v2(struct framing *framing, const char *length, attn_error *error)

@@ -16,6 +16,9 @@ struct framing {
 /* JSON or safetensors, by a body's first 8 bytes. */
 struct framing framing_detect(struct bytes start);
 
+/* Fails if the body starts like a format that people often send instead. */
+attn_status framing_refuse_foreign(struct bytes start, attn_error *error);
+
 /* v2, by the value of its length header, which may be NULL. */
 attn_status framing_of_v2(struct framing *framing, const char *length, attn_error *error);
 

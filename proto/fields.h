@@ -1,17 +1,12 @@
-/* The tables of a call's tensors, options and outputs. Every encoding goes through them. */
+/* A call: a request, and how its reply is to be encoded. Every encoding gives one. */
 #ifndef PROTO_FIELDS_H
 #define PROTO_FIELDS_H
 
-#include "core/base/base.h"
+#include "core/problem/request.h"
 
 #include <jansson.h>
 
 enum encoding { ENCODING_JSON, ENCODING_SAFETENSORS, ENCODING_V2 };
-
-/* The kinds of call, as bits: a field belongs to some of them. */
-enum call_kind { CALL_ATTENTION = 1, CALL_CACHED = 2, CALL_DIAGNOSIS = 4 };
-
-enum { MAX_CALL_TENSORS = 16, MAX_CALL_OUTPUTS = 3 };
 
 enum output_form { FORM_RAW, FORM_TEXT, FORM_OMITTED };
 
@@ -28,10 +23,12 @@ struct inference {
 
 /* A decoded request. Its tensors point into the body, or into `owned`. */
 struct call {
+    struct request request;
     enum call_kind kind;
     enum encoding encoding;
-    attn_request request;
-    int base64; /* a JSON reply carries base64 instead of numbers */
+    int base64;               /* a JSON reply carries base64 instead of numbers */
+    bool return_html;         /* a diagnosis in JSON carries its page too */
+    struct options misplaced; /* what the file's other metadata would set, were it options */
     struct inference v2;
     void *owned[MAX_CALL_TENSORS];
     int owned_count;
@@ -40,57 +37,23 @@ struct call {
 void call_init(struct call *call, enum call_kind kind);
 void call_free(struct call *call);
 
-struct tensor_field {
-    const char *name;
-    size_t offset;   /* of its attn_tensor in struct call */
-    attn_dtype bare; /* what JSON numbers without a dtype are */
-    unsigned kinds;
-    int rank;     /* in full */
-    bool operand; /* q, k or v */
-};
-
-struct output_field {
-    const char *name;
-    size_t offset;    /* of its attn_tensor in attn_outputs */
-    attn_dtype dtype; /* if that is fixed */
-    int rank;
-    const char *option; /* the flag that asks for it, if one must */
-};
-
-enum option_type { OPTION_FLAG, OPTION_INTEGER, OPTION_NUMBER, OPTION_CHOICE };
-
-struct choice {
-    const char *name;
-    int value;
-};
-
-struct option_field {
-    const char *name;
-    size_t offset; /* in struct call, of a bool, an int64_t, a double or an enum */
-    enum option_type type;
-    unsigned kinds;
-    const struct choice *choices;
-};
-
-/* Each ends with an entry whose name is NULL. */
-extern const struct tensor_field tensor_fields[];
-extern const struct output_field output_fields[];
-extern const struct option_field option_fields[];
-
 /* NULL, with an error that lists the valid names, if the call takes no such tensor. */
 const struct tensor_field *call_find_tensor(const struct call *call, const char *name,
                                             attn_error *error);
 
 static inline attn_tensor *call_tensor(struct call *call, const struct tensor_field *field)
 {
-    return (attn_tensor *)((char *)call + field->offset);
+    return request_tensor(&call->request, field);
 }
 
-static inline attn_tensor *output_tensor(const attn_outputs *outputs,
-                                         const struct output_field *field)
-{
-    return (attn_tensor *)((char *)outputs + field->offset);
-}
+/* The library's options and then the reply's, with their offsets in struct call; NULL past the
+ * last. */
+const struct option_field *call_option(size_t index);
+
+/* Notes a member of a file's metadata, other than `options`. Once all options are read, the check
+ * fails if such a member says what no option does, since it was probably meant as one. */
+void call_note_metadata(struct call *call, const char *name, const json_t *value);
+attn_status call_check_metadata(const struct call *call, attn_error *error);
 
 bool call_returns(const struct call *call, const struct output_field *field);
 

@@ -8,6 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum { ELEMENTS_PER_CHECK = 4096 };
+
 static size_t elements_of(const attn_tensor *tensor)
 {
     return attn_tensor_bytes(tensor) / attn_dtype_size(tensor->dtype);
@@ -210,7 +212,7 @@ static char *write_element(char *text, attn_dtype dtype, double value)
     return text + sprintf(text, "%.*g", digits_of(dtype), value);
 }
 
-char *json_data_write(char *text, const attn_tensor *tensor, bool base64)
+char *json_data_write(char *text, const attn_tensor *tensor, bool base64, struct control *control)
 {
     text = write_shape(text, tensor);
     if (base64) {
@@ -220,6 +222,8 @@ char *json_data_write(char *text, const attn_tensor *tensor, bool base64)
     }
     text = stpcpy(text, ",\"data\":[");
     for (size_t i = 0, count = elements_of(tensor); i < count; i++) {
+        if (i % ELEMENTS_PER_CHECK == ELEMENTS_PER_CHECK - 1 && !control_proceed(control, now_ns()))
+            break;
         if (i)
             *text++ = ',';
         text = write_element(text, tensor->dtype, attn_load(tensor->data, tensor->dtype, i));

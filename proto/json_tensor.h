@@ -2,6 +2,7 @@
 #ifndef PROTO_JSON_TENSOR_H
 #define PROTO_JSON_TENSOR_H
 
+#include "core/runtime/control.h"
 #include "fields.h"
 
 /* Reads a tensor in any of those forms into memory that the call owns. */
@@ -15,7 +16,8 @@ attn_status json_tensor_fill(struct call *call, const struct tensor_field *field
 /* The most bytes that json_data_write can write. */
 size_t json_data_bound(const attn_tensor *tensor, bool base64);
 
-/* Writes the members `"shape":[...],"data":[...]`, or with `"base64"`. Returns the end. */
-char *json_data_write(char *text, const attn_tensor *tensor, bool base64);
+/* Writes the members `"shape":[...],"data":[...]`, or with `"base64"`. Returns the end. Printing
+ * numbers is slow, so it stops short if `control` says so. */
+char *json_data_write(char *text, const attn_tensor *tensor, bool base64, struct control *control);
 
 #endif

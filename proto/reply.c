@@ -31,10 +31,10 @@ static void list_tensors(struct reply *reply, const attn_outputs *outputs)
                 add(reply, outputs, field, reply->encoding == ENCODING_JSON ? FORM_TEXT : FORM_RAW);
 }
 
-size_t reply_plan(struct reply *reply, const struct call *call, enum encoding encoding,
-                  const attn_outputs *outputs)
+size_t reply_plan(struct reply *reply, const struct call *call, struct control *control,
+                  enum encoding encoding, const attn_outputs *outputs)
 {
-    *reply = (struct reply){.call = call, .encoding = encoding};
+    *reply = (struct reply){.call = call, .control = control, .encoding = encoding};
     list_tensors(reply, outputs);
     size_t text = REPLY_HEADER_ROOM + (call->v2.id ? strlen(call->v2.id) : 0), data = 0;
     for (int i = 0; i < reply->count; i++) {
@@ -70,7 +70,8 @@ static char *write_json(char *text, const struct reply *reply, const char *metri
          each++) {
         text += sprintf(text, "\"%s\":{\"dtype\":\"%s\",", each->name,
                         attn_dtype_name(each->tensor.dtype));
-        text = stpcpy(json_data_write(text, &each->tensor, reply->call->base64), "},");
+        text =
+            stpcpy(json_data_write(text, &each->tensor, reply->call->base64, reply->control), "},");
     }
     return text + sprintf(text, "\"metrics\":%s}\n", metrics);
 }
@@ -94,6 +95,8 @@ struct bytes reply_finish(const struct reply *reply, char *buffer, const char *m
     }
     char *end =
         (reply->encoding == ENCODING_V2 ? v2_write_reply : write_json)(buffer, reply, metrics);
+    if (reply->control->status != ATTN_OK)
+        return (struct bytes){0};
     size_t text = (size_t)(end - buffer);
     return (struct bytes){reply->raw_size ? memmove(raw - text, buffer, text) : buffer,
                           text + reply->raw_size};

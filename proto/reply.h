@@ -6,6 +6,7 @@
 #define PROTO_REPLY_H
 
 #include "bytes.h"
+#include "core/runtime/control.h"
 #include "fields.h"
 #include "safetensors.h"
 
@@ -13,6 +14,7 @@ enum { REPLY_HEADER_ROOM = 4096 }; /* for the text around the tensors, with the 
 
 struct reply {
     const struct call *call;
+    struct control *control;
     enum encoding encoding;
     struct named_tensor tensors[MAX_CALL_OUTPUTS];
     const struct output_field *fields[MAX_CALL_OUTPUTS];
@@ -22,13 +24,14 @@ struct reply {
 };
 
 /* The buffer that the call's reply needs, with these outputs; SIZE_MAX if that overflows. */
-size_t reply_plan(struct reply *reply, const struct call *call, enum encoding encoding,
-                  const attn_outputs *outputs);
+size_t reply_plan(struct reply *reply, const struct call *call, struct control *control,
+                  enum encoding encoding, const attn_outputs *outputs);
 
 /* Points the outputs into that buffer. */
 void reply_place(struct reply *reply, attn_outputs *outputs, char *buffer);
 
-/* Finishes the body, within the buffer. `metrics` is JSON text. No data if memory ran out. */
+/* Finishes the body, within the buffer. `metrics` is JSON text. No data if memory ran out, or the
+ * request has stopped. */
 struct bytes reply_finish(const struct reply *reply, char *buffer, const char *metrics);
 
 #endif

@@ -23,29 +23,28 @@ static struct number_text measurement(double value, int digits)
 /* Every string here is the server's own, and a decode step cannot spare the time of building and
  * dumping a tree, so the text is printed directly. It goes in pieces because glibc 2.36
  * allocates for a format with over a dozen conversions, and so could fail. */
-void report_metrics(struct metrics_text *out, const attn_metrics *metrics, double parse_ms)
+void report_metrics(struct metrics_text *out, const struct metrics *metrics, double parse_ms)
 {
-    double seconds = fmax(metrics->compute_ms, 1e-6) * 1e-3;
     char *text = out->text;
-    text +=
-        sprintf(text, "{\"backend\":\"%s\",\"kernel\":\"%s\","
-"\"precision\":\"%s\",\"softmax\":\"%s\",\"threads\":%d,",
-                metrics->backend, metrics->kernel, arithmetic_name(metrics->precision),
-                metrics->softmax == ATTN_FAST ? "fast" : "accurate", metrics->threads);
+    text += sprintf(text,
+                    "{\"backend\":\"%s\",\"kernel\":\"%s\","
+                    "\"precision\":\"%s\",\"softmax\":\"%s\",\"threads\":%d,",
+                    metrics->backend, metrics->kernel, arithmetic_name(metrics->precision),
+                    softmax_name(metrics->softmax), (int)metrics->threads);
     text += sprintf(text,
                     "\"time_ms\":{\"parse\":%.4f,\"queue\":%.4f,\"compute\":%.4f,\"select\":%.4f,"
                     "\"verify\":%.4f},",
                     parse_ms, metrics->queue_ms, metrics->compute_ms, metrics->select_ms,
                     metrics->verify_ms);
-    text += sprintf(text,
-                    "\"throughput\":{\"tokens_per_s\":%.7g,\"gflops\":%.5g,\"kv_gb_per_s\":%.5g},",
-                    (double)metrics->tokens / seconds, metrics->flops / seconds * 1e-9,
-                    metrics->kv_bytes / seconds * 1e-9);
+    text += sprintf(
+        text, "\"throughput\":{\"tokens_per_s\":%.7g,\"gflops\":%.5g,\"kv_gb_per_s\":%.5g},",
+        per_second(metrics, (double)metrics->tokens), per_second(metrics, metrics->flops * 1e-9),
+        per_second(metrics, metrics->kv_bytes * 1e-9));
     text += sprintf(text,
                     "\"sparsity\":{\"method\":\"%s\",\"blocks_total\":%" PRId64
                     ",\"blocks_computed\":%" PRId64 "},\"rows_redone\":%" PRId64,
-                    metrics->sparse == ATTN_XATTENTION ? "xattention" : "none",
-                    metrics->blocks_total, metrics->blocks_computed, metrics->rows_redone);
+                    sparse_name(metrics->sparse), metrics->blocks_total, metrics->blocks_computed,
+                    metrics->rows_redone);
     const attn_accuracy *accuracy = &metrics->accuracy;
     if (metrics->verified)
         text += sprintf(text,

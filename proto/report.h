@@ -2,7 +2,7 @@
 #ifndef PROTO_REPORT_H
 #define PROTO_REPORT_H
 
-#include "core/base/base.h"
+#include "core/problem/metrics.h"
 
 #include <jansson.h>
 
@@ -14,7 +14,7 @@ struct metrics_text {
 };
 
 /* One line of ASCII, so it also serves as a header's value. */
-void report_metrics(struct metrics_text *out, const attn_metrics *metrics, double parse_ms);
+void report_metrics(struct metrics_text *out, const struct metrics *metrics, double parse_ms);
 
 /* A JSON string of text that a client may have had a hand in, and so need not be UTF-8. */
 json_t *json_client_text(const char *text);

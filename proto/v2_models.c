@@ -98,7 +98,7 @@ static json_t *inputs_of(const struct call *call, declaration *declare)
 
 static json_t *outputs_of(const struct call *call, declaration *declare)
 {
-    const attn_options *options = &call->request.options;
+    const struct options *options = &call->request.options;
     attn_dtype lean = call->v2.lean;
     attn_dtype dtype = options->out_dtype ? options->out_dtype : lean ? lean : ATTN_F32;
     json_t *outputs = json_array();

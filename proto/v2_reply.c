@@ -8,13 +8,14 @@
 #include <string.h>
 
 /* Triton's C++ client fails on an output that has parameters but no binary_data_size. */
-static char *write_output(char *text, const struct named_tensor *named, enum output_form form)
+static char *write_output(char *text, const struct named_tensor *named, enum output_form form,
+                          struct control *control)
 {
     const attn_tensor *tensor = &named->tensor;
     text += sprintf(text, "{\"name\":\"%s\",\"datatype\":\"%s\",", named->name,
                     v2_datatype(tensor->dtype));
     if (form == FORM_TEXT)
-        return stpcpy(json_data_write(text, tensor, false), "}");
+        return stpcpy(json_data_write(text, tensor, false, control), "}");
     text = write_shape(text, tensor);
     return text +
            sprintf(text, ",\"parameters\":{\"binary_data_size\":%zu}}", attn_tensor_bytes(tensor));
@@ -36,7 +37,8 @@ char *v2_write_reply(char *text, const struct reply *reply, const char *metrics)
 
     text = stpcpy(text, "\"},\"outputs\":[");
     for (int i = 0; i < reply->count && reply->forms[i] != FORM_OMITTED; i++)
-        text = write_output(stpcpy(text, i ? "," : ""), &reply->tensors[i], reply->forms[i]);
+        text = write_output(stpcpy(text, i ? "," : ""), &reply->tensors[i], reply->forms[i],
+                            reply->control);
     return stpcpy(text, "]}");
 }
 

@@ -15,7 +15,8 @@ static attn_status check_list(const json_t *list, const char *name, attn_error *
                      describe_json(list).text);
 }
 
-/* Checks an entry of `inputs` or `outputs`, whose parameters may hold `key` alone. */
+/* Checks an entry of `inputs` or `outputs`, and gives its parameter `key`. Other parameters are
+ * ignored, as the protocol's other servers do. */
 static attn_status read_entry(json_t *entry, const char *what, const char *const keys[],
                               const char *key, const char **name, const json_t **value,
                               attn_error *error)
@@ -27,9 +28,19 @@ static attn_status read_entry(json_t *entry, const char *what, const char *const
                          describe_json(json_member(entry, "name")).text);
     json_t *parameters = json_member(entry, "parameters");
     *value = json_member(parameters, key);
-    return parameters ? check_keys(parameters, (const char *const[]){key, NULL},
-                                   "a tensor's \"parameters\"", error)
-                      : ATTN_OK;
+    if (parameters && !json_is_object(parameters))
+        return attn_fail(error, ATTN_INVALID, "parameters",
+                         "%s's parameters are %s, but must be an object", what,
+                         describe_json(parameters).text);
+    /* These two are Triton's, and would change where the data is, or what the reply means. */
+    const json_t *classes = json_member(parameters, "classification");
+    const char *extension = json_member(parameters, "shared_memory_region") ? "shared_memory_region"
+                            : json_number_value(classes)                    ? "classification"
+                                                                            : NULL;
+    return extension ? attn_fail(error, ATTN_INVALID, extension,
+                                 "%s has the parameter '%s', which attnd does not support", what,
+                                 extension)
+                     : ATTN_OK;
 }
 
 /* Takes the tensor's bytes off the front of `data`. */

@@ -2,18 +2,12 @@
 #ifndef PROTO_VALUES_H
 #define PROTO_VALUES_H
 
-#include "core/base/base.h"
+#include "core/base/names.h"
 
 #include <jansson.h>
 
 /* What the name of a cache or a model may hold, with no need of escaping. */
 #define NAME_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789._-"
-
-struct name_list {
-    char text[448];
-};
-
-void name_list_add(struct name_list *list, const char *name);
 
 /* A JSON value in a few words, for an error message. */
 struct description {
@@ -35,9 +29,6 @@ json_t *json_member(const json_t *object, const char *key);
 
 /* False unless `value` is a whole number that a double holds exactly. */
 bool read_integer(const json_t *value, int64_t *integer);
-
-/* Takes the spellings of NumPy, PyTorch, safetensors and KServe. ATTN_NO_DTYPE if unknown. */
-attn_dtype dtype_from_name(const char *name);
 
 /* Fills a tensor's dtype, rank and shape, and checks that its size does not overflow. */
 attn_status read_tensor_type(const json_t *dtype, const json_t *shape, const char *name,

@@ -1,5 +1,6 @@
 /* attnd: starts the engine and the HTTP front, and keeps house until a signal ends it. */
 #include "server/http/http.h"
+#include "server/routes/routes.h"
 
 #include <err.h>
 #include <semaphore.h>
@@ -82,8 +83,11 @@ int main(int argc, char **argv)
 
     raise_descriptor_limit();
 
-    static struct service service; /* static, so that a failed start is no leak */
+    static struct log log; /* static, so that a failed start is no leak */
+    static struct service service;
     service = (struct service){.settings = &settings,
+                               .routes = routes,
+                               .log = &log,
                                .buffers =
                                    BUFFERS_INIT(min64(settings.max_in_flight / 4, MOST_IDLE_BYTES)),
                                .registry = REGISTRY_INIT,
@@ -93,11 +97,11 @@ int main(int argc, char **argv)
     attn_engine_config config = {.threads = (int)settings.threads,
                                  .backend = settings.backend,
                                  .cache_memory = settings.cache_memory};
-    struct http http;
+    static struct http http;
     attn_error error;
     if (access_load(&service.access, &settings, &error) != ATTN_OK ||
         attn_engine_create(&config, &service.engine, &error) != ATTN_OK ||
-        http_start(&http, &service, &error) != ATTN_OK)
+        log_start(&log, &error) != ATTN_OK || http_start(&http, &service, &error) != ATTN_OK)
         errx(error.status == ATTN_INVALID ? USAGE_ERROR : 1, "%s", error.message);
     if (!http.loopback && !service.access.has_key)
         warnx("warning: anyone who can reach %s may use it; set --api-key-file", http.url);
@@ -110,6 +114,7 @@ int main(int argc, char **argv)
     drain(&service);
 
     http_stop(&http);
+    log_stop(&log);
     buffers_trim(&service.buffers, 0);
     registry_clear(&service.registry);
     access_free(&service.access);

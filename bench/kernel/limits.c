@@ -25,12 +25,11 @@ static const struct {
     enum limit limit;
     unsigned feature;
     const struct probe *probe;
-} probes[] = { /* fastest first */
+} probes[] = {
+    /* fastest first */
 #if defined(__x86_64__)
-    {LIMIT_BF16, CPU_AMX, &probe_amx},
-    {LIMIT_BF16, CPU_AVX512_BF16, &probe_avx512_bf16},
-    {LIMIT_F32, CPU_AVX512, &probe_avx512},
-    {LIMIT_F32, CPU_AVX2, &probe_avx2},
+    {LIMIT_BF16, CPU_AMX, &probe_amx},      {LIMIT_BF16, CPU_AVX512_BF16, &probe_avx512_bf16},
+    {LIMIT_F32, CPU_AVX512, &probe_avx512}, {LIMIT_F32, CPU_AVX2, &probe_avx2},
     {LIMIT_AVX2, CPU_AVX2, &probe_avx2},
 #elif defined(__aarch64__)
     {LIMIT_F32, CPU_NEON, &probe_neon},

@@ -49,8 +49,10 @@ static const struct row threads[] = {{"openblas 1 thread", {.backend = "openblas
                                      {0}};
 static const struct row softmax[] = {{"", {0}}, {"fast", {.softmax = ATTN_FAST}}, {0}};
 static const struct row precisions[] = {{"", {0}},
-    {"f32", {.precision = ATTN_F32}}, {"int8", {.precision = ATTN_I8}},
-    {"int8 fast", {.precision = ATTN_I8, .softmax = ATTN_FAST}}, {0}};
+                                        {"f32", {.precision = ATTN_F32}},
+                                        {"int8", {.precision = ATTN_I8}},
+                                        {"int8 fast", {.precision = ATTN_I8, .softmax = ATTN_FAST}},
+                                        {0}};
 static const struct row layouts[] = {{"", {0}}, {"blhd", {.layout = ATTN_BLHD}}, {0}};
 static const struct row options[] = {{"", {0}},
                                      {"bool mask", {.mask = BOOL_MASK}},
@@ -129,10 +131,11 @@ static void run_round(struct entry *entry, int round)
         entry->metrics = metrics;
         entry->verify_ms[round] = metrics.verify_ms;
     }
-    enum limit limit = entry->workload.memory_bound     ? LIMIT_MEMORY
+    enum limit limit = entry->workload.memory_bound           ? LIMIT_MEMORY
                        : strcmp(metrics.backend, "avx2") == 0 ? LIMIT_AVX2
-                       : metrics.precision != ATTN_F32 && cpu_probe()->features & CPU_AVX512_BF16 ? LIMIT_BF16
-                                                        : LIMIT_F32;
+                       : metrics.precision != ATTN_F32 && cpu_probe()->features & CPU_AVX512_BF16
+                           ? LIMIT_BF16
+                           : LIMIT_F32;
     entry->limit[round] = limit_trial(limit, metrics.threads);
 }
 
@@ -151,10 +154,10 @@ static void print_entry(const char *label, const struct entry *entry, const stru
     for (int round = 0; round < VERIFY_ROUNDS; round++)
         verifying[round] = entry->verify_ms[round] / entry->ms[round];
     double ms = median(times, rounds);
-    printf("%-28s %-18s %9.2f %6.2fx %7.1f %-7s %5.0f%% %6.1f%% %9.1e  %s\n", label, entry->name, ms,
-           median(speeds, rounds), work / ms * 1e-6, memory ? "GB/s" : "GFLOP/s",
+    printf("%-28s %-18s %9.2f %6.2fx %7.1f %-7s %5.0f%% %6.1f%% %9.1e  %s\n", label, entry->name,
+           ms, median(speeds, rounds), work / ms * 1e-6, memory ? "GB/s" : "GFLOP/s",
            100 * median(shares, rounds), 100 * median(verifying, VERIFY_ROUNDS),
-           entry->metrics.accuracy.rel_l2, entry->metrics.kernel);
+           entry->metrics.accuracy.rel_l2, entry->workload.kernel);
     if (entry->metrics.select_ms)
         printf("%-28s %-18s %9.2f\n", "", "  of it, choosing", entry->metrics.select_ms);
     fflush(stdout);
@@ -218,8 +221,8 @@ int main(int argc, char **argv)
         return printf("%.2f\n", 1e-9 * limit_trial(LIMIT_MEMORY, (int)strtol(argv[2], NULL, 10))) <
                0;
     print_machine();
-    printf("%-47s %9s %7s %15s %6s %7s %9s  kernel\n", "workload", "ms", "speed", "rate", "limit", "verify",
-           "rel_l2");
+    printf("%-47s %9s %7s %15s %6s %7s %9s  kernel\n", "workload", "ms", "speed", "rate", "limit",
+           "verify", "rel_l2");
     for (const struct group *group = groups; group < groups + COUNT(groups); group++)
         for (attn_dtype dtype = ATTN_F32; dtype <= ATTN_BF16; dtype++) {
             char label[64];

@@ -15,11 +15,12 @@ static const double TILE_STEPS = 2;
 static double task_cost(const struct problem *problem, const struct panel *panel)
 {
     double steps = 0;
-    for (int r = 0; r < panel->rows; r += panel->kernel->tile_rows) {
-        int last = (int)min64(r + panel->kernel->tile_rows, panel->rows) - 1;
-        struct span keys =
-            problem_union(problem, panel->batch, panel->ids[r].index, panel->ids[last].index + 1);
-        int64_t seen = min64(keys.end, panel->keys.end) - max64(keys.first, panel->keys.first);
+    for (int r = 0; r < panel->rows; r += panel->item->kernel->tile_rows) {
+        int last = (int)min64(r + panel->item->kernel->tile_rows, panel->rows) - 1;
+        struct span keys = problem_union(problem, panel->batches[r], panel->ids[r].index,
+                                         panel->ids[last].index + 1);
+        int64_t seen =
+            min64(keys.end, panel->item->keys.end) - max64(keys.first, panel->item->keys.first);
         steps += TILE_STEPS + (double)ceil_div(max64(seen, 0), KEY_TILE);
     }
     return steps;
@@ -35,14 +36,14 @@ static double simulate(const struct problem *problem, int threads, int64_t *task
     if (!backend_find(cpu_probe(), "auto", &backend) ||
         schedule_init(&schedule, problem, &backend, threads) != ATTN_OK)
         errx(1, "out of memory");
-    for (int64_t task = 0; task < schedule.tasks; task++) {
+    for (int64_t task = 0; task < schedule.item_count; task++) {
         int first_free = 0;
         for (int i = 0; i < threads; i++)
             first_free = busy[i] < busy[first_free] ? i : first_free;
         schedule_panel(&schedule, task, &panel);
         end = fmax(end, busy[first_free] += task_cost(problem, &panel));
     }
-    *tasks = schedule.tasks;
+    *tasks = schedule.item_count;
     schedule_free(&schedule);
     return end;
 }
@@ -50,15 +51,18 @@ static double simulate(const struct problem *problem, int threads, int64_t *task
 void scaling_print(const char *name, const struct shape *shape)
 {
     static char unread;
-    attn_request request = {
+    struct request request = {
         .q = {&unread, ATTN_F32, 4, {shape->batch, shape->q_heads, shape->q_len, shape->head_dim}},
-        .k = {&unread, ATTN_F32, 4, {shape->batch, shape->kv_heads, shape->kv_len, shape->head_dim}},
-        .options = attn_default_options()};
+        .k = {&unread,
+              ATTN_F32,
+              4,
+              {shape->batch, shape->kv_heads, shape->kv_len, shape->head_dim}},
+        .options = options_default()};
     request.v = request.k;
     request.options.causal = shape->causal;
     struct problem problem;
     attn_error error;
-    if (problem_begin(&problem, &request, &error) != ATTN_OK ||
+    if (problem_begin(&problem, &request, NULL, &error) != ATTN_OK ||
         problem_complete(&problem, &request, &(attn_outputs){0}, &error) != ATTN_OK)
         errx(1, "%s", error.message);
     int64_t tasks;

@@ -129,6 +129,7 @@ double workload_run(struct workload *workload, attn_verify verify, attn_metrics 
     if (attn_plan_create(workload->engine, &request, &plan, &error) != ATTN_OK ||
         attn_plan_run(plan, &workload->outputs, metrics, &error) != ATTN_OK)
         errx(1, "%s", error.message);
+    workload->kernel = attn_plan_text(plan, "kernel");
     attn_plan_destroy(plan);
     return ms_since(start) - metrics->verify_ms;
 }

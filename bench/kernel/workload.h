@@ -32,6 +32,7 @@ struct workload {
     bool memory_bound;
     /* A memory-bound workload takes turns on enough copies of K and V that none stays cached. */
     size_t copies, turn;
+    const char *kernel; /* of the last run */
 };
 
 void workload_create(struct workload *workload, const struct shape *shape, attn_dtype dtype,

@@ -3,6 +3,7 @@
 `attnd.hf` (transformers) and `attnd.capture` (PyTorch) are imported on their own.
 """
 
+from attnd.asynchronous import AsyncCache, AsyncClient
 from attnd.cache import Cache, CacheInfo
 from attnd.client import Client
 from attnd.diagnosis import Diagnosis
@@ -12,6 +13,8 @@ from attnd.results import Accuracy, Metrics, Result
 
 __all__ = [
     "Accuracy",
+    "AsyncCache",
+    "AsyncClient",
     "AttndError",
     "Cache",
     "CacheFull",

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import math
+from typing import Any
 
 import torch
 
-if TYPE_CHECKING:
-    from attnd.client import Client
+from attnd._calls import is_causal_bias
 
 
 def refuse_training(dropout: float, *tensors: torch.Tensor | None) -> None:
@@ -22,20 +22,45 @@ def _flatten(tensor: torch.Tensor, batch: torch.Size) -> torch.Tensor:
     return tensor.expand(*batch, *tensor.shape[-3:]).reshape(batch.numel(), *tensor.shape[-3:])
 
 
-def attend(
-    client: Client,
+def autocast(*tensors: Any) -> list[Any]:
+    """The tensors as autocast hands them to PyTorch's kernel."""
+    device = tensors[0].device.type
+    if not torch.is_autocast_enabled(device):
+        return list(tensors)
+    return [
+        t.to(torch.get_autocast_dtype(device))
+        if t is not None and not is_causal_bias(t) and t.is_floating_point() and t.itemsize < 8
+        else t
+        for t in tensors
+    ]
+
+
+def _repeat_heads(tensor: torch.Tensor, heads: int) -> torch.Tensor:
+    if tensor.shape[1] in (1, heads):
+        return tensor.expand(-1, heads, -1, -1)
+    return tensor.repeat_interleave(heads // tensor.shape[1], 1)
+
+
+def translate(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
     mask: torch.Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
     enable_gqa: bool,
-    options: dict[str, Any],
-) -> torch.Tensor:
-    if torch.is_autocast_enabled(query.device.type):
-        dtype = torch.get_autocast_dtype(query.device.type)
-        query, key, value = (
-            t if t.dtype == torch.float64 else t.to(dtype) for t in (query, key, value)
-        )
+) -> tuple[dict[str, Any] | None, torch.Tensor]:
+    """The arguments of `Client.attention`, and zeros in the result's shape, which take no memory.
+
+    There are no arguments if those zeros are the result.
+    """
+    if any(
+        t is not None and not is_causal_bias(t) and t.is_nested for t in (query, key, value, mask)
+    ):
+        raise ValueError("attnd takes no nested tensors: pad them, and pass q_lens and kv_lens")
+    refuse_training(dropout_p, query, key, value, mask)
+    query, key, value = autocast(query, key, value)
     if not query.dtype == key.dtype == value.dtype:
         raise ValueError(
             f"query, key and value must share a dtype, "
@@ -47,19 +72,22 @@ def attend(
         raise ValueError(f"attn_mask has dtype {mask.dtype}, but must be bool or floating point")
     rank = max(query.ndim, key.ndim, value.ndim)
     q, k, v = (t[(None,) * (4 - t.ndim)] for t in (query, key, value))
-    kv_heads = max(k.shape[-3], v.shape[-3])
+    kv_heads = math.lcm(k.shape[-3], v.shape[-3])
     heads = kv_heads if q.shape[-3] == 1 else q.shape[-3]
-    if not enable_gqa and kv_heads not in (1, heads):
-        raise ValueError(f"query has {heads} heads and key has {kv_heads}: set enable_gqa=True")
+    for name, count in ("key", k.shape[-3]), ("value", v.shape[-3]):
+        if not enable_gqa and count not in (1, heads):
+            raise ValueError(f"query has {heads} heads and {name} has {count}: set enable_gqa=True")
     batch = torch.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
     shape = (*batch, heads, q.shape[-2], v.shape[-1])[-rank:]
+    zeros = query.new_zeros(()).expand(shape)
     if 0 in shape or k.shape[-2] == 0:
-        return query.new_zeros(shape)
+        return None, zeros
 
     q, k, v = (
-        _flatten(t, batch).expand(-1, count, -1, -1)
+        _repeat_heads(_flatten(t, batch), count)
         for t, count in ((q, heads), (k, kv_heads), (v, kv_heads))
     )
     if mask is not None and len(batch) > 1 and mask.ndim > 3:
         mask = _flatten(mask, batch)
-    return client.attention(q, k, v, mask=mask, **options).output.view(shape)
+    options = {"causal": is_causal, "scale": scale, "align": "top_left", "verify": "none"}
+    return {"q": q, "k": k, "v": v, "mask": mask, **options}, zeros

@@ -49,6 +49,8 @@ def _code(name: str, dtype: object) -> str:
 
 def _array(name: str, value: Any) -> tuple[str, NDArray[Any]]:
     if torch := torch_of(value):
+        if value.is_nested:
+            raise ValueError(f"{name} is a nested tensor: pad it, and pass q_lens and kv_lens")
         code = _code(name, value.dtype)
         return code, (value.detach().view(torch.int16) if code == "BF16" else value).numpy(
             force=True
@@ -88,7 +90,7 @@ def encode(tensors: Mapping[str, Any], options: Mapping[str, object]) -> list[Pa
         if name.endswith("mask") and 0 in array.strides:  # the server broadcasts it again
             array = array[tuple(slice(None if stride else 1) for stride in array.strides)]
         start, end = end, end + array.nbytes
-        header += f',"{name}":{{"dtype":"{code}","shape":{[*array.shape]},'
+        header += f',{to_json(name)}:{{"dtype":"{code}","shape":{[*array.shape]},'
         header += f'"data_offsets":[{start},{end}]}}'
         parts.append(array.ravel().view(np.uint8).data)
     text = f"{header}{' ' * (~len(header) % 8)}}}".encode()

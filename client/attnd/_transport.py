@@ -1,20 +1,25 @@
 """HTTP/1.1 on kept-alive sockets.
 
 http.client alone takes longer over a reply's headers than the server takes over a decode step, and
-cannot place a body. This speaks just what attnd does: bodies with a Content-Length.
+cannot place a body. This reads just what attnd sends, and leaves a proxy's other framings to it.
 """
 
 from __future__ import annotations
 
+import http.client
+import io
 import os
 import random
 import re
 import socket
 import ssl
+import threading
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
-from urllib.parse import urlsplit
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+from urllib.parse import unquote, urlsplit
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +38,30 @@ class Reply(NamedTuple):
     body: NDArray[np.uint8]
 
 
+class Cancellation:
+    """Lets one thread stop the request of another. The server then drops its work."""
+
+    def __init__(self) -> None:
+        self.asked = threading.Event()
+        self._lock = threading.Lock()
+        self._connection: socket.socket | None = None
+
+    def watch(self, connection: socket.socket | None) -> None:
+        with self._lock:
+            self._connection = connection
+        if self.asked.is_set():
+            raise InterruptedError("the call was cancelled")
+
+    def cancel(self) -> None:
+        with self._lock, suppress(OSError):
+            self.asked.set()
+            if self._connection:
+                socket.socket.shutdown(self._connection, socket.SHUT_RDWR)
+
+
+cancellation: ContextVar[Cancellation | None] = ContextVar("cancellation", default=None)
+
+
 class Transport:
     """Any number of threads may share one; each call in flight has a connection of its own."""
 
@@ -46,15 +75,20 @@ class Transport:
         ssl_context: ssl.SSLContext | None,
     ) -> None:
         self._idle: list[socket.socket] = []
+        self._arguments = (url, api_key, timeout, connect_timeout, retries, ssl_context)
         parts = urlsplit(url if "://" in url else f"http://{url}")
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
-            raise ValueError(f"url is {url!r}, but must look like http://host:8080")
+        local = parts.scheme == "unix" and parts.path and not parts.netloc
+        if not local and (
+            parts.scheme not in ("http", "https") or not parts.hostname or parts.username
+        ):
+            raise ValueError(f"url is {url!r}, but must look like http://host:8080 or unix:///path")
         if api_key and not api_key.strip().isprintable():
             raise ValueError("api_key must be one line of printable text")
         secure = parts.scheme == "https"
+        self._socket_path = unquote(parts.path) if local else None
         self._address = (parts.hostname, parts.port or (443 if secure else 80))
-        self._prefix = parts.path.rstrip("/")
-        self._headers = f"Host: {parts.netloc}\r\n"
+        self._prefix = "" if local else parts.path.rstrip("/")
+        self._headers = f"Host: {parts.netloc or 'localhost'}\r\n"
         self._headers += f"Authorization: Bearer {api_key.strip()}\r\n" if api_key else ""
         self._tls = (ssl_context or ssl.create_default_context()) if secure else None
         self._timeout, self._connect_timeout, self._retries = timeout, connect_timeout, retries
@@ -65,6 +99,13 @@ class Transport:
             self._idle.pop().close()
 
     __del__ = close
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy opens connections of its own."""
+        return Transport, self._arguments
+
+    def __deepcopy__(self, memo: object) -> Transport:
+        return Transport(*self._arguments)  # which shares the SSL context, since none can be copied
 
     def request(
         self,
@@ -105,22 +146,38 @@ class Transport:
 
     def _connect(self) -> socket.socket:
         try:
-            connection = socket.create_connection(self._address, self._connect_timeout)
+            connection = self._connect_locally() if self._socket_path else self._connect_by_tcp()
+        except ssl.SSLError:
+            raise
         except OSError as error:
-            host, port = self._address
-            raise ConnectionError(f"cannot reach attnd at {host} port {port}: {error}") from error
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if self._tls:
-            connection = self._tls.wrap_socket(connection, server_hostname=self._address[0])
+            place = self._socket_path or "{} port {}".format(*self._address)
+            raise ConnectionError(f"cannot reach attnd at {place}: {error}") from error
         connection.settimeout(self._timeout)
         return connection
 
+    def _connect_locally(self) -> socket.socket:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(str(self._socket_path))
+            return connection.dup()
+
+    def _connect_by_tcp(self) -> socket.socket:
+        connection = socket.create_connection(self._address, self._connect_timeout)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if self._tls:
+            return self._tls.wrap_socket(connection, server_hostname=self._address[0])
+        return connection
+
     def _exchange_on(self, connection: socket.socket, parts: Sequence[Part]) -> Reply:
-        reusable = False
+        reusable, watcher = False, cancellation.get()
         try:
-            for part in parts:
-                connection.sendall(part)
+            if watcher:
+                watcher.watch(connection)
+            with suppress(ConnectionError, ssl.SSLEOFError):  # a gateway may have answered early
+                for part in parts:
+                    connection.sendall(part)
             reply = _receive(connection)
+            if watcher:
+                watcher.watch(None)
             reusable = reply.status == 200 and b"\r\nconnection: close" not in reply.head
             return reply
         finally:
@@ -128,6 +185,34 @@ class Transport:
                 self._idle.append(connection)
             else:
                 connection.close()
+
+
+class _Rewound(io.RawIOBase):
+    """A connection, with the bytes that were already taken from it put back."""
+
+    def __init__(self, taken: bytes, connection: socket.socket) -> None:
+        self._taken, self._connection = io.BytesIO(taken), connection
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._taken.readinto(buffer) or self._connection.recv_into(buffer)
+
+    def makefile(self, _: str) -> io.BufferedReader:
+        return io.BufferedReader(self)
+
+
+def _receive_any(stream: Any) -> Reply:
+    try:
+        with http.client.HTTPResponse(stream) as response:
+            response.begin()
+            body = np.frombuffer(bytearray(response.read()), np.uint8)
+    except http.client.HTTPException as error:
+        raise ConnectionResetError(f"the reply is broken: {error!r}") from error
+    head = "".join(f"\r\n{name}: {value}" for name, value in response.getheaders())
+    head += "\r\nconnection: close" if response.will_close else ""
+    return Reply(response.status, head.lower().encode(), body)
 
 
 def _receive(connection: socket.socket) -> Reply:
@@ -140,9 +225,9 @@ def _receive(connection: socket.socket) -> Reply:
             raise OSError(f"the server does not speak HTTP: it sent {data[:40]!r}")
     head, status, start = data[:split].lower(), int(data[9:12]), memoryview(data)[split + 4 :]
     length = _LENGTH.search(head)
-    if not length and status == 200:
-        raise OSError("the reply has no Content-Length: a proxy must pass it on")
-    body = np.empty(int(length[1]) if length else len(start), np.uint8)
+    if not length or status < 200 or b"\r\ntransfer-encoding:" in head:
+        return _receive_any(_Rewound(data, connection))
+    body = np.empty(int(length[1]), np.uint8)
     view, size = body.data, len(start)
     view[:size] = start
     while size < len(view):

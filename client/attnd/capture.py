@@ -18,6 +18,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from attnd._calls import encode, is_causal_bias
+from attnd._sdpa import autocast
 
 _SDPA = torch.nn.functional.scaled_dot_product_attention
 _SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
@@ -81,7 +82,7 @@ class _Recorder(TorchFunctionMode):
             given = dict(zip(_SDPA_ARGUMENTS, args, strict=False)) | kwargs
             if given.get("dropout_p"):
                 raise ValueError("the model's attention has dropout: call model.eval()")
-            q, k, v, mask = (_copy(given.get(name)) for name in _SDPA_ARGUMENTS[:4])
+            q, k, v, mask = map(_copy, autocast(*map(given.get, _SDPA_ARGUMENTS[:4])))
             self.calls[self.seen] = Call(
                 q, k, v, mask, _copy(output), bool(given.get("is_causal")), given.get("scale")
             )

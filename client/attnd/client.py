@@ -67,16 +67,15 @@ class Client:
         **options: Any,
     ) -> torch.Tensor:
         """PyTorch's function of this name, for inference. Further keywords are attnd's options."""
-        from attnd import _sdpa
+        from attnd._sdpa import translate  # which imports PyTorch
 
-        _sdpa.refuse_training(dropout_p, query, key, value, attn_mask)
-        options = {
-            "causal": is_causal,
-            "scale": scale,
-            "align": "top_left",
-            "verify": "none",
-        } | options
-        return _sdpa.attend(self, query, key, value, attn_mask, enable_gqa, options)
+        arguments, zeros = translate(
+            query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+        )
+        if not arguments:
+            return zeros.contiguous()
+        output: torch.Tensor = self.attention(**arguments | options).output
+        return output.view_as(zeros)
 
     def diagnose(
         self,
@@ -92,24 +91,25 @@ class Client:
 
         `html` names a file in which to save the report as a page.
         """
-        return self._diagnose(
-            encode({"q": q, "k": k, "v": v, "candidate": candidate, **arguments}), "", html
-        )
+        tensors = {"q": q, "k": k, "v": v, "candidate": candidate}
+        return self._diagnose(encode(tensors | arguments), {}, html)
 
     def diagnose_file(
         self, path: str | Path, *, html: str | Path | None = None, **options: object
     ) -> Diagnosis:
         """The same for a request in a file. The options override the file's."""
+        return self._diagnose([Path(path).read_bytes()], options, html)
+
+    def _diagnose(
+        self, body: list[Part], options: dict[str, object], html: str | Path | None
+    ) -> Diagnosis:
+        options = options | {"return_html": True if html else None}
         query = urlencode({name: value for name, value in options.items() if value is not None})
-        return self._diagnose([Path(path).read_bytes()], f"?{query}", html)
-
-    def _diagnose(self, body: list[Part], query: str, html: str | Path | None) -> Diagnosis:
-        def ask(accept: str) -> bytes:
-            return self._transport.request("POST", f"/v1/diagnose{query}", body, accept).tobytes()
-
+        reply = self._transport.request("POST", f"/v1/diagnose?{query}", body, "application/json")
+        report = json.loads(reply.tobytes())
         if html:
-            Path(html).write_bytes(ask("text/html"))
-        return Diagnosis.parse(json.loads(ask("application/json")))
+            Path(html).write_text(report.pop("html"), "utf-8")
+        return Diagnosis.parse(report)
 
     def create_cache(
         self,

@@ -32,7 +32,8 @@ void engine_add_notice(attn_engine *engine, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(engine->notices[engine->notice_count++], sizeof engine->notices[0], format, arguments);
+    vsnprintf(engine->notices[engine->notice_count++], sizeof engine->notices[0], format,
+              arguments);
     va_end(arguments);
 }
 

@@ -21,8 +21,8 @@ struct ladder {
     struct run *run;
     const struct problem *asked;
     struct problem attempt; /* the same, at the present level */
-    const attn_options *options;
-    attn_metrics *metrics;
+    const struct options *options;
+    struct metrics *metrics;
     attn_tensor blocks; /* chosen */
     struct level levels[MOST_LEVELS];
     int level;
@@ -63,7 +63,7 @@ static attn_status verify(struct ladder *ladder)
 /* Whether the budget holds with the squared error `doubt` times as large. */
 static bool holds(const struct ladder *ladder, const struct error_stats *stats, double doubt)
 {
-    const attn_options *options = ladder->options;
+    const struct options *options = ladder->options;
     double rel_l2 = error_stats_rel_l2(stats) * sqrt(doubt), pcc = error_stats_pcc(stats);
     double shortfall =
         isnan(pcc) || ladder->run->tally.nonfinite ? rel_l2 * rel_l2 / 2 : (1 - pcc) * doubt;
@@ -118,6 +118,7 @@ static bool plan_rerun(struct ladder *ladder)
     bool all = asked->q_rows < MAX_TILE_ROWS || ladder->run->tally.nonfinite;
     if (mark_heads(ladder, all) == 0 && mark_heads(ladder, true) == 0)
         return false;
+    double pairs = 0;
     for (int64_t h = 0; h < ladder->heads; h++) {
         ladder->redo[h] |= all;
         if (!ladder->redo[h])
@@ -125,7 +126,11 @@ static bool plan_rerun(struct ladder *ladder)
         if (ladder->blocks.data)
             select_everything(asked, &ladder->blocks, h / asked->q_heads, h % asked->q_heads);
         ladder->head_levels[h] = (uint8_t)ladder->level;
+        int64_t b = h / asked->q_heads;
+        pairs += (double)asked->sequences[b].q_len * problem_mean_keys(asked, b);
     }
+    bool exact = ladder->levels[ladder->level].precision == ATTN_F64 || ladder->verification.full;
+    control_spend(ladder->run->control, pairs * pair_flops(asked, exact));
     ladder->attempt.heads = all ? NULL : ladder->redo;
     ladder->run->tally.nonfinite = 0;
     ladder->verification.round++;
@@ -157,7 +162,7 @@ static attn_status run_passes(struct ladder *ladder)
     return ATTN_OK;
 }
 
-static void report(const struct ladder *ladder, attn_metrics *metrics)
+static void report(const struct ladder *ladder, struct metrics *metrics)
 {
     int lowest = ladder->level;
     for (int64_t h = 0; h < ladder->heads; h++)
@@ -181,8 +186,8 @@ static void report(const struct ladder *ladder, attn_metrics *metrics)
                         .retries = verification->round};
 }
 
-attn_status ladder_run(struct run *run, const attn_options *options, const attn_tensor *block_mask,
-                       attn_metrics *metrics)
+attn_status ladder_run(struct run *run, const struct options *options,
+                       const attn_tensor *block_mask, struct metrics *metrics)
 {
     const struct problem *asked = run->problem;
     struct ladder ladder = {.run = run,
@@ -193,7 +198,7 @@ attn_status ladder_run(struct run *run, const attn_options *options, const attn_
                             .levels = {{.fast = asked->fast, .precision = asked->precision}},
                             .verification = {.full = options->verify == ATTN_FULL}};
     attn_status status = ATTN_OK;
-    if (!isnan(options->min_pcc) || !isnan(options->max_rel_l2)) {
+    if (options_have_budget(options)) {
         ladder.heads = asked->batch * asked->q_heads;
         ladder.head_levels = calloc((size_t)ladder.heads, sizeof *ladder.head_levels);
         ladder.redo = calloc((size_t)ladder.heads, sizeof *ladder.redo);
@@ -204,10 +209,10 @@ attn_status ladder_run(struct run *run, const attn_options *options, const attn_
     metrics->verified = options->verify != ATTN_UNVERIFIED || ladder.heads;
     if (status == ATTN_OK)
         status = run_passes(&ladder);
-    if (status == ATTN_OK) {
-        coverage_count(run, metrics, block_mask);
+    if (status == ATTN_OK)
+        status = coverage_count(run, metrics, block_mask);
+    if (status == ATTN_OK)
         report(&ladder, metrics);
-    }
     run->problem = asked;
     free(ladder.blocks.data);
     free(ladder.head_levels);

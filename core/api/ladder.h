@@ -7,7 +7,7 @@
 
 /* Fills the outputs, `block_mask` if it is present, and the metrics but for queue and compute time.
  */
-attn_status ladder_run(struct run *run, const attn_options *options, const attn_tensor *block_mask,
-                       attn_metrics *metrics);
+attn_status ladder_run(struct run *run, const struct options *options,
+                       const attn_tensor *block_mask, struct metrics *metrics);
 
 #endif

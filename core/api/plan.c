@@ -1,75 +1,53 @@
-/* Plans: a request's way through the library. Validate and claim the cache; write to it, summarise
- * the mask, and run the passes; commit. */
+#include "plan.h"
+
 #include "core/cache/write.h"
 #include "core/diagnose/diagnose.h"
+#include "core/problem/checks.h"
 #include "core/problem/mask.h"
+#include "core/runtime/float_mode.h"
+#include "core/sparse/select.h"
 #include "engine.h"
 #include "ladder.h"
 
-#include <math.h>
 #include <stdlib.h>
 
-struct attn_plan {
-    attn_engine *engine;
-    attn_options options;
-    struct control control;
-    struct problem problem;
-    struct transaction transaction;
-    attn_outputs outputs; /* without data */
-    attn_tensor mask, candidate, scores, probs;
-    bool succeeded;
-};
-
-/* Gives words to the failures that the pool and the stages report by status alone. */
-static attn_status explain(attn_status status, const attn_options *options, attn_error *error)
-{
-    switch (status) {
-    case ATTN_DEADLINE:
-        return attn_fail(error, status, "timeout_ms", "the deadline of %g ms passed",
-                         options->timeout_ms);
-    case ATTN_CANCELLED: return attn_fail(error, status, NULL, "the request was cancelled");
-    case ATTN_NO_MEMORY: return out_of_memory(error);
-    default: return status;
-    }
-}
-
-static bool is_step(const struct problem *problem, const attn_request *request)
+static bool is_step(const struct problem *problem, const struct request *request)
 {
     enum { MOST_STEP_TOKENS = 16 }; /* a speculative step checks several */
     return request->q.dtype && problem->q_rows <= MOST_STEP_TOKENS && !request->candidate.dtype &&
            request->options.precision != ATTN_F64;
 }
 
-static attn_status prepare(attn_plan *plan, const attn_request *request, attn_error *error)
+static attn_status prepare(attn_plan *plan, attn_error *error)
 {
-    attn_options *options = &plan->options;
-    TRY(problem_begin(&plan->problem, request, error));
-    int64_t now = now_ns();
-    plan->control = (struct control){.cancelled = request->cancelled,
-                                     .context = request->context,
-.step = is_step(&plan->problem, request),
-                                     .next_poll_ns = now + POLL_NS};
-    if (options->timeout_ms > 0)
-        plan->control.deadline_ns = now + (int64_t)fmin(options->timeout_ms * 1e6, 0x1p62);
+    struct request *request = &plan->request;
+    struct options *options = &request->options;
+    struct problem *problem = &plan->problem;
+    control_start(&plan->control, options->timeout_ms, request->cancelled, request->context);
+    TRY(problem_begin(problem, request, request->cache ? &request->cache->geometry : NULL, error));
+    plan->control.step = is_step(problem, request);
+    plan->control.most_flops = request->most_flops;
     if (!options->verify)
         options->verify = request->cache ? ATTN_UNVERIFIED : ATTN_SAMPLE;
-    TRY(transaction_open(&plan->transaction, request, &plan->problem, &plan->control, error));
-    return problem_complete(&plan->problem, request, &plan->outputs, error);
+    if (request->cache)
+        TRY(cached_call_open(&plan->cached, request, problem, &plan->control, error));
+    TRY(problem_complete(problem, request, &plan->outputs, error));
+    if (request->q.dtype && options->sparse == ATTN_XATTENTION)
+        TRY(select_check(problem, error));
+    if (request->most_flops)
+        control_spend(&plan->control, attn_plan_demand(plan).flops);
+    return plan->control.status;
 }
 
-attn_status attn_plan_create(attn_engine *engine, const attn_request *request, attn_plan **plan,
-                             attn_error *error)
+attn_status plan_create(attn_engine *engine, const struct request *request, attn_plan **plan,
+                        attn_error *error)
 {
+    OWN_FLOAT_MODE(false);
     *plan = malloc(sizeof **plan);
     if (!*plan)
         return out_of_memory(error);
-    **plan = (attn_plan){.engine = engine,
-                         .options = request->options,
-                         .mask = request->mask,
-                         .candidate = request->candidate,
-                         .scores = request->scores,
-                         .probs = request->probs};
-    attn_status status = explain(prepare(*plan, request, error), &request->options, error);
+    **plan = (attn_plan){.engine = engine, .request = *request};
+    attn_status status = control_explain(&(*plan)->control, prepare(*plan, error), error);
     if (status != ATTN_OK) {
         attn_plan_destroy(*plan);
         *plan = NULL;
@@ -80,66 +58,16 @@ attn_status attn_plan_create(attn_engine *engine, const attn_request *request, a
 void attn_plan_commit(attn_plan *plan)
 {
     if (plan->succeeded)
-        transaction_commit(&plan->transaction);
-}
-
-attn_outputs attn_plan_outputs(const attn_plan *plan)
-{
-    return plan->outputs;
-}
-
-attn_demand attn_plan_demand(const attn_plan *plan)
-{
-    enum { EXP_FLOPS = 128, F64_FACTOR = 10 };
-    const struct problem *problem = &plan->problem;
-    const attn_options *options = &plan->options;
-    bool diagnosis = plan->candidate.dtype,
-         budget = !isnan(options->min_pcc) || !isnan(options->max_rel_l2);
-    double width = problem->head_dim + problem->value_dim, pairs = 0;
-    for (int64_t b = 0; b < problem->batch; b++) {
-        int64_t q_len = problem->sequences[b].q_len;
-        struct span ends[] = {problem_span(problem, b, 0), problem_span(problem, b, q_len / 2),
-                              problem_span(problem, b, q_len)};
-        for (size_t i = 0; i < COUNT(ends); i++) /* Simpson's rule */
-            pairs += (i == 1 ? 4 : 1) / 6.0 * (double)(ends[i].end - ends[i].first) *
-                     (double)(q_len * problem->q_heads);
-    }
-    bool exact = diagnosis || options->precision == ATTN_F64 || options->verify == ATTN_FULL;
-    attn_demand demand = {pairs * (2 * width + EXP_FLOPS) * (exact ? F64_FACTOR : 1),
-                          256 * (double)problem->batch};
-
-    double heads = (double)(problem->batch * problem->q_heads),
-           rows = heads * (double)problem->q_rows;
-    double keys_in_use = (double)problem->kv_rows * plan->engine->threads;
-    attn_tensor blocks = problem_blocks(problem);
-    demand.bytes += (budget || diagnosis ? 2048 * heads : 0) + (exact ? 64 * rows : 0);
-    demand.bytes += (double)attn_tensor_bytes(&plan->mask) / 16 + (problem->mask.data ? rows : 0);
-    demand.bytes += diagnosis ? keys_in_use * (width + 4) * sizeof(double) : 0;
-    demand.bytes += problem->k.dtype == ATTN_I8 ? rows * problem->head_dim * sizeof(float) : 0;
-    if (options->sparse)
-        demand.bytes += (double)attn_tensor_bytes(&blocks) +
-                        keys_in_use * (4096 / (double)problem->block_size + 32);
-    return demand;
+        transaction_commit(&plan->cached.transaction);
 }
 
 void attn_plan_destroy(attn_plan *plan)
 {
     if (!plan)
         return;
-    transaction_close(&plan->transaction);
+    cached_call_close(&plan->cached);
     problem_free(&plan->problem);
     free(plan);
-}
-
-/* Gives a planned output the caller's memory. */
-static attn_status bind_output(attn_tensor *planned, const attn_tensor *given, const char *name,
-                               attn_error *error)
-{
-    if (planned->dtype && (!given->data || attn_tensor_bytes(given) != attn_tensor_bytes(planned)))
-        return attn_fail(error, ATTN_INVALID, name, "%s needs %zu bytes of data", name,
-                         attn_tensor_bytes(planned));
-    planned->data = given->data;
-    return ATTN_OK;
 }
 
 static struct run run_of(attn_plan *plan)
@@ -152,63 +80,67 @@ static struct run run_of(attn_plan *plan)
                         .control = &plan->control};
 }
 
-static attn_status run_stages(attn_plan *plan, struct run *run, const attn_outputs *outputs,
-                              attn_metrics *metrics, attn_error *error)
+static attn_status run_stages(attn_plan *plan, struct run *run, attn_error *error)
 {
     int64_t start = busy_ns(run->control);
-    TRY(transaction_write(&plan->transaction, &plan->problem, run, error));
+    if (plan->request.cache)
+        TRY(cached_call_write(&plan->cached, &plan->problem, run, error));
     TRY(mask_summarise(run->problem, run->pool, run->control, &run->summary));
-    TRY(ladder_run(run, &plan->options, &outputs->block_mask, metrics));
-    metrics->compute_ms = (double)(busy_ns(run->control) - start) * 1e-6 - metrics->verify_ms;
+    TRY(ladder_run(run, &plan->request.options, &plan->outputs.block_mask, &plan->metrics));
+    plan->metrics.compute_ms =
+        (double)(busy_ns(run->control) - start) * 1e-6 - plan->metrics.verify_ms;
     return ATTN_OK;
 }
 
-attn_status attn_plan_run(attn_plan *plan, const attn_outputs *outputs, attn_metrics *metrics,
-                          attn_error *error)
+attn_status attn_plan_execute(attn_plan *plan, attn_error *error)
 {
-    const attn_options *options = &plan->options;
-    const attn_engine *engine = plan->engine;
-    if (plan->transaction.committed)
+    OWN_FLOAT_MODE(false);
+    if (plan->cached.transaction.committed)
         return attn_fail(error, ATTN_INVALID, NULL, "the plan has been committed");
-    attn_outputs bound = plan->outputs;
-    TRY(bind_output(&bound.output, &outputs->output, "output", error));
-    TRY(bind_output(&bound.lse, &outputs->lse, "lse", error));
-    TRY(bind_output(&bound.block_mask, &outputs->block_mask, "block_mask", error));
-    plan->problem.output = view_of(&bound.output, options->layout);
-    if (bound.lse.dtype)
-        bound.lse.shape[bound.lse.rank++] = 1; /* rows of one element */
-    plan->problem.lse = view_of(&bound.lse, ATTN_BHLD);
+    for (const struct output_field *field = output_fields; field->name; field++) {
+        const attn_tensor *output = output_tensor(&plan->outputs, field);
+        if (output->dtype && !output->data)
+            return attn_fail(error, ATTN_INVALID, field->name, "%s needs %zu bytes of data",
+                             field->name, attn_tensor_bytes(output));
+    }
+    attn_tensor lse = plan->outputs.lse;
+    if (lse.dtype)
+        lse.shape[lse.rank++] = 1; /* rows of one element */
+    plan->problem.lse = view_of(&lse, ATTN_BHLD);
+    plan->problem.output = view_of(&plan->outputs.output, plan->request.options.layout);
 
     struct run run = run_of(plan);
-    *metrics = (attn_metrics){.backend = engine->backend.name, .threads = engine->threads};
-    attn_status status = run_stages(plan, &run, &bound, metrics, error);
+    plan->metrics = (struct metrics){.backend = run.backend->name, .threads = run.threads};
+    attn_status status = run_stages(plan, &run, error);
     plan->succeeded = status == ATTN_OK;
-    metrics->queue_ms = (double)plan->control.queued_ns * 1e-6;
+    plan->metrics.queue_ms = (double)plan->control.queued_ns * 1e-6;
     free(run.summary.data);
-    return explain(status, options, error);
+    return control_explain(&plan->control, status, error);
 }
 
 attn_status attn_plan_diagnose(attn_plan *plan, attn_diagnosis *diagnosis, attn_error *error)
 {
+    OWN_FLOAT_MODE(false);
+    const struct request *request = &plan->request;
     struct problem *problem = &plan->problem;
-    if (!plan->candidate.dtype)
+    if (!request->candidate.dtype)
         return attn_fail(error, ATTN_INVALID, "candidate",
                          "tensor candidate, the output to be judged, is missing");
-    if (plan->transaction.cache)
+    if (request->cache)
         return attn_fail(error, ATTN_INVALID, "candidate",
                          "a diagnosis takes k and v, not a cache");
     attn_tensor matrix = {
         NULL, ATTN_F32, 4, {problem->batch, problem->q_heads, problem->q_rows, problem->kv_rows}};
-    TRY(check_floats_like(&plan->candidate, "candidate", &plan->outputs.output, error));
-    TRY(check_floats_like(&plan->scores, "scores", &matrix, error));
-    TRY(check_floats_like(&plan->probs, "probs", &matrix, error));
-    problem->output = view_of(&plan->candidate, plan->options.layout);
-    struct view scores = view_of(&plan->scores, ATTN_BHLD),
-                probs = view_of(&plan->probs, ATTN_BHLD);
+    TRY(check_floats_like(&request->candidate, "candidate", &plan->outputs.output, error));
+    TRY(check_floats_like(&request->scores, "scores", &matrix, error));
+    TRY(check_floats_like(&request->probs, "probs", &matrix, error));
+    problem->output = view_of(&request->candidate, request->options.layout);
+    struct view scores = view_of(&request->scores, ATTN_BHLD),
+                probs = view_of(&request->probs, ATTN_BHLD);
     struct run run = run_of(plan);
     *diagnosis = (attn_diagnosis){0};
-    attn_status status = diagnose_run(&run, &scores, &probs, &plan->options, diagnosis);
+    attn_status status = diagnose_run(&run, &scores, &probs, &request->options, diagnosis);
     if (status != ATTN_OK)
         attn_diagnosis_free(diagnosis);
-    return explain(status, &plan->options, error);
+    return control_explain(&plan->control, status, error);
 }

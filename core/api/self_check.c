@@ -86,7 +86,8 @@ static attn_status check_kernels(attn_engine *engine, struct tensors *tensors, a
         if (rel_l2 <= allowed_error(kernel->precision))
             passed = engine->backend;
         else if (passed.kernels[0])
-            engine_add_notice(engine, "kernel %s is left out: its relative error is %.2g at start-up",
+            engine_add_notice(engine,
+                              "kernel %s is left out: its relative error is %.2g at start-up",
                               kernel->name, rel_l2);
         else /* the last kernel is the one that accepts everything */
             return attn_fail(error, ATTN_INVALID, "backend",
@@ -108,7 +109,7 @@ attn_status self_check(attn_engine *engine, attn_error *error)
     fill(tensors->k, COUNT(tensors->k), &state);
     fill(tensors->v, COUNT(tensors->v), &state);
     int64_t limit = engine->store.limit;
-    engine->store.limit = INT64_MAX; /* the check's own cache is not the user's to pay for */
+    engine->store.limit = UNLIMITED_CREDIT; /* the check's own cache is not the user's to pay for */
     attn_status status = check_kernels(engine, tensors, error);
     store_trim(&engine->store);
     engine->store.limit = limit;

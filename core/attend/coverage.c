@@ -4,6 +4,8 @@
 
 #include <string.h>
 
+enum { BLOCKS_PER_CHECK = 1 << 16 };
+
 /* Whether the dense mask lets anything through in the cells that these queries and keys touch. */
 static bool unmasked(const struct view *summary, int64_t batch, int64_t head, struct span queries,
                      struct span keys)
@@ -39,8 +41,9 @@ static int64_t count_kept(const struct run *run, int64_t batch, int64_t head, st
     return kept;
 }
 
-static void count_blocks(const struct run *run, int64_t batch, const struct view *used,
-                         attn_metrics *metrics)
+/* False if the request has stopped. */
+static bool count_blocks(const struct run *run, int64_t batch, const struct view *used,
+                         int64_t *unchecked, struct metrics *metrics)
 {
     const struct problem *problem = run->problem;
     int64_t size = problem->block_size, q_len = problem->sequences[batch].q_len;
@@ -58,19 +61,27 @@ static void count_blocks(const struct run *run, int64_t batch, const struct view
             char *marks = used->data ? view_row(used, batch, head, first / size) : NULL;
             int64_t kept = dense ? blocks : count_kept(run, batch, head, queries, keys, marks);
             metrics->blocks_computed += kept * (problem->q_heads / heads);
+            *unchecked += dense ? 1 : blocks;
         }
+        if (*unchecked >= BLOCKS_PER_CHECK && !control_proceed(run->control, now_ns()))
+            return false;
+        *unchecked %= BLOCKS_PER_CHECK;
     }
+    return true;
 }
 
-void coverage_count(const struct run *run, attn_metrics *metrics, const attn_tensor *block_mask)
+attn_status coverage_count(const struct run *run, struct metrics *metrics,
+                           const attn_tensor *block_mask)
 {
     const struct problem *problem = run->problem;
     struct view used = view_of(block_mask, ATTN_BHLD);
     if (used.data)
         memset(used.data, false, attn_tensor_bytes(block_mask));
-    size_t token_bytes = (size_t)problem->head_dim * attn_dtype_size(problem->k.dtype) +
-                         (size_t)problem->value_dim * attn_dtype_size(problem->v.dtype);
+    size_t token_bytes =
+        (size_t)problem->head_dim * attn_dtype_size(problem->source.dtypes[KEYS]) +
+        (size_t)problem->value_dim * attn_dtype_size(problem->source.dtypes[VALUES]);
     metrics->flops = 2.0 * (problem->head_dim + problem->value_dim) * (double)run->tally.pairs;
+    int64_t unchecked = 0;
     for (int64_t b = 0; b < problem->batch; b++) {
         int64_t q_len = problem->sequences[b].q_len;
         if (q_len == 0)
@@ -79,6 +90,8 @@ void coverage_count(const struct run *run, attn_metrics *metrics, const attn_ten
         metrics->tokens += q_len;
         metrics->kv_bytes +=
             (double)((keys.end - keys.first) * problem->kv_heads) * (double)token_bytes;
-        count_blocks(run, b, &used, metrics);
+        if (!count_blocks(run, b, &used, &unchecked, metrics))
+            break;
     }
+    return run->control->status;
 }

@@ -5,6 +5,7 @@
 #include "core/problem/run.h"
 
 /* Fills the counts in `metrics`, and `block_mask` if it is present. */
-void coverage_count(const struct run *run, attn_metrics *metrics, const attn_tensor *block_mask);
+attn_status coverage_count(const struct run *run, struct metrics *metrics,
+                           const attn_tensor *block_mask);
 
 #endif

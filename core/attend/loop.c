@@ -1,9 +1,10 @@
 /* The attention loop.
  *
- * A task walks the key tiles that any query tile of its panel can see. It fetches and packs each
- * once, and steps every query tile that sees it. Hidden tiles are never touched, and wholly
- * visible ones pay nothing for masking. Memory is read fastest forwards. But near keys weigh most,
- * so a fast softmax that can drop far ones is walked backwards, to meet the near ones first.
+ * A task is one work item. It walks the key tiles that any query tile of its panel can see. It
+ * fetches and packs each once, and steps every query tile that sees it. Hidden tiles are never
+ * touched, and wholly visible ones pay nothing for masking. Memory is read fastest forwards. But
+ * near keys weigh most, so a fast softmax that can drop far ones is walked backwards, to meet the
+ * near ones first.
  *
  * The walk is optimistic: a matrix product turns a hidden NaN into 0 * NaN, and f32 can overflow.
  * Either shows as a row that is not finite. The task then walks again with non-finite values
@@ -19,7 +20,7 @@
 #include <math.h>
 #include <string.h>
 
-enum { STEPS_PER_CHECK = 16 };
+enum { STEPS_PER_CHECK = 16, HIDDEN_TILES_PER_CHECK = 64 };
 
 /* The most that the fast softmax may drop of a row's weight, its heaviest key aside. */
 static const float DROPPED_SHARE = 1.0f / 8;
@@ -47,6 +48,7 @@ struct query_tile {
     void *queries[ROLES];
     struct visibility visibility;
     const struct row_id *ids;
+    const int64_t *batches;
     /* Bit r is for row r. */
     uint64_t seeing;  /* the row sees some key */
     uint64_t spoiled; /* the row sees a value that was blanked */
@@ -80,18 +82,18 @@ static bool scores_are_adjusted(const struct problem *problem)
 static struct walk *open_walk(struct run *run, const struct panel *panel, struct worker *worker)
 {
     const struct problem *problem = run->problem;
-    int tile_rows = panel->kernel->tile_rows, tiles = (int)ceil_div(panel->rows, tile_rows);
+    int tile_rows = panel->item->kernel->tile_rows, tiles = (int)ceil_div(panel->rows, tile_rows);
     size_t line_bytes = sizeof(float) * (size_t)tile_rows;
 
     struct walk *walk = worker_scratch(worker, sizeof *walk);
     walk->run = run;
     walk->problem = problem;
     walk->panel = panel;
-    walk->roles = panel->partner ? ROLES : 1;
+    walk->roles = panel->item->partner ? ROLES : 1;
     for (int role = MAIN; role < walk->roles; role++)
-        walk->players[role] = (struct player){role == MAIN ? panel->kernel : panel->partner,
-                                              worker_scratch(worker, PACK_BYTES),
-                                              .value_buffer = worker_scratch(worker, PACK_BYTES)};
+        walk->players[role] = (struct player){
+            role == MAIN ? panel->item->kernel : panel->item->partner,
+            worker_scratch(worker, PACK_BYTES), .value_buffer = worker_scratch(worker, PACK_BYTES)};
     walk->worker = worker;
     walk->spare = worker_scratch(
         worker, line_bytes * (size_t)padded((int)max64(problem->head_dim, problem->value_dim)));
@@ -115,14 +117,16 @@ static struct walk *open_walk(struct run *run, const struct panel *panel, struct
     for (int t = 0; t < tiles; t++) {
         struct query_tile *tile = &walk->tiles[t];
         tile->ids = panel->ids + (ptrdiff_t)t * tile_rows;
+        tile->batches = panel->batches + (ptrdiff_t)t * tile_rows;
         tile->state.rows = (int)min64(panel->rows - t * tile_rows, tile_rows);
         tile->state.head_dim = problem->head_dim;
         tile->state.value_dim = problem->value_dim;
         for (int role = MAIN; role < walk->roles; role++)
             tile->queries[role] =
                 worker_scratch(worker, query_bytes(walk->players[role].kernel, problem->head_dim));
-        tile->state.output = worker_scratch(worker, line_bytes * (size_t)padded(problem->value_dim));
-        visibility_init(&tile->visibility, problem, &run->summary, panel->batch, tile->ids,
+        tile->state.output =
+            worker_scratch(worker, line_bytes * (size_t)padded(problem->value_dim));
+        visibility_init(&tile->visibility, problem, &run->summary, tile->batches, tile->ids,
                         tile->state.rows);
     }
     return walk;
@@ -138,8 +142,7 @@ static void begin_tile(struct walk *walk, struct query_tile *tile)
         state->sum[r] = 0;
     }
     for (int r = 0; r < state->rows; r++) {
-        queries[r] =
-            view_row(&problem->q, walk->panel->batch, tile->ids[r].head, tile->ids[r].index);
+        queries[r] = view_row(&problem->q, tile->batches[r], tile->ids[r].head, tile->ids[r].index);
         state->slope[r] = (float)head_value(&problem->slopes, tile->ids[r].head, 0);
     }
     for (int role = MAIN; role < walk->roles; role++) {
@@ -205,9 +208,9 @@ static void step_tile(struct walk *walk, struct query_tile *tile, int64_t first)
     for (int r = 0; step->biased && r < tile->state.rows; r++)
         mask_bias(&problem->mask, tile->visibility.mask[r], first, step->count,
                   walk->run->backend->ops, step->bias[r]);
-    int64_t shift = problem->sequences[walk->panel->batch].shift;
     for (int r = 0; step->alibi && r < tile->state.rows; r++)
-        step->distance[r] = (float)(tile->ids[r].index + shift - first);
+        step->distance[r] =
+            (float)(tile->ids[r].index + problem->sequences[tile->batches[r]].shift - first);
 
     bool hides = pairs < (int64_t)tile->state.rows * walk->keys.count;
     /* The first keys are often sinks, beside whose weight 8 bits cannot hold the others'. */
@@ -253,12 +256,15 @@ static int64_t look_ahead(struct walk *walk, int64_t first, int direction)
 {
     const struct panel *panel = walk->panel;
     struct step *step = &walk->step;
-    for (; first >= panel->keys.first && first < panel->keys.end; first += direction)
+    for (int hidden = 1;
+         first >= panel->item->keys.first && first < panel->item->keys.end &&
+         (hidden % HIDDEN_TILES_PER_CHECK || control_proceed(walk->run->control, now_ns()));
+         first += direction, hidden++)
         for (const struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++)
             if (visibility_survey(&tile->visibility, first) & SOME_VISIBLE) {
                 struct rows keys, values;
-                problem_fetch(walk->problem, panel->batch, panel->kv_head,
-                              (struct span){first, panel->keys.end}, &keys, &values);
+                problem_fetch(walk->problem, panel->segments->batch, panel->kv_head,
+                              (struct span){first, panel->item->keys.end}, &keys, &values);
                 step->next_keys = prefetch_of(&keys);
                 step->next_values = prefetch_of(&values);
                 for (int j = 0; keys.scales && j < KEY_TILE;
@@ -277,8 +283,8 @@ static void visit_key_tile(struct walk *walk, int64_t first)
     const struct panel *panel = walk->panel;
     const struct row_ops *ops = walk->run->backend->ops;
     struct step *step = &walk->step;
-    problem_fetch(walk->problem, panel->batch, panel->kv_head,
-                  (struct span){first, panel->keys.end}, &walk->keys, &walk->values);
+    problem_fetch(walk->problem, panel->segments->batch, panel->kv_head,
+                  (struct span){first, panel->item->keys.end}, &walk->keys, &walk->values);
     if (walk->blanked_values)
         walk->blanked = blank_nonfinite(ops, &walk->values, walk->blanked_values);
     walk->players[MAIN].packed = walk->players[PARTNER].packed = false;
@@ -300,8 +306,8 @@ static void prefetch_first_tile(struct step *step)
 /* False if the request has stopped. */
 static bool walk_keys(struct walk *walk)
 {
-    struct span keys = walk->panel->keys;
-    bool backwards = walk->step.fast && walk->panel->kernel->drops_keys;
+    struct span keys = walk->panel->item->keys;
+    bool backwards = walk->step.fast && walk->panel->item->kernel->drops_keys;
     int direction = backwards ? -KEY_TILE : KEY_TILE;
     int64_t next = look_ahead(
         walk, backwards ? round_up(keys.end, KEY_TILE) - KEY_TILE : keys.first, direction);
@@ -321,8 +327,8 @@ static bool walk_keys(struct walk *walk)
             proceed = worker_proceed(walk->worker);
         }
     }
-    kernel_release(walk->panel->kernel);
-    return proceed;
+    kernel_release(walk->panel->item->kernel);
+    return walk->run->control->status == ATTN_OK;
 }
 
 /* Hands every row of the panel to `writer`. */
@@ -331,7 +337,7 @@ static void deliver(struct walk *walk, struct writer *writer)
     writer_reset(writer);
     for (struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++) {
         const struct tile *state = &tile->state;
-        walk->panel->kernel->end(state, walk->spare);
+        walk->panel->item->kernel->end(state, walk->spare);
         for (int r = 0; r < state->rows; r++) {
             /* Weights that add up to nothing come from scores that overflowed to -inf. */
             bool lost = (tile->spoiled >> r & 1) || (state->sum[r] == 0 && (tile->seeing >> r & 1));
@@ -357,11 +363,13 @@ static void run_task(void *context, int64_t task, struct worker *worker)
     const struct problem *problem = run->problem;
     struct panel *panel = worker_scratch(worker, sizeof *panel);
     schedule_panel(&loop->schedule, task, panel);
-    output_padding(problem, panel);
+    if (panel->item->pads)
+        output_padding(problem, panel->segments);
     if (panel->rows == 0)
         return;
-    if (!panel->kernel) {
-        run->tally.pairs += output_exactly(run, panel->batch, panel->ids, panel->rows, worker);
+    if (!panel->item->kernel) {
+        run->tally.pairs +=
+            output_exactly(run, panel->segments->batch, panel->ids, panel->rows, worker);
         return;
     }
 
@@ -392,7 +400,8 @@ static void tally_kernels(const struct loop *loop, struct tally *tally)
     tally->kernel = exact ? "reference_f64" : "none";
     for (int i = 0; kernels[i]; i++) {
         tally->pairs += loop->pairs[i];
-        if (loop->pairs[i] && precision_rank(kernels[i]->precision) < precision_rank(tally->precision))
+        if (loop->pairs[i] &&
+            precision_rank(kernels[i]->precision) < precision_rank(tally->precision))
             tally->precision = kernels[i]->precision;
         if (loop->pairs[i] > most) {
             most = loop->pairs[i];
@@ -406,7 +415,7 @@ attn_status loop_run(struct run *run)
     struct loop loop = {.run = run};
     attn_status status = schedule_init(&loop.schedule, run->problem, run->backend, run->threads);
     if (status == ATTN_OK) {
-        struct job job = {run_task, &loop, loop.schedule.tasks, loop.schedule.cost_ns};
+        struct job job = {run_task, &loop, loop.schedule.item_count, loop.schedule.cost_ns};
         status = pool_run(run->pool, &job, run->control);
         tally_kernels(&loop, &run->tally);
     }

@@ -29,7 +29,7 @@ static bool write_row(const struct writer *writer, struct row_id id, const float
                       float sum)
 {
     const struct problem *problem = writer->run->problem;
-    int64_t batch = writer->panel->batch;
+    int64_t batch = writer->segment->batch;
     if (sum == 0) {
         write_blind_row(problem, batch, id);
         return true;
@@ -45,17 +45,17 @@ static bool write_row(const struct writer *writer, struct row_id id, const float
                                             output, sum, problem->value_dim);
 }
 
-static float *part_row(const struct writer *writer, int split, int r)
+static float *part_row(const struct writer *writer, int part, int r)
 {
-    const struct panel *panel = writer->panel;
-    return panel->parts + ((ptrdiff_t)split * panel->rows + r) * part_width(writer->run->problem);
+    const struct merge *merge = &writer->panel->merges[writer->segment->merge];
+    return merge->results + ((ptrdiff_t)part * merge->rows + r) * part_width(writer->run->problem);
 }
 
 /* False if the row is not finite. */
-static bool keep_part(const struct writer *writer, int r, const float *output, float max, float sum)
+static bool keep_part(const struct writer *writer, const float *output, float max, float sum)
 {
     int width = writer->run->problem->value_dim;
-    float *part = part_row(writer, writer->panel->split, r);
+    float *part = part_row(writer, writer->segment->part, writer->row);
     part[padded(width)] = max;
     part[padded(width) + 1] = sum;
     return writer->run->backend->ops->store((char *)part, ATTN_F32, output, 1, width) &&
@@ -65,46 +65,64 @@ static bool keep_part(const struct writer *writer, int r, const float *output, f
 void writer_take(struct writer *writer, int r, const float *output, float max, float sum)
 {
     struct row_id id = writer->panel->ids[r];
-    bool finite = writer->panel->parts ? keep_part(writer, r, output, max, sum)
-                                       : write_row(writer, id, output, max, sum);
+    if (writer->row == writer->segment->rows) {
+        writer->segment++;
+        writer->row = 0;
+    }
+    bool finite = writer->segment->merge == NO_MERGE ? write_row(writer, id, output, max, sum)
+                                                     : keep_part(writer, output, max, sum);
+    writer->row++;
     if (!finite)
         writer->failed[writer->failures++] = id;
 }
 
-/* Joins the splits of row `r` in a fixed order, whichever thread finished last. */
-static void merge_row(struct writer *writer, int r)
+/* Joins the parts of the segment's row `r` in a fixed order, whichever thread finished last. */
+static void merge_row(struct writer *writer, int parts, int r, struct row_id id)
 {
-    const struct panel *panel = writer->panel;
     int width = writer->run->problem->value_dim, tail = padded(width);
     float max = -FLT_MAX, sum = 0, output[ATTN_MAX_HEAD_DIM];
     memset(output, 0, (size_t)tail * sizeof *output);
-    for (int split = 0; split < panel->splits; split++)
-        max = fmaxf(max, part_row(writer, split, r)[tail]);
-    for (int split = 0; split < panel->splits; split++) {
-        const float *part = part_row(writer, split, r);
+    for (int i = 0; i < parts; i++)
+        max = fmaxf(max, part_row(writer, i, r)[tail]);
+    for (int i = 0; i < parts; i++) {
+        const float *part = part_row(writer, i, r);
         float weight = (float)exp(((double)part[tail] - max) * writer->unit);
         sum += weight * part[tail + 1];
         for (int d = 0; d < width; d++)
             output[d] += weight * part[d];
     }
-    if (!write_row(writer, panel->ids[r], output, max, sum))
-        writer->failed[writer->failures++] = panel->ids[r];
+    if (!write_row(writer, id, output, max, sum))
+        writer->failed[writer->failures++] = id;
+}
+
+static void redo_failures(struct writer *writer, struct worker *worker)
+{
+    struct run *run = writer->run;
+    int64_t batch = writer->segment->batch;
+    for (int r = 0; r < writer->failures; r += REFERENCE_ROWS) {
+        int rows = (int)min64(writer->failures - r, REFERENCE_ROWS);
+        int64_t pairs = output_exactly(run, batch, writer->failed + r, rows, worker);
+        run->tally.rows_redone += rows;
+        if (!control_spend(run->control, (double)pairs * pair_flops(run->problem, true)))
+            return;
+    }
 }
 
 void writer_close(struct writer *writer, struct worker *worker)
 {
     const struct panel *panel = writer->panel;
-    if (panel->parts) {
-        if (atomic_fetch_add(panel->arrivals, 1) + 1 < panel->splits)
-            return;
-        writer_reset(writer);
-        for (int r = 0; r < panel->rows; r++)
-            merge_row(writer, r);
-    }
-    for (int r = 0; r < writer->failures; r += REFERENCE_ROWS) {
-        int rows = (int)min64(writer->failures - r, REFERENCE_ROWS);
-        output_exactly(writer->run, panel->batch, writer->failed + r, rows, worker);
-        writer->run->tally.rows_redone += rows;
+    const struct row_id *ids = panel->ids;
+    for (int i = 0; i < panel->item->segments; ids += panel->segments[i++].rows) {
+        writer->segment = &panel->segments[i];
+        if (writer->segment->merge != NO_MERGE) {
+            struct merge *merge = &panel->merges[writer->segment->merge];
+            if (atomic_fetch_add(&merge->arrivals, 1) + 1 < merge->parts)
+                continue;
+            writer->failures = 0;
+            for (int r = 0; r < merge->rows; r++)
+                merge_row(writer, merge->parts, r, ids[r]);
+        }
+        redo_failures(writer, worker);
     }
 }
 
@@ -131,9 +149,9 @@ int64_t output_exactly(struct run *run, int64_t batch, const struct row_id *ids,
     return reference.pairs;
 }
 
-void output_padding(const struct problem *problem, const struct panel *panel)
+void output_padding(const struct problem *problem, const struct segment *segment)
 {
-    for (int64_t head = panel->padded_heads.first; head < panel->padded_heads.end; head++)
-        for (int64_t i = problem->sequences[panel->batch].q_len; i < problem->q_rows; i++)
-            write_blind_row(problem, panel->batch, (struct row_id){head, i});
+    for (int64_t head = segment->first_head; head < segment->first_head + segment->fold; head++)
+        for (int64_t i = problem->sequences[segment->batch].q_len; i < problem->q_rows; i++)
+            write_blind_row(problem, segment->batch, (struct row_id){head, i});
 }

@@ -2,6 +2,7 @@
 
 #include "core/reference/reference.h"
 #include "core/runtime/pool.h"
+#include "sharing.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -9,26 +10,38 @@
 enum {
     TASKS_PER_THREAD = 8,
     LEAST_SPLIT_KEYS = 4 * KEY_TILE,
+    MOST_SHARING_ROWS = MAX_TILE_ROWS, /* with more, a sequence fills its own tiles */
 };
 
 /* How one sequence is cut. */
 struct cut {
-    const struct kernel *kernel, *partner;
-    int64_t fold, streams, stream_rows, panels; /* panels of one stream */
-    int tile_rows, panel_rows, splits;
-    double cost_ns;
-    int64_t first_task, first_part_row, first_arrival;
+    struct work_item model;                       /* with the kernels */
+    int64_t fold, streams, stream_rows, segments; /* segments of one stream */
+    int tile_rows, segment_rows, splits;
+    int64_t own_first; /* the keys before this one are in shared runs */
+    double own_keys, cost_ns;
+    int64_t first_merge; /* or NO_MERGE */
 };
 
-static void choose_kernels(struct cut *cut, const struct problem *problem,
-                           const struct backend *backend, int64_t rows)
+/* The list is made twice: first only to count, while the schedule's arrays are NULL. */
+struct cutter {
+    struct schedule *schedule;
+    const struct problem *problem;
+    const struct backend *backend;
+    struct sharing sharing;
+    struct cut *cuts; /* [batch] */
+    double task_ns;   /* what an item should cost */
+};
+
+static struct work_item choose_kernels(const struct cutter *cutter, int64_t rows)
 {
-    struct work work = problem_work(problem, rows);
-    cut->kernel = backend_choose(backend, &work);
-    if (cut->kernel && cut->kernel->needs_whole_tiles) {
-        work.precision = wider_precision(cut->kernel->precision);
-        cut->partner = backend_choose(backend, &work);
+    struct work work = problem_work(cutter->problem, rows);
+    struct work_item item = {.kernel = backend_choose(cutter->backend, &work)};
+    if (item.kernel && item.kernel->needs_whole_tiles) {
+        work.precision = wider_precision(item.kernel->precision);
+        item.partner = backend_choose(cutter->backend, &work);
     }
+    return item;
 }
 
 /* Folding narrows a tile's range of positions, and so its share of the causal diagonal. But
@@ -39,151 +52,286 @@ static int64_t choose_fold(const struct problem *problem, int64_t q_len, int til
     return problem->heads || (apart && q_len >= tile_rows) ? 1 : problem->group;
 }
 
-static double sequence_cost_ns(const struct problem *problem, int64_t batch, const struct cut *cut)
+static double cost_ns(const struct problem *problem, int64_t streams, int64_t rows, double keys)
 {
-    int64_t q_len = problem->sequences[batch].q_len;
-    struct span middle = problem_span(problem, batch, q_len / 2);
-    double keys = (double)(middle.end - middle.first), rows = (double)(q_len * problem->q_heads);
-    if (!cut->kernel)
-        return rows * reference_cost_ns(problem, keys);
     double width = problem->head_dim + problem->value_dim + 16;
-    double reading = q_len ? 0.1 * (double)cut->streams * keys : 0;
-    return width * (reading + 0.01 * rows * (keys + KEY_TILE));
+    double reading = rows ? 0.1 * (double)streams * keys : 0;
+    return width * (reading + 0.01 * (double)rows * (keys + KEY_TILE));
 }
 
-static void cut_sequence(struct cut *cut, const struct problem *problem,
-                         const struct backend *backend, int64_t batch)
-{
-    int64_t q_len = problem->sequences[batch].q_len;
-    choose_kernels(cut, problem, backend, q_len * problem->group);
-    cut->tile_rows = cut->kernel ? cut->kernel->tile_rows : REFERENCE_ROWS;
-    cut->fold = choose_fold(problem, q_len, cut->tile_rows);
-    cut->streams = problem->q_heads / cut->fold;
-    cut->stream_rows = q_len * cut->fold;
-    cut->cost_ns = sequence_cost_ns(problem, batch, cut);
-}
-
-/* Sizes the sequence's tasks: there should be at least `wanted` of them. */
-static void size_tasks(struct cut *cut, const struct problem *problem, int64_t batch,
-                       int64_t wanted)
+/* An item's queries and output should stay in the L2 cache, beside the key tile. */
+static int64_t fitting_rows(const struct problem *problem)
 {
     int64_t row_bytes =
         (int64_t)sizeof(float) * (padded(problem->head_dim) + padded(problem->value_dim));
-    /* A panel's queries and output should stay in the L2 cache, beside the key tile. */
-    int64_t panel_bytes = clamp64(cpu_probe()->l2_bytes / 2, 256 << 10, 1 << 20);
-    int64_t fitting = min64(panel_bytes / row_bytes, MAX_PANEL_ROWS) / cut->tile_rows;
+    return min64(clamp64(cpu_probe()->l2_bytes / 2, 256 << 10, 1 << 20) / row_bytes,
+                 MAX_PANEL_ROWS);
+}
+
+static int64_t wanted_items(const struct cutter *cutter, double cost)
+{
+    return max64(llround(cost / cutter->task_ns), 1);
+}
+
+static int count_splits(int64_t wanted, int64_t unsplit, double keys)
+{
+    return (int)clamp64(ceil_div(wanted, unsplit), 1, max64((int64_t)keys / LEAST_SPLIT_KEYS, 1));
+}
+
+/* ---- A sequence's own keys ---- */
+
+static void cut_sequence(const struct cutter *cutter, struct cut *cut, int64_t batch)
+{
+    const struct problem *problem = cutter->problem;
+    const struct sequence *sequence = &problem->sequences[batch];
+    int64_t rows = sequence->q_len * problem->q_heads;
+    cut->model = choose_kernels(cutter, sequence->q_len * problem->group);
+    cut->tile_rows = cut->model.kernel ? cut->model.kernel->tile_rows : REFERENCE_ROWS;
+    cut->fold =
+        cut->own_first ? problem->group : choose_fold(problem, sequence->q_len, cut->tile_rows);
+    cut->streams = problem->q_heads / cut->fold;
+    cut->stream_rows = sequence->q_len * cut->fold;
+    cut->own_keys =
+        fmin(problem_mean_keys(problem, batch), (double)(sequence->kv_len - cut->own_first));
+    cut->cost_ns = cut->model.kernel ? cost_ns(problem, cut->streams, rows, cut->own_keys)
+                                     : (double)rows * reference_cost_ns(problem, cut->own_keys);
+}
+
+static void size_segments(const struct cutter *cutter, struct cut *cut)
+{
+    int64_t wanted = wanted_items(cutter, cut->cost_ns);
+    int64_t fitting = max64(fitting_rows(cutter->problem) / cut->tile_rows, 1);
     int64_t tiles = max64(ceil_div(cut->stream_rows, cut->tile_rows), 1);
-    int64_t most = cut->kernel ? clamp64(tiles * cut->streams / wanted, 1, max64(fitting, 1)) : 1;
-    cut->panels = ceil_div(tiles, most);
-    cut->panel_rows =
-        (int)clamp64(cut->stream_rows, 1, ceil_div(tiles, cut->panels) * cut->tile_rows);
-    cut->splits = 1;
-    if (cut->kernel && cut->stream_rows) {
-        struct span keys = problem_span(problem, batch, problem->sequences[batch].q_len / 2);
-        cut->splits = (int)clamp64(ceil_div(wanted, cut->panels * cut->streams), 1,
-                                   max64((keys.end - keys.first) / LEAST_SPLIT_KEYS, 1));
+    int64_t most = cut->model.kernel ? clamp64(tiles * cut->streams / wanted, 1, fitting) : 1;
+    cut->segments = cut->own_first ? 1 : ceil_div(tiles, most);
+    cut->segment_rows =
+        (int)clamp64(cut->stream_rows, 1, ceil_div(tiles, cut->segments) * cut->tile_rows);
+    cut->splits = cut->model.kernel && cut->stream_rows
+                      ? count_splits(wanted, cut->segments * cut->streams, cut->own_keys)
+                      : 1;
+    bool merged = cut->splits > 1 || cut->own_first;
+    cut->first_merge = merged ? cutter->schedule->merge_count : NO_MERGE;
+    cutter->schedule->merge_count += merged ? cut->streams * cut->segments : 0;
+}
+
+static struct span split_keys(struct span keys, int split, int splits)
+{
+    int64_t first = keys.first / KEY_TILE, tiles = max64(ceil_div(keys.end, KEY_TILE) - first, 0);
+    return (struct span){(first + tiles * split / splits) * KEY_TILE,
+                         min64((first + tiles * (split + 1) / splits) * KEY_TILE, keys.end)};
+}
+
+/* Last segments first: under a causal mask they are the longest. */
+static struct segment segment_of(const struct cutter *cutter, int64_t batch, int64_t number)
+{
+    const struct problem *problem = cutter->problem;
+    const struct cut *cut = &cutter->cuts[batch];
+    int64_t head = number / cut->segments * cut->fold;
+    int64_t row = (cut->segments - 1 - number % cut->segments) * cut->segment_rows;
+    bool wanted = !problem->heads || problem->heads[batch * problem->q_heads + head];
+    return (struct segment){batch,
+                            head,
+                            cut->fold,
+                            row,
+                            wanted ? (int)clamp64(cut->stream_rows - row, 0, cut->segment_rows) : 0,
+                            .merge = cut->first_merge == NO_MERGE ? NO_MERGE
+                                                                  : cut->first_merge + number};
+}
+
+static struct span keys_of(const struct problem *problem, const struct segment *segment)
+{
+    return problem_union(problem, segment->batch, segment->first_row / segment->fold,
+                         ceil_div(segment->first_row + max64(segment->rows, 1), segment->fold));
+}
+
+static void add_segment(struct schedule *schedule, struct work_item *item, struct segment segment)
+{
+    if (item->segments++ == 0)
+        item->first_segment = schedule->segment_count;
+    if (schedule->segments && segment.merge != NO_MERGE) {
+        segment.part = schedule->merges[segment.merge].parts++;
+        schedule->merges[segment.merge].rows = segment.rows;
     }
+    if (schedule->segments)
+        schedule->segments[schedule->segment_count] = segment;
+    schedule->segment_count++;
+}
+
+static void add_item(struct schedule *schedule, struct work_item item)
+{
+    if (schedule->items)
+        schedule->items[schedule->item_count] = item;
+    schedule->item_count++;
+}
+
+static void list_own_keys(const struct cutter *cutter, int64_t batch)
+{
+    const struct cut *cut = &cutter->cuts[batch];
+    for (int64_t number = 0; number < cut->streams * cut->segments; number++) {
+        struct segment segment = segment_of(cutter, batch, number);
+        struct span keys = keys_of(cutter->problem, &segment);
+        keys.first = max64(keys.first, cut->own_first);
+        for (int split = 0; split < cut->splits; split++) {
+            struct work_item item = cut->model;
+            item.keys = split_keys(keys, split, cut->splits);
+            item.pads = segment.first_row == 0 && split == 0;
+            add_segment(cutter->schedule, &item, segment);
+            add_item(cutter->schedule, item);
+        }
+    }
+}
+
+/* ---- Shared keys ---- */
+
+/* Some members of a run, whose rows go into one item. */
+struct party {
+    const int64_t *members;
+    int64_t count, rows;
+    struct span keys;
+    double cost_ns;
+};
+
+/* The party that begins with member `first`. It fits the L2 cache. */
+static struct party party_of(const struct cutter *cutter, const struct shared_run *run,
+                             int64_t first)
+{
+    const struct problem *problem = cutter->problem;
+    int64_t most = max64(fitting_rows(problem) / MAX_TILE_ROWS, 1) * MAX_TILE_ROWS;
+    struct party party = {run->members + first, .keys = {UNLIMITED, run->keys.end}};
+    for (; first + party.count < run->count; party.count++) {
+        int64_t batch = party.members[party.count];
+        int64_t rows = problem->sequences[batch].q_len * problem->group;
+        if (party.rows + rows > most)
+            break;
+        party.rows += rows;
+        party.keys.first = min64(party.keys.first, problem_span(problem, batch, 0).first);
+    }
+    party.keys.first = clamp64(party.keys.first, run->keys.first, run->keys.end);
+    party.cost_ns = cost_ns(problem, problem->kv_heads, party.rows * problem->kv_heads,
+                            (double)(party.keys.end - party.keys.first));
+    return party;
+}
+
+static void list_party(const struct cutter *cutter, const struct party *party)
+{
+    int64_t heads = cutter->problem->kv_heads, keys = party->keys.end - party->keys.first;
+    int splits = count_splits(wanted_items(cutter, party->cost_ns), heads, (double)keys);
+    for (int64_t i = 0; keys && i < heads * splits; i++) {
+        struct work_item item = choose_kernels(cutter, party->rows);
+        item.keys = split_keys(party->keys, (int)(i % splits), splits);
+        for (int64_t member = 0; member < party->count; member++)
+            add_segment(cutter->schedule, &item,
+                        segment_of(cutter, party->members[member], i / splits));
+        add_item(cutter->schedule, item);
+    }
+}
+
+/* Returns what the shared runs cost. With `listing`, it also adds their items. */
+static double visit_parties(const struct cutter *cutter, bool listing)
+{
+    double cost = 0;
+    for (int64_t r = 0; r < cutter->sharing.count; r++)
+        for (int64_t first = 0; first < cutter->sharing.runs[r].count;) {
+            struct party party = party_of(cutter, &cutter->sharing.runs[r], first);
+            if (listing)
+                list_party(cutter, &party);
+            cost += party.cost_ns;
+            first += party.count;
+        }
+    return cost;
+}
+
+/* ---- The list ---- */
+
+static void list_items(const struct cutter *cutter)
+{
+    cutter->schedule->item_count = cutter->schedule->segment_count = 0;
+    visit_parties(cutter, true);
+    for (int64_t b = 0; b < cutter->problem->batch; b++)
+        list_own_keys(cutter, b);
+}
+
+static attn_status place_results(struct schedule *schedule)
+{
+    size_t rows = 0, width = (size_t)part_width(schedule->problem);
+    for (int64_t m = 0; m < schedule->merge_count; m++)
+        rows += (size_t)schedule->merges[m].parts * (size_t)schedule->merges[m].rows;
+    if (rows && !(schedule->results = malloc(rows * width * sizeof(float))))
+        return ATTN_NO_MEMORY;
+    float *next = schedule->results;
+    for (int64_t m = 0; rows && m < schedule->merge_count; m++) {
+        schedule->merges[m].results = next;
+        next += (size_t)schedule->merges[m].parts * (size_t)schedule->merges[m].rows * width;
+    }
+    return ATTN_OK;
+}
+
+static attn_status cut_all(struct cutter *cutter, int threads)
+{
+    struct schedule *schedule = cutter->schedule;
+    const struct problem *problem = cutter->problem;
+    if (!problem->heads && problem->precision != ATTN_F64)
+        TRY(sharing_find(&cutter->sharing, problem, MOST_SHARING_ROWS));
+    for (int64_t r = 0; r < cutter->sharing.count; r++)
+        for (int64_t i = 0; i < cutter->sharing.runs[r].count; i++)
+            cutter->cuts[cutter->sharing.runs[r].members[i]].own_first =
+                cutter->sharing.runs[r].keys.end;
+    schedule->cost_ns = visit_parties(cutter, false);
+    for (int64_t b = 0; b < problem->batch; b++) {
+        cut_sequence(cutter, &cutter->cuts[b], b);
+        schedule->cost_ns += cutter->cuts[b].cost_ns;
+    }
+    cutter->task_ns =
+        threads == 1 ? INFINITY
+                     : fmax(schedule->cost_ns / (threads * TASKS_PER_THREAD), PARALLEL_COST_NS);
+    for (int64_t b = 0; b < problem->batch; b++)
+        size_segments(cutter, &cutter->cuts[b]);
+
+    list_items(cutter);
+    schedule->items = calloc((size_t)schedule->item_count + 1, sizeof *schedule->items);
+    schedule->segments = calloc((size_t)schedule->segment_count + 1, sizeof *schedule->segments);
+    schedule->merges = calloc((size_t)schedule->merge_count + 1, sizeof *schedule->merges);
+    if (!schedule->items || !schedule->segments || !schedule->merges)
+        return ATTN_NO_MEMORY;
+    list_items(cutter);
+    return place_results(schedule);
 }
 
 attn_status schedule_init(struct schedule *schedule, const struct problem *problem,
                           const struct backend *backend, int threads)
 {
-    *schedule = (struct schedule){.problem = problem,
-                                  .cuts = calloc((size_t)problem->batch, sizeof(struct cut))};
-    if (!schedule->cuts)
-        return ATTN_NO_MEMORY;
-    for (int64_t b = 0; b < problem->batch; b++) {
-        struct cut *cut = &schedule->cuts[b];
-        cut_sequence(cut, problem, backend, b);
-        schedule->cost_ns += cut->cost_ns;
-    }
-
-    double task_ns = threads == 1
-                         ? INFINITY
-                         : fmax(schedule->cost_ns / (threads * TASKS_PER_THREAD), PARALLEL_COST_NS);
-    int64_t part_rows = 0, arrivals = 0;
-    for (int64_t b = 0; b < problem->batch; b++) {
-        struct cut *cut = &schedule->cuts[b];
-        size_tasks(cut, problem, b, max64(llround(cut->cost_ns / task_ns), 1));
-        cut->first_task = schedule->tasks;
-        cut->first_part_row = part_rows;
-        cut->first_arrival = arrivals;
-        int64_t panels = cut->streams * cut->panels;
-        schedule->tasks += panels * cut->splits;
-        if (cut->splits > 1) {
-            part_rows += panels * cut->splits * cut->panel_rows;
-            arrivals += panels;
-        }
-    }
-    if (arrivals == 0)
-        return ATTN_OK;
-    schedule->parts = malloc((size_t)(part_rows * part_width(problem)) * sizeof(float));
-    schedule->arrivals = calloc((size_t)arrivals, sizeof *schedule->arrivals);
-    return schedule->parts && schedule->arrivals ? ATTN_OK : ATTN_NO_MEMORY;
+    *schedule = (struct schedule){.problem = problem};
+    struct cutter cutter = {schedule, problem, backend,
+                            .cuts = calloc((size_t)problem->batch, sizeof(struct cut))};
+    attn_status status = cutter.cuts ? cut_all(&cutter, threads) : ATTN_NO_MEMORY;
+    sharing_free(&cutter.sharing);
+    free(cutter.cuts);
+    return status;
 }
 
 void schedule_free(struct schedule *schedule)
 {
-    free(schedule->cuts);
-    free(schedule->parts);
-    free(schedule->arrivals);
+    free(schedule->items);
+    free(schedule->segments);
+    free(schedule->merges);
+    free(schedule->results);
 }
 
-static int64_t sequence_of(const struct schedule *schedule, int64_t task)
+void schedule_panel(const struct schedule *schedule, int64_t item, struct panel *panel)
 {
-    int64_t low = 0, high = schedule->problem->batch - 1;
-    while (low < high) {
-        int64_t middle = (low + high + 1) / 2;
-        if (schedule->cuts[middle].first_task <= task)
-            low = middle;
-        else
-            high = middle - 1;
-    }
-    return low;
-}
-
-static struct span split_keys(struct span keys, int split, int splits)
-{
-    int64_t first = keys.first / KEY_TILE, tiles = ceil_div(keys.end, KEY_TILE) - first;
-    return (struct span){(first + tiles * split / splits) * KEY_TILE,
-                         min64((first + tiles * (split + 1) / splits) * KEY_TILE, keys.end)};
-}
-
-void schedule_panel(const struct schedule *schedule, int64_t task, struct panel *panel)
-{
-    const struct problem *problem = schedule->problem;
-    panel->batch = sequence_of(schedule, task);
-    const struct cut *cut = &schedule->cuts[panel->batch];
-    int64_t number = (task - cut->first_task) / cut->splits;
-    int64_t first_head = number / cut->panels * cut->fold;
-    /* Last panels first: under a causal mask they are the longest. */
-    int64_t first_row = (cut->panels - 1 - number % cut->panels) * cut->panel_rows;
-
-    panel->kernel = cut->kernel;
-    panel->partner = cut->partner;
-    panel->kv_head = first_head / problem->group;
-    panel->rows = (int)min64(cut->stream_rows - first_row, cut->panel_rows);
-    if (problem->heads && !problem->heads[panel->batch * problem->q_heads + first_head])
-        panel->rows = 0;
-    panel->splits = cut->splits;
-    panel->split = (int)((task - cut->first_task) % cut->splits);
-    bool pads = first_row == 0 && panel->split == 0;
-    panel->padded_heads = (struct span){first_head, first_head + (pads ? cut->fold : 0)};
-
-    struct row_id id = {first_head + first_row % cut->fold, first_row / cut->fold};
-    for (int r = 0; r < panel->rows; r++) {
-        panel->ids[r] = id;
-        if (++id.head == first_head + cut->fold)
-            id = (struct row_id){first_head, id.index + 1};
-    }
-    if (panel->rows)
-        panel->keys = split_keys(problem_union(problem, panel->batch, panel->ids[0].index,
-                                               panel->ids[panel->rows - 1].index + 1),
-                                 panel->split, panel->splits);
-    panel->parts = NULL;
-    if (cut->splits > 1) {
-        int64_t part_row = cut->first_part_row + number * cut->splits * cut->panel_rows;
-        panel->parts = schedule->parts + part_row * part_width(problem);
-        panel->arrivals = schedule->arrivals + cut->first_arrival + number;
+    panel->item = &schedule->items[item];
+    panel->segments = &schedule->segments[panel->item->first_segment];
+    panel->merges = schedule->merges;
+    panel->kv_head = panel->segments->first_head / schedule->problem->group;
+    panel->rows = 0;
+    for (const struct segment *s = panel->segments; s < panel->segments + panel->item->segments;
+         s++) {
+        struct row_id id = {s->first_head + s->first_row % s->fold, s->first_row / s->fold};
+        for (int r = 0; r < s->rows; r++, panel->rows++) {
+            panel->ids[panel->rows] = id;
+            panel->batches[panel->rows] = s->batch;
+            if (++id.head == s->first_head + s->fold)
+                id = (struct row_id){s->first_head, id.index + 1};
+        }
     }
 }

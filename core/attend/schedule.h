@@ -1,11 +1,13 @@
-/* Cuts a problem into tasks.
+/* Cuts a problem into a list of work items. An item is some query rows against a range of keys.
  *
  * The query heads that read one key head are interleaved into streams of rows, `fold` heads to a
- * stream. A stream is cut into panels of a few query tiles, which share each key tile that they
- * fetch. Where panels are too few or too unequal to keep the threads busy, their keys are split
- * too. A task is one split of one panel.
+ * stream. A stream is cut into segments of a few query tiles, which share each key tile that they
+ * fetch. Most items are one segment against all its keys. Where those are too few or too unequal to
+ * keep the threads busy, their keys are split. And where sequences share keys, one item takes a
+ * segment of each, so that those keys are read once. A segment that is in several items has a
+ * merge, which collects their results.
  *
- * The cuts depend on the problem and the thread count alone, so results repeat bit for bit. */
+ * The list depends on the problem and the thread count alone, so results repeat bit for bit. */
 #ifndef ATTN_SCHEDULE_H
 #define ATTN_SCHEDULE_H
 
@@ -14,31 +16,52 @@
 
 #include <stdatomic.h>
 
-enum { MAX_PANEL_ROWS = 512 };
+enum { MAX_PANEL_ROWS = 512, NO_MERGE = -1 };
+
+struct segment {
+    int64_t batch, first_head, fold, first_row;
+    int rows;
+    int part;      /* which of the merge's */
+    int64_t merge; /* or NO_MERGE */
+};
+
+struct work_item {
+    const struct kernel *kernel;  /* NULL: the f64 reference */
+    const struct kernel *partner; /* if the kernel needs whole tiles */
+    struct span keys;             /* `first` is a multiple of KEY_TILE */
+    int64_t first_segment;
+    int segments;
+    bool pads; /* it also fills the padded query rows of its segment's heads */
+};
+
+struct merge {
+    atomic_int arrivals;
+    int parts, rows;
+    float *results; /* [parts][rows][part_width] */
+};
 
 struct schedule {
     const struct problem *problem;
-    struct cut *cuts; /* [batch] */
-    int64_t tasks;
+    struct work_item *items;
+    struct segment *segments;
+    struct merge *merges;
+    int64_t item_count, segment_count, merge_count;
+    float *results; /* of all merges */
     double cost_ns;
-    float *parts;         /* the results of splits, until they are merged */
-    atomic_int *arrivals; /* for each split panel, how many of its splits are done */
 };
 
+/* An item with its rows listed. */
 struct panel {
-    const struct kernel *kernel; /* NULL: the f64 reference */
-    const struct kernel *partner; /* if the kernel needs whole tiles */
-    int64_t batch, kv_head;
+    const struct work_item *item;
+    const struct segment *segments;
+    struct merge *merges; /* the schedule's */
+    int64_t kv_head;
     int rows; /* 0 if there is nothing to compute */
     struct row_id ids[MAX_PANEL_ROWS];
-    struct span keys;         /* `first` is a multiple of KEY_TILE */
-    struct span padded_heads; /* the heads whose padded query rows this task fills */
-    int split, splits;
-    float *parts; /* [splits][rows][part_width]; NULL if splits is 1 */
-    atomic_int *arrivals;
+    int64_t batches[MAX_PANEL_ROWS];
 };
 
-/* A split's row: the output, padded, and then the maximum and the sum. */
+/* A part's row: the output, padded, and then the maximum and the sum. */
 static inline int part_width(const struct problem *problem)
 {
     return padded(problem->value_dim) + CACHE_LINE / (int)sizeof(float);
@@ -48,6 +71,6 @@ static inline int part_width(const struct problem *problem)
 attn_status schedule_init(struct schedule *schedule, const struct problem *problem,
                           const struct backend *backend, int threads);
 void schedule_free(struct schedule *schedule);
-void schedule_panel(const struct schedule *schedule, int64_t task, struct panel *panel);
+void schedule_panel(const struct schedule *schedule, int64_t item, struct panel *panel);
 
 #endif

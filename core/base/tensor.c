@@ -34,6 +34,8 @@ bool attn_dtype_is_float(attn_dtype dtype)
 size_t attn_tensor_bytes(const attn_tensor *tensor)
 {
     int64_t bytes = (int64_t)attn_dtype_size(tensor->dtype);
+    if (tensor->rank > ATTN_MAX_RANK)
+        return SIZE_MAX;
     for (int axis = 0; axis < tensor->rank; axis++)
         if (tensor->shape[axis] < 0 || __builtin_mul_overflow(bytes, tensor->shape[axis], &bytes))
             return SIZE_MAX;

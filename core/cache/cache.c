@@ -1,11 +1,11 @@
 #include "cache.h"
 
-#include "core/api/engine.h"
+#include "core/base/tree.h"
 
 #include <inttypes.h>
 #include <search.h>
 
-enum { MOST_LAYERS = 4096, MOST_KV_HEADS = 4096, OWNER_BYTES = 256 /* for a name and the like */ };
+enum { MOST_KV_HEADS = 4096, OWNER_BYTES = 256 /* for a name and the like */ };
 
 static attn_status check_geometry(const attn_cache_geometry *geometry, attn_error *error)
 {
@@ -21,27 +21,24 @@ static attn_status check_geometry(const attn_cache_geometry *geometry, attn_erro
             return attn_fail(error, ATTN_INVALID, sizes[i].name,
                              "%s is %" PRId64 ", but must be from 1 to %" PRId64, sizes[i].name,
                              sizes[i].value, sizes[i].most);
-    if (geometry->dtype != ATTN_I8 &&
-        (geometry->dtype == ATTN_F64 || !attn_dtype_is_float(geometry->dtype)))
-        return attn_fail(error, ATTN_INVALID, "dtype",
-                         "dtype is %s, but must be f32, f16, bf16 or int8",
-                         attn_dtype_name(geometry->dtype));
     return ATTN_OK;
 }
 
-attn_status attn_cache_create(attn_engine *engine, const attn_cache_geometry *geometry,
-                              attn_cache **created, attn_error *error)
+attn_status cache_create(struct store *store, const attn_cache_geometry *geometry,
+                         attn_cache **created, attn_error *error)
 {
     TRY(check_geometry(geometry, error));
-    struct account account = {.store = &engine->store};
+    const struct kv_format *format = format_find(geometry->dtype, error);
+    if (!format)
+        return error->status;
+    struct account account = {.store = store};
     attn_cache *cache;
-    TRY(account_alloc(&account, sizeof *cache + OWNER_BYTES, &cache, error));
+    TRY(account_alloc((struct payer){&account, 0}, sizeof *cache + OWNER_BYTES, &cache, error));
     cache->geometry = *geometry;
-    cache->paging = paging_of(geometry);
+    cache->paging = paging_of(geometry, format);
     cache->account = account;
     pthread_mutex_init(&cache->lock, NULL);
-    pthread_cond_init(&cache->released, NULL);
-    TAILQ_INIT(&cache->claims);
+    claims_init(&cache->claims);
     *created = cache;
     return ATTN_OK;
 }
@@ -52,7 +49,7 @@ void attn_cache_destroy(attn_cache *cache)
         return;
     while (cache->sequences) /* a tree's root, like any node, starts with its key */
         cache_remove(cache, *(struct stored_sequence **)cache->sequences);
-    pthread_cond_destroy(&cache->released);
+    claims_free(&cache->claims);
     pthread_mutex_destroy(&cache->lock);
     account_free(&cache->account, cache, sizeof *cache + OWNER_BYTES);
 }
@@ -64,46 +61,6 @@ attn_cache_geometry attn_cache_describe(const attn_cache *cache)
 int64_t attn_cache_bytes(const attn_cache *cache)
 {
     return cache->account.bytes;
-}
-
-static bool conflict(const struct claim *a, const struct claim *b)
-{
-    if (!a->exclusive && !b->exclusive)
-        return false;
-    for (int64_t i = 0, j = 0; i < a->count && j < b->count; a->ids[i] < b->ids[j] ? i++ : j++)
-        if (a->ids[i] == b->ids[j])
-            return true;
-    return false;
-}
-
-static bool must_wait(const attn_cache *cache, const struct claim *claim)
-{
-    const struct claim *earlier = TAILQ_FIRST(&cache->claims);
-    while (earlier != claim && !conflict(earlier, claim))
-        earlier = TAILQ_NEXT(earlier, link);
-    return earlier != claim;
-}
-
-attn_status cache_claim(attn_cache *cache, struct claim *claim, struct control *control)
-{
-    bool proceed = true;
-    pthread_mutex_lock(&cache->lock);
-    TAILQ_INSERT_TAIL(&cache->claims, claim, link);
-    while (proceed && must_wait(cache, claim))
-        proceed = control_wait(control, &cache->released, &cache->lock);
-    pthread_mutex_unlock(&cache->lock);
-    if (proceed)
-        return ATTN_OK;
-    cache_unclaim(cache, claim);
-    return control->status;
-}
-
-void cache_unclaim(attn_cache *cache, struct claim *claim)
-{
-    pthread_mutex_lock(&cache->lock);
-    TAILQ_REMOVE(&cache->claims, claim, link);
-    pthread_cond_broadcast(&cache->released);
-    pthread_mutex_unlock(&cache->lock);
 }
 
 attn_status check_sequence_id(int64_t id, const char *field, attn_error *error)
@@ -140,10 +97,11 @@ static size_t sequence_bytes(const attn_cache *cache)
     return sizeof(struct stored_sequence) + (size_t)cache->geometry.layers * sizeof(struct history);
 }
 
-attn_status sequence_create(attn_cache *cache, int64_t id, struct stored_sequence **sequence,
-                            attn_error *error)
+attn_status sequence_create(attn_cache *cache, int64_t id, int64_t credit,
+                            struct stored_sequence **sequence, attn_error *error)
 {
-    TRY(account_alloc(&cache->account, sequence_bytes(cache), sequence, error));
+    TRY(account_alloc((struct payer){&cache->account, credit}, sequence_bytes(cache), sequence,
+                      error));
     (*sequence)->id = id;
     return ATTN_OK;
 }
@@ -161,12 +119,8 @@ void sequence_destroy(attn_cache *cache, struct stored_sequence *sequence)
 attn_status cache_insert(attn_cache *cache, struct stored_sequence *sequence, attn_error *error)
 {
     pthread_mutex_lock(&cache->lock);
-    struct stored_sequence **node = tsearch(sequence, &cache->sequences, compare_ids);
-    struct stored_sequence *former = node && *node != sequence ? *node : NULL;
-    if (node)
-        *node = sequence;
+    void *node = tsearch(sequence, &cache->sequences, compare_ids);
     pthread_mutex_unlock(&cache->lock);
-    sequence_destroy(cache, former);
     return node ? ATTN_OK : out_of_memory(error);
 }
 
@@ -179,11 +133,11 @@ void cache_remove(attn_cache *cache, struct stored_sequence *sequence)
 }
 
 attn_status history_reserve(attn_cache *cache, struct history *history, int64_t pages,
-                            attn_error *error)
+                            int64_t credit, attn_error *error)
 {
     if (pages)
-        TRY(account_alloc(&cache->account, (size_t)pages * sizeof(struct page *), &history->pages,
-                          error));
+        TRY(account_alloc((struct payer){&cache->account, credit},
+                          (size_t)pages * sizeof(struct page *), &history->pages, error));
     history->capacity = pages;
     return ATTN_OK;
 }
@@ -195,27 +149,30 @@ void history_free_table(attn_cache *cache, struct history *history)
     history->pages = NULL;
 }
 
-struct listing {
-    int64_t layers;
-    attn_sequence_visitor *visit;
-    void *context;
-};
-
-static void list_node(const void *node, VISIT order, void *context)
+int64_t history_own_bytes(const attn_cache *cache, const struct history *history, int64_t first)
 {
-    const struct listing *listing = context;
-    const struct stored_sequence *sequence = *(struct stored_sequence *const *)node;
-    if ((order != postorder && order != leaf) || !sequence->committed)
-        return;
-    int64_t lengths[MOST_LAYERS];
-    for (int64_t layer = 0; layer < listing->layers; layer++)
+    int64_t pages = 0;
+    for (int64_t i = first; i < pages_for(history->length); i++)
+        pages += history->pages[i]->owners == 1;
+    return pages * (int64_t)page_bytes(&cache->paging);
+}
+
+bool cache_next(attn_cache *cache, int64_t *id, int64_t lengths[MOST_LAYERS])
+{
+    pthread_mutex_lock(&cache->lock);
+    const struct stored_sequence *sequence = tree_next(&cache->sequences, id, compare_ids);
+    while (sequence && !sequence->committed)
+        sequence = tree_next(&cache->sequences, sequence, compare_ids);
+    for (int64_t layer = 0; sequence && layer < cache->geometry.layers; layer++)
         lengths[layer] = sequence->layers[layer].length;
-    listing->visit(listing->context, sequence->id, lengths);
+    *id = sequence ? sequence->id : *id;
+    pthread_mutex_unlock(&cache->lock);
+    return sequence;
 }
 
 void attn_cache_list(attn_cache *cache, attn_sequence_visitor *visit, void *context)
 {
-    pthread_mutex_lock(&cache->lock);
-    twalk_r(cache->sequences, list_node, &(struct listing){cache->geometry.layers, visit, context});
-    pthread_mutex_unlock(&cache->lock);
+    int64_t lengths[MOST_LAYERS];
+    for (int64_t id = -1; cache_next(cache, &id, lengths);)
+        visit(context, id, lengths);
 }

@@ -1,15 +1,14 @@
 /* A KV cache: sequences, each with a list of pages for every layer.
  *
- * Whoever reads or changes sequences first claims their ids. Claims are granted in order of
- * arrival, all ids at once, so there is neither deadlock nor starvation. The cache's own lock is
- * held only briefly: it guards the claims, the tree of sequences, and their lengths. */
+ * Whoever reads or changes a sequence holds a claim on it, and changes go through a transaction.
+ * The cache's own lock is held only briefly: it guards the tree of sequences, and their lengths. */
 #ifndef ATTN_CACHE_H
 #define ATTN_CACHE_H
 
-#include "core/runtime/pool.h"
+#include "claims.h"
 #include "paging.h"
 
-#include <sys/queue.h>
+enum { MOST_LAYERS = 4096 };
 
 struct history {
     int64_t length; /* tokens */
@@ -23,22 +22,21 @@ struct stored_sequence {
     struct history layers[];
 };
 
-struct claim {
-    const int64_t *ids; /* sorted */
-    int64_t count;
-    bool exclusive;
-    TAILQ_ENTRY(claim) link;
-};
-
 struct attn_cache {
     attn_cache_geometry geometry;
     struct paging paging;
     struct account account;
+    struct claims claims;
     pthread_mutex_t lock;
-    pthread_cond_t released;
-    TAILQ_HEAD(, claim) claims;
     void *sequences; /* a tsearch tree */
 };
+
+attn_status cache_create(struct store *store, const attn_cache_geometry *geometry,
+                         attn_cache **created, attn_error *error);
+
+/* Finds the sequence whose id follows `*id`, which may be -1, and gives its id and each layer's
+ * length. False past the last. It needs no claim. */
+bool cache_next(attn_cache *cache, int64_t *id, int64_t lengths[MOST_LAYERS]);
 
 int compare_ids(const void *a, const void *b);
 
@@ -46,11 +44,6 @@ static inline int64_t pages_for(int64_t tokens)
 {
     return ceil_div(tokens, KEY_TILE);
 }
-
-/* Waits for the claim's turn. Fails, holding nothing, only if `control` says stop; it may be NULL.
- */
-attn_status cache_claim(attn_cache *cache, struct claim *claim, struct control *control);
-void cache_unclaim(attn_cache *cache, struct claim *claim);
 
 /* The rest need a claim on the sequence, and those that change it an exclusive one. */
 
@@ -60,19 +53,22 @@ attn_status no_such_sequence(int64_t id, const char *field, attn_error *error);
 struct stored_sequence *cache_find(attn_cache *cache, int64_t id); /* NULL if there is none */
 
 /* An empty sequence, not yet committed and not in the tree. */
-attn_status sequence_create(attn_cache *cache, int64_t id, struct stored_sequence **sequence,
-                            attn_error *error);
+attn_status sequence_create(attn_cache *cache, int64_t id, int64_t credit,
+                            struct stored_sequence **sequence, attn_error *error);
 void sequence_destroy(attn_cache *cache, struct stored_sequence *sequence);
 
-/* Puts a sequence in the tree, and destroys any that had its id. */
+/* Puts a sequence in the tree, which has none of its id. */
 attn_status cache_insert(attn_cache *cache, struct stored_sequence *sequence, attn_error *error);
 
 /* Takes it out of the tree, and destroys it. */
 void cache_remove(attn_cache *cache, struct stored_sequence *sequence);
 
+/* What freeing the history's pages from `first` on would give back. Shared ones give nothing. */
+int64_t history_own_bytes(const attn_cache *cache, const struct history *history, int64_t first);
+
 /* Gives an empty history a table for this many pages. */
 attn_status history_reserve(attn_cache *cache, struct history *history, int64_t pages,
-                            attn_error *error);
+                            int64_t credit, attn_error *error);
 void history_free_table(attn_cache *cache, struct history *history);
 
 #endif

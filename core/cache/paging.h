@@ -1,34 +1,32 @@
 /* The layout of a page: KEY_TILE tokens of one layer, so that a key tile never spans two.
  *
  * For each head it holds the keys' rows, then the values', in the order that a kernel reads them.
- * An int8 cache follows these with a bf16 scale for each key row, and one for each value row. */
+ * A scaled format follows these with a bf16 scale for each key row, and one for each value row. */
 #ifndef ATTN_PAGING_H
 #define ATTN_PAGING_H
 
-#include "core/kernels/kernel.h"
+#include "formats/format.h"
 #include "store.h"
 
-enum side { KEYS, VALUES };
-
 struct paging {
-    attn_dtype dtype;
+    const struct kv_format *format;
     int width[2];                               /* by side */
     ptrdiff_t row_bytes[2], rows[2], scales[2]; /* the last two are offsets within a head */
     ptrdiff_t head_bytes;
     int64_t heads;
 };
 
-static inline struct paging paging_of(const attn_cache_geometry *geometry)
+static inline struct paging paging_of(const attn_cache_geometry *geometry,
+                                      const struct kv_format *format)
 {
-    struct paging paging = {geometry->dtype,
-                            {(int)geometry->head_dim, (int)geometry->value_dim},
-                            .heads = geometry->kv_heads};
+    struct paging paging = {
+        format, {(int)geometry->head_dim, (int)geometry->value_dim}, .heads = geometry->kv_heads};
     for (enum side side = KEYS; side <= VALUES; side++) {
-        paging.row_bytes[side] = paging.width[side] * (ptrdiff_t)attn_dtype_size(paging.dtype);
+        paging.row_bytes[side] = paging.width[side] * (ptrdiff_t)attn_dtype_size(format->dtype);
         paging.rows[side] = paging.head_bytes;
         paging.head_bytes += KEY_TILE * paging.row_bytes[side];
     }
-    for (enum side side = KEYS; side <= VALUES && paging.dtype == ATTN_I8; side++) {
+    for (enum side side = KEYS; side <= VALUES && format->scaled; side++) {
         paging.scales[side] = paging.head_bytes;
         paging.head_bytes += KEY_TILE * sizeof(uint16_t);
     }
@@ -47,11 +45,11 @@ static inline char *page_row(const struct paging *paging, const struct page *pag
            slot * paging->row_bytes[side];
 }
 
-/* NULL unless the cache is int8. */
+/* NULL unless the format is scaled. */
 static inline uint16_t *page_scales(const struct paging *paging, const struct page *page,
                                     int64_t head, enum side side)
 {
-    return paging->dtype == ATTN_I8
+    return paging->format->scaled
                ? (uint16_t *)(page->data + head * paging->head_bytes + paging->scales[side])
                : NULL;
 }
@@ -61,7 +59,7 @@ static inline struct rows page_rows(const struct paging *paging, const struct pa
 {
     return (struct rows){page_row(paging, page, head, side, 0),
                          paging->row_bytes[side],
-                         paging->dtype,
+                         paging->format->dtype,
                          count,
                          paging->width[side],
                          page_scales(paging, page, head, side)};

@@ -1,6 +1,7 @@
 /* Pages come from slabs, each of one page size, which caches of the same geometry share. Slabs
  * double in size up to a bound, so small caches stay small and large ones lie on huge pages.
- * The budget is charged for the memory that a slab has touched, which is what the system sees. */
+ * The budget is charged for the memory that a slab has touched, which is what the system sees.
+ * When the budget runs out, free pages go back to the system, so that any geometry can use them. */
 #include "store.h"
 
 #include "core/runtime/numa.h"
@@ -9,6 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 enum {
     SMALL_PAGE = 4096,
@@ -23,6 +25,8 @@ struct slab {
     char *data;
     int64_t page_bytes, capacity;
     int64_t touched, live; /* pages */
+    int64_t returned;      /* bytes, of all pages */
+    bool reclaimed;        /* no page has been freed since free ones went back to the system */
     struct page *free;
     struct slab *next;
     struct page pages[];
@@ -53,7 +57,7 @@ static void trim_locked(struct store *store)
             link = &slab->next;
             continue;
         }
-        store->charged -= footprint(slab, slab->touched);
+        store->charged -= footprint(slab, slab->touched) - slab->returned;
         *link = slab->next;
         munmap(slab->data, (size_t)(slab->capacity * slab->page_bytes));
         free(slab);
@@ -67,11 +71,49 @@ void store_trim(struct store *store)
     pthread_mutex_unlock(&store->lock);
 }
 
-static attn_status charge(struct store *store, int64_t bytes, attn_error *error)
+/* Gives back the system's pages that lie wholly within pages `first` to `end` - 1, which are free.
+ */
+static void return_run(struct store *store, struct slab *slab, int64_t first, int64_t end)
+{
+    int64_t unit = getpagesize(), size = slab->page_bytes;
+    int64_t low = round_up(first * size, unit), high = max64(end * size / unit * unit, low);
+    if (madvise(slab->data + low, (size_t)(high - low), MADV_DONTNEED) != 0)
+        high = low;
+    for (int64_t i = end - 1; i >= first; i--) {
+        struct page *page = &slab->pages[i];
+        int64_t returned = clamp64((i + 1) * size, low, high) - clamp64(i * size, low, high);
+        slab->returned += returned - page->returned;
+        store->charged -= returned - page->returned;
+        page->returned = returned;
+        page->next_free = slab->free;
+        slab->free = page;
+    }
+}
+
+static void reclaim(struct store *store)
+{
+    trim_locked(store);
+    for (struct slab *slab = store->slabs; slab; slab = slab->next) {
+        if (slab->reclaimed || !slab->free)
+            continue;
+        /* The system would fill the holes again, to make huge pages. */
+        madvise(slab->data, (size_t)(slab->capacity * slab->page_bytes), MADV_NOHUGEPAGE);
+        slab->reclaimed = true;
+        slab->free = NULL;
+        for (int64_t end = slab->touched, first; end > 0; end = first - 1) {
+            for (first = end; first > 0 && slab->pages[first - 1].owners == 0;)
+                first--;
+            if (first < end)
+                return_run(store, slab, first, end);
+        }
+    }
+}
+
+static attn_status charge(struct store *store, int64_t bytes, int64_t credit, attn_error *error)
 {
     if (bytes > store->limit - store->charged)
-        trim_locked(store);
-    if (bytes > store->limit - store->charged)
+        reclaim(store);
+    if (bytes - credit > store->limit - store->charged)
         return attn_fail(error, ATTN_CACHE_FULL, NULL,
                          "cache memory is full: %" PRId64 " of %" PRId64
                          " bytes are taken, and %" PRId64
@@ -87,19 +129,19 @@ static void book(struct account *account, int64_t bytes)
     account->store->used += bytes;
 }
 
-attn_status account_alloc(struct account *account, size_t bytes, void *pointer, attn_error *error)
+attn_status account_alloc(struct payer payer, size_t bytes, void *pointer, attn_error *error)
 {
-    struct store *store = account->store;
+    struct store *store = payer.account->store;
     int64_t cost = (int64_t)bytes + MALLOC_OVERHEAD;
     pthread_mutex_lock(&store->lock);
-    attn_status status = charge(store, cost, error);
+    attn_status status = charge(store, cost, payer.credit, error);
     void *memory = status == ATTN_OK ? calloc(1, bytes) : NULL;
     if (status == ATTN_OK && !memory) {
         store->charged -= cost;
         status = out_of_memory(error);
     }
     pthread_mutex_unlock(&store->lock);
-    book(account, memory ? cost : 0);
+    book(payer.account, memory ? cost : 0);
     memcpy(pointer, &memory, sizeof memory);
     return status;
 }
@@ -116,7 +158,7 @@ void account_free(struct account *account, void *memory, size_t bytes)
     free(memory);
 }
 
-static attn_status add_slab(struct store *store, int64_t page_bytes, int64_t wanted,
+static attn_status add_slab(struct store *store, int64_t page_bytes, int64_t wanted, int64_t credit,
                             struct slab **added, attn_error *error)
 {
     /* No larger than the budget's remainder, so that its last bytes can be used. */
@@ -124,7 +166,7 @@ static attn_status add_slab(struct store *store, int64_t page_bytes, int64_t wan
     int64_t capacity = clamp64(min64(wanted, room / page_bytes), 1, MOST_SLAB_PAGES);
     struct slab shape = {.page_bytes = page_bytes, .capacity = capacity};
     size_t bytes = (size_t)(capacity * page_bytes);
-    TRY(charge(store, footprint(&shape, 0), error));
+    TRY(charge(store, footprint(&shape, 0), credit, error));
     struct slab *slab = malloc(sizeof *slab + (size_t)capacity * sizeof *slab->pages);
     shape.data = slab
                      ? mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
@@ -143,22 +185,48 @@ static attn_status add_slab(struct store *store, int64_t page_bytes, int64_t wan
     return ATTN_OK;
 }
 
-/* Adds the slab's next untouched page to its free ones. */
-static attn_status touch_page(struct store *store, struct slab *slab, attn_error *error)
+static void put_back(struct page *page)
 {
-    int64_t growth = footprint(slab, slab->touched + 1) - footprint(slab, slab->touched);
-    slab->live++; /* so that making room does not take this very slab */
-    attn_status status = charge(store, growth, error);
-    slab->live--; // NOLINT(clang-analyzer-unix.Malloc): it was live
-    TRY(status);
-    slab->free = &slab->pages[slab->touched];
-    *slab->free =
-        (struct page){.data = slab->data + slab->touched++ * slab->page_bytes, .slab = slab};
-    return ATTN_OK;
+    struct slab *slab = page->slab;
+    page->owners = 0;
+    page->next_free = slab->free;
+    slab->free = page;
+    slab->live--;
+    slab->reclaimed = false;
 }
 
-static attn_status take_locked(struct store *store, int64_t bytes, struct page **page,
-                               attn_error *error)
+/* Takes the slab's first free page, or else its next untouched one. */
+static attn_status take_from(struct store *store, struct slab *slab, int64_t credit,
+                             struct page **taken, attn_error *error)
+{
+    struct page *page = slab->free ? slab->free : &slab->pages[slab->touched];
+    int64_t cost = slab->free ? page->returned
+                              : footprint(slab, slab->touched + 1) - footprint(slab, slab->touched);
+    bool untouched = !slab->free;
+    if (untouched)
+        *page = (struct page){.data = slab->data + slab->touched * slab->page_bytes, .slab = slab};
+    /* It is live before it is paid for, so that making room does not take it or its slab. */
+    slab->free = page->next_free;
+    slab->live++;
+    page->owners = 1;
+    attn_status status = cost ? charge(store, cost, credit, error) : ATTN_OK;
+    // NOLINTBEGIN(clang-analyzer-unix.Malloc): the slab was live
+    if (status == ATTN_OK) {
+        slab->touched += untouched;
+        slab->returned -= page->returned;
+        page->returned = 0;
+        *taken = page;
+    } else if (untouched) {
+        slab->live--;
+    } else {
+        put_back(page);
+    }
+    // NOLINTEND(clang-analyzer-unix.Malloc)
+    return status;
+}
+
+static attn_status take_locked(struct store *store, int64_t bytes, int64_t credit,
+                               struct page **page, attn_error *error)
 {
     struct slab *chosen = NULL;
     int64_t pages = 0;
@@ -171,22 +239,17 @@ static attn_status take_locked(struct store *store, int64_t bytes, struct page *
             chosen = slab;
     }
     if (!chosen)
-        TRY(add_slab(store, bytes, pages, &chosen, error));
-    if (!chosen->free)
-        TRY(touch_page(store, chosen, error));
-    *page = chosen->free;
-    chosen->free = (*page)->next_free;
-    chosen->live++;
-    (*page)->owners = 1;
-    return ATTN_OK;
+        TRY(add_slab(store, bytes, pages, credit, &chosen, error));
+    return take_from(store, chosen, credit, page, error);
 }
 
-attn_status page_take(struct account *account, size_t bytes, struct page **page, attn_error *error)
+attn_status page_take(struct payer payer, size_t bytes, struct page **page, attn_error *error)
 {
-    pthread_mutex_lock(&account->store->lock);
-    attn_status status = take_locked(account->store, (int64_t)bytes, page, error);
-    pthread_mutex_unlock(&account->store->lock);
-    book(account, status == ATTN_OK ? (int64_t)bytes : 0);
+    struct store *store = payer.account->store;
+    pthread_mutex_lock(&store->lock);
+    attn_status status = take_locked(store, (int64_t)bytes, payer.credit, page, error);
+    pthread_mutex_unlock(&store->lock);
+    book(payer.account, status == ATTN_OK ? (int64_t)bytes : 0);
     return status;
 }
 
@@ -196,13 +259,12 @@ void pages_release(struct account *account, struct page *const pages[], int64_t 
         return;
     pthread_mutex_lock(&account->store->lock);
     for (int64_t i = 0; i < count; i++) {
-        struct slab *slab = pages[i]->slab;
         if (--pages[i]->owners > 0)
             continue;
-        pages[i]->next_free = slab->free;
-        slab->free = pages[i];
-        slab->live--;
-        book(account, -slab->page_bytes);
+        put_back(pages[i]);
+        book(account, -pages[i]->slab->page_bytes);
     }
+    if (account->store->charged > account->store->limit) /* credit is being repaid */
+        reclaim(account->store);
     pthread_mutex_unlock(&account->store->lock);
 }

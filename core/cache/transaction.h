@@ -1,37 +1,57 @@
-/* An attention call's hold on a cache.
+/* The one way to change a cache.
  *
- * New tokens go where no reader looks: past the end of a page that the sequence alone owns, or into
- * fresh pages. The call attends over that draft, and only a commit, which cannot fail, makes it
- * the sequence's history. So a call that fails, for whatever reason, has changed nothing. */
+ * A transaction claims its sequences, and then drafts each change where no reader looks: past the
+ * end of a page that the sequence alone owns, in fresh pages, or in a whole replacement. Only the
+ * commit, which cannot fail, makes the drafts the cache's. So a call that fails, for whatever
+ * reason, has changed nothing. */
 #ifndef ATTN_TRANSACTION_H
 #define ATTN_TRANSACTION_H
 
 #include "cache.h"
-#include "core/problem/problem.h"
 
-/* One sequence of the batch. */
+enum change { NO_CHANGE, APPEND, REPLACE, ERASE };
+
 struct draft {
-    struct stored_sequence *sequence;
-    int64_t id, position, rows; /* `rows` new tokens stand from `position` on */
+    int64_t id;
+    struct stored_sequence *sequence; /* NULL if there is none yet */
+    enum change change;
+
+    /* To append: `rows` new tokens stand in one layer from `position` on. */
+    int64_t layer, position, rows;
     struct page_list pages;
     struct history larger; /* a page table for the commit, if the present one is too small */
+
+    struct stored_sequence *replacement; /* after the commit, it holds what was replaced */
 };
 
 struct transaction {
-    attn_cache *cache; /* NULL: the call has none, and every function below does nothing */
-    int64_t layer, batch;
-    bool writes, claimed, committed;
+    attn_cache *cache; /* NULL: there is none, and committing and closing do nothing */
     struct claim claim;
-    int64_t *sorted_ids;
-    struct draft *drafts;
-    struct view incoming[2]; /* by side */
-    float *rotated_queries;
+    struct draft *drafts; /* the caller's */
+    int64_t count;
+    int64_t credit; /* see struct payer */
+    bool committed;
 };
 
-/* Claims the sequences, sets pages aside, and makes `problem` read them instead of k and v.
- * Call transaction_close afterwards, whatever it returns. */
-attn_status transaction_open(struct transaction *transaction, const attn_request *request,
-                             struct problem *problem, struct control *control, attn_error *error);
+/* Waits for the claim, and finds each draft's sequence. Call transaction_close afterwards, whatever
+ * it returns. */
+attn_status transaction_begin(struct transaction *transaction, struct control *control);
+
+/* Says how many bytes of pages the drafts need, and how many their commit will free. A full cache
+ * then takes whatever does not leave it fuller. */
+void transaction_expect(struct transaction *transaction, int64_t needed, int64_t freed);
+
+/* Where the draft's first fresh page stands in the history. */
+int64_t draft_first_fresh(const struct draft *draft);
+
+/* Sets pages aside for the draft's layer, position and rows. */
+attn_status transaction_append(struct transaction *transaction, struct draft *draft,
+                               attn_error *error);
+
+/* Gives the draft an empty replacement, for the caller to fill. */
+attn_status transaction_replace(struct transaction *transaction, struct draft *draft,
+                                attn_error *error);
+
 void transaction_commit(struct transaction *transaction);
 void transaction_close(struct transaction *transaction);
 

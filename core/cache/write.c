@@ -1,16 +1,17 @@
 #include "write.h"
 
-#include "quantise.h"
-
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 struct writing {
-    const struct transaction *transaction;
+    const struct cached_call *call;
+    const struct kv_format *format;
     const struct problem *problem;
     const struct row_ops *ops;
     _Atomic(const char *) overflowed; /* the tensor, if one held a number past the cache's range */
+    struct view rotated;
+    atomic_bool queries_overflowed;
 };
 
 /* Copies the tokens that come before the draft's position in its first fresh page. */
@@ -29,99 +30,111 @@ static void copy_prefix(const struct paging *paging, const struct draft *draft, 
                (size_t)tokens * sizeof *old.scales);
 }
 
-/* False if the stored row may not be finite. */
-static bool write_row(const struct writing *writing, const struct rows *row,
-                      const struct page *page, int64_t head, enum side side, int64_t slot)
+/* Whether the row's finite numbers fit the format. Those that are not finite are stored as such. */
+static bool fits(const struct writing *writing, struct rows row, enum side side)
 {
-    const struct paging *paging = &writing->transaction->cache->paging;
-    char *to = page_row(paging, page, head, side, slot);
-    if (row->dtype == paging->dtype) {
-        memcpy(to, row->data, (size_t)paging->row_bytes[side]);
-        return true;
+    double finite[ATTN_MAX_HEAD_DIM];
+    float stored[ATTN_MAX_HEAD_DIM];
+    for (size_t i = 0; i < (size_t)row.width; i++) {
+        double value = attn_load(row.data, row.dtype, i);
+        finite[i] = isfinite(value) ? value : 0;
     }
-    _Alignas(CACHE_LINE) float floats[ATTN_MAX_HEAD_DIM];
-    writing->ops->to_f32(floats, row->data, row->dtype, row->width);
-    if (paging->dtype != ATTN_I8)
-        return writing->ops->store(to, paging->dtype, floats, 1, row->width);
-    if (side == KEYS)
-        rotate(floats, row->width);
-    uint16_t scale = page_scales(paging, page, head, side)[slot] =
-        quantise((int8_t *)to, floats, row->width);
-    return scale < 0x7c00; /* 127 times it is finite */
-}
-
-static bool is_finite(const struct rows *row)
-{
-    for (size_t i = 0; i < (size_t)row->width; i++)
-        if (!isfinite(attn_load(row->data, row->dtype, i)))
-            return false;
-    return true;
+    row.data = (const char *)finite;
+    row.dtype = ATTN_F64;
+    return writing->format->encode(writing->format, writing->ops, &row, side, (char *)stored,
+                                   &(uint16_t){0});
 }
 
 /* One task: the keys or the values of one head of one sequence. */
 static void write_head(void *context, int64_t task, struct worker *worker)
 {
     struct writing *writing = context;
-    const struct transaction *transaction = writing->transaction;
+    const struct transaction *transaction = &writing->call->transaction;
     const struct paging *paging = &transaction->cache->paging;
     enum side side = task % 2;
     int64_t head = task / 2 % paging->heads, batch = task / 2 / paging->heads;
     const struct draft *draft = &transaction->drafts[batch];
+    const struct view *incoming = side == KEYS ? &writing->problem->k : &writing->problem->v;
     copy_prefix(paging, draft, head, side);
     for (int64_t i = 0; i < draft->rows && (i % 256 != 255 || worker_proceed(worker)); i++) {
-        int64_t token = draft->position + i;
-        struct rows row = view_one_row(&transaction->incoming[side], batch,
-                                       (struct row_id){head, i}, paging->width[side]);
-        if (!write_row(writing, &row, page_at(&draft->pages, token), head, side,
-                       token % KEY_TILE) &&
-            is_finite(&row))
+        int64_t slot = (draft->position + i) % KEY_TILE;
+        const struct page *page = page_at(&draft->pages, draft->position + i);
+        struct rows row =
+            view_one_row(incoming, batch, (struct row_id){head, i}, paging->width[side]);
+        uint16_t *scales = page_scales(paging, page, head, side);
+        if (!writing->format->encode(writing->format, writing->ops, &row, side,
+                                     page_row(paging, page, head, side, slot),
+                                     scales ? scales + slot : NULL) &&
+            !fits(writing, row, side))
             writing->overflowed = side == KEYS ? "k" : "v";
     }
+}
+
+/* Rotates a query that is too large for f32's sums. The map is linear, so a power of two can be
+ * taken out first. */
+static void rotate_large(const struct writing *writing, const struct rows *query, double *to)
+{
+    float floats[ATTN_MAX_HEAD_DIM];
+    double largest = 0;
+    int power = 0;
+    for (size_t d = 0; d < (size_t)query->width; d++)
+        largest = fmax(largest, fabs(attn_load(query->data, query->dtype, d)));
+    if (isfinite(largest))
+        frexp(largest, &power);
+    for (size_t d = 0; d < (size_t)query->width; d++)
+        floats[d] = (float)ldexp(attn_load(query->data, query->dtype, d), -power);
+    writing->format->rotate(floats, query->width);
+    for (int d = 0; d < query->width; d++)
+        to[d] = ldexp(floats[d], power);
 }
 
 /* One task: one query head of one sequence. */
 static void rotate_head(void *context, int64_t task, struct worker *worker)
 {
-    (void)worker;
-    const struct writing *writing = context;
+    struct writing *writing = context;
     const struct problem *problem = writing->problem;
     int64_t batch = task / problem->q_heads, head = task % problem->q_heads;
     _Alignas(CACHE_LINE) float floats[ATTN_MAX_HEAD_DIM];
-    for (int64_t i = 0; i < problem->sequences[batch].q_len; i++) {
-        writing->ops->to_f32(floats, view_row(&problem->q, batch, head, i), problem->q.dtype,
-                             problem->head_dim);
-        rotate(floats, problem->head_dim);
-        memcpy(writing->transaction->rotated_queries +
-                   (task * problem->q_rows + i) * problem->head_dim,
-               floats, (size_t)problem->head_dim * sizeof *floats);
+    for (int64_t i = 0;
+         i < problem->sequences[batch].q_len && (i % 256 != 255 || worker_proceed(worker)); i++) {
+        struct rows query = view_one_row(&writing->call->queries, batch, (struct row_id){head, i},
+                                         problem->head_dim);
+        char *to = view_row(&writing->rotated, batch, head, i);
+        if (writing->rotated.dtype == ATTN_F64) {
+            rotate_large(writing, &query, (double *)to);
+            continue;
+        }
+        writing->ops->to_f32(floats, query.data, query.dtype, query.width);
+        writing->format->rotate(floats, query.width);
+        if (!writing->ops->store(to, ATTN_F32, floats, 1, query.width))
+            writing->queries_overflowed = true;
     }
 }
 
-static attn_status rotate_queries(struct transaction *transaction, struct problem *problem,
-                                  const struct run *run, struct writing *writing)
+static attn_status rotate_queries(struct cached_call *call, const struct run *run,
+                                  struct writing *writing, attn_dtype dtype)
 {
+    const struct problem *problem = writing->problem;
     attn_tensor rotated = {
-        NULL, ATTN_F32, 4, {problem->batch, problem->q_heads, problem->q_rows, problem->head_dim}};
-    rotated.data = transaction->rotated_queries = malloc(attn_tensor_bytes(&rotated));
+        NULL, dtype, 4, {problem->batch, problem->q_heads, problem->q_rows, problem->head_dim}};
+    free(call->rotated_queries);
+    rotated.data = call->rotated_queries = malloc(attn_tensor_bytes(&rotated));
     if (!rotated.data)
         return ATTN_NO_MEMORY;
+    writing->rotated = view_of(&rotated, ATTN_BHLD);
     struct job job = {rotate_head, writing, problem->batch * problem->q_heads,
                       0.4 * (double)attn_tensor_bytes(&rotated)};
-    TRY(pool_run(run->pool, &job, run->control));
-    problem->q = view_of(&rotated, ATTN_BHLD);
-    return ATTN_OK;
+    return pool_run(run->pool, &job, run->control);
 }
 
-attn_status transaction_write(struct transaction *transaction, struct problem *problem,
+attn_status cached_call_write(struct cached_call *call, struct problem *problem,
                               const struct run *run, attn_error *error)
 {
-    if (!transaction->cache)
-        return ATTN_OK;
+    const struct transaction *transaction = &call->transaction;
     const struct paging *paging = &transaction->cache->paging;
-    struct writing writing = {transaction, problem, run->backend->ops, NULL};
-    struct job job = {write_head, &writing,
-                      transaction->writes ? 2 * paging->heads * transaction->batch : 0, 0};
-    for (int64_t b = 0; b < transaction->batch; b++)
+    struct writing writing = {call, paging->format, problem, .ops = run->backend->ops};
+    struct job job = {write_head, &writing, 2 * paging->heads * transaction->claim.writes.count, 0};
+    for (int64_t b = 0; b < transaction->count; b++)
         job.cost_ns += 0.5 * (double)(transaction->drafts[b].rows * paging->heads *
                                       (problem->head_dim + problem->value_dim));
     TRY(pool_run(run->pool, &job, run->control));
@@ -129,8 +142,12 @@ attn_status transaction_write(struct transaction *transaction, struct problem *p
     if (overflowed)
         return attn_fail(error, ATTN_INVALID, overflowed,
                          "%s holds a number that is too large for a cache of dtype %s", overflowed,
-                         attn_dtype_name(paging->dtype));
-    if (paging->dtype == ATTN_I8 && problem->q.data && !transaction->rotated_queries)
-        return rotate_queries(transaction, problem, run, &writing);
+                         arithmetic_name(paging->format->dtype));
+    if (!paging->format->rotate || !call->queries.data)
+        return ATTN_OK;
+    TRY(rotate_queries(call, run, &writing, ATTN_F32));
+    if (writing.queries_overflowed)
+        TRY(rotate_queries(call, run, &writing, ATTN_F64));
+    problem->q = writing.rotated;
     return ATTN_OK;
 }

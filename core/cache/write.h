@@ -2,12 +2,12 @@
 #ifndef ATTN_WRITE_H
 #define ATTN_WRITE_H
 
+#include "cached_call.h"
 #include "core/problem/run.h"
-#include "transaction.h"
 
-/* Writes k and v into the drafts. For an int8 cache, also points the problem at rotated queries.
- * Sets `error` only for ATTN_INVALID. */
-attn_status transaction_write(struct transaction *transaction, struct problem *problem,
+/* Writes k and v into the drafts. If the format rotates keys, it also points the problem at rotated
+ * queries. Sets `error` only for ATTN_INVALID. */
+attn_status cached_call_write(struct cached_call *call, struct problem *problem,
                               const struct run *run, attn_error *error);
 
 #endif

@@ -77,7 +77,7 @@ static bool has_damaged_row(const struct probing *probing, double worst_floor,
     return false;
 }
 
-static void judge(const struct probing *probing, const attn_options *options,
+static void judge(const struct probing *probing, const struct options *options,
                   attn_diagnosis *diagnosis)
 {
     struct energies spread = probing_total(probing, true, false),
@@ -222,7 +222,7 @@ static attn_status find_causes(struct probing *probing, attn_diagnosis *diagnosi
 }
 
 static attn_status run_steps(struct probing *probing, struct survey *survey,
-                             const attn_options *options, attn_diagnosis *diagnosis)
+                             const struct options *options, attn_diagnosis *diagnosis)
 {
     TRY(survey_run(probing->run, survey, diagnosis));
     probing->honest = honest_flaws(probing->run->problem, survey);
@@ -233,7 +233,7 @@ static attn_status run_steps(struct probing *probing, struct survey *survey,
 }
 
 attn_status diagnose_run(const struct run *run, const struct view *scores, const struct view *probs,
-                         const attn_options *options, attn_diagnosis *diagnosis)
+                         const struct options *options, attn_diagnosis *diagnosis)
 {
     struct survey survey = {0};
     struct probing *probing = calloc(1, sizeof *probing);

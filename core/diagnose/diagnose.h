@@ -6,6 +6,6 @@
 
 /* The problem's output is the candidate. Either of `scores` and `probs` may be absent. */
 attn_status diagnose_run(const struct run *run, const struct view *scores, const struct view *probs,
-                         const attn_options *options, attn_diagnosis *diagnosis);
+                         const struct options *options, attn_diagnosis *diagnosis);
 
 #endif

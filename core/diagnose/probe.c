@@ -144,6 +144,8 @@ static attn_status run_rows(struct replaying *replaying)
     const struct problem *problem = probing->run->problem;
     double row_ns = (double)(problem->kv_rows * (problem->head_dim + problem->value_dim) *
                              (replaying->count + 8));
+    control_spend(probing->run->control, (double)probing->count * (double)problem->kv_rows *
+                                             replaying->count * pair_flops(problem, true));
     TRY(pool_run(probing->run->pool,
                  &(struct job){replay_row, replaying, probing->count, probing->count * row_ns},
                  probing->run->control));

@@ -62,8 +62,7 @@ static const struct entry {
     {&narrow_sgemm_avx2, BLAS_256, CPU_AVX2},
     {&wide_sgemm_avx2, BLAS_256, CPU_AVX2},
 #elif defined(__aarch64__)
-    {&narrow_f32_neon, FUSED_128, CPU_NEON},
-    {&wide_int8_neon_dot, FUSED_128, CPU_NEON_DOT},
+    {&narrow_f32_neon, FUSED_128, CPU_NEON}, {&wide_int8_neon_dot, FUSED_128, CPU_NEON_DOT},
     {&wide_f32_neon, FUSED_128, CPU_NEON},
 #endif
     {&narrow_sgemm_portable, BLAS_128, 0},
@@ -93,7 +92,8 @@ static bool is_called(const struct backend *backend, const char *name)
 {
     size_t length = strlen(backend->name);
     return strncmp(name, backend->name, length) == 0 &&
-           (!name[length] || (name[length] == ':' && strcmp(name + length + 1, backend->simd) == 0));
+           (!name[length] ||
+            (name[length] == ':' && strcmp(name + length + 1, backend->simd) == 0));
 }
 
 bool backend_find(const struct cpu *cpu, const char *name, struct backend *backend)

@@ -103,7 +103,7 @@ struct step {
     struct rows keys, values;        /* packed */
     struct prefetch next_keys, next_values;
     enum reach reach; /* of a narrow kernel's prefetches */
-    int count; /* the keys that take part */
+    int count;        /* the keys that take part */
     bool biased, alibi, masked;
     bool fast;
     /* A plain score stays a bare dot product, and `unit` is the scale. One that softcap, ALiBi or

@@ -1,100 +1,21 @@
 /* Validation: turns a request into a problem, or names the rule that it breaks. */
 #include "problem.h"
 
-#include "core/cache/cache.h"
-#include "core/sparse/estimate.h"
+#include "checks.h"
 
 #include <inttypes.h>
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
-enum { BATCH, HEAD, ROW, COLUMN };
 enum { MOST_HEADS = 1 << 20 };
-enum kind { FLOATS = 1, INTEGERS = 2, BOOLS = 4 };
-
-struct shape {
-    int64_t size[4];
-};
-
-struct shape_text format_shape(const int64_t *sizes, int rank)
-{
-    struct shape_text out = {"["};
-    int at = 1;
-    for (int axis = 0; axis < rank; axis++)
-        at += sprintf(out.text + at, "%s%" PRId64, axis ? ", " : "", sizes[axis]);
-    out.text[at] = ']';
-    return out;
-}
-
-/* Swaps between the order in memory and [batch, head, row, column]. */
-static void apply_layout(int64_t axes[4], attn_layout layout)
-{
-    if (layout == ATTN_BLHD) {
-        int64_t head = axes[HEAD];
-        axes[HEAD] = axes[ROW];
-        axes[ROW] = head;
-    }
-}
-
-static struct shape shape_of(const attn_tensor *tensor, attn_layout layout)
-{
-    struct shape shape = {{1, 1, 1, 1}};
-    for (int axis = 0; axis < tensor->rank; axis++)
-        shape.size[4 - tensor->rank + axis] = tensor->shape[axis];
-    apply_layout(shape.size, layout);
-    return shape;
-}
-
-struct view view_of(const attn_tensor *tensor, attn_layout layout)
-{
-    if (!tensor->dtype)
-        return (struct view){0};
-    struct view view = {.data = tensor->data, .dtype = tensor->dtype};
-    struct shape shape = shape_of(tensor, ATTN_BHLD);
-    int64_t stride = (int64_t)attn_dtype_size(tensor->dtype);
-    for (int axis = 3; axis >= 0; axis--) {
-        view.stride[axis] = shape.size[axis] == 1 ? 0 : stride;
-        stride *= shape.size[axis];
-    }
-    apply_layout(view.stride, layout);
-    return view;
-}
-
-static attn_status check_tensor(const attn_tensor *tensor, const char *name, int kinds,
-                                int least_rank, attn_error *error)
-{
-    int kind = attn_dtype_is_float(tensor->dtype) ? FLOATS
-               : tensor->dtype == ATTN_BOOL       ? BOOLS
-                                                  : INTEGERS;
-    if (!attn_dtype_size(tensor->dtype) || !(kind & kinds))
-        return attn_fail(error, ATTN_INVALID, name, "%s has dtype %s, but must be %s", name,
-                         attn_dtype_name(tensor->dtype),
-                         kinds & FLOATS  ? "f64, f32, f16 or bf16"
-                         : kinds & BOOLS ? "bool or an integer"
-                                         : "an integer");
-    if (tensor->rank < least_rank || tensor->rank > ATTN_MAX_RANK)
-        return attn_fail(error, ATTN_INVALID, name, "%s has rank %d, but must have rank %d to %d",
-                         name, tensor->rank, least_rank, ATTN_MAX_RANK);
-    size_t bytes = attn_tensor_bytes(tensor);
-    if (bytes == 0 || bytes == SIZE_MAX)
-        return attn_fail(error, ATTN_INVALID, name,
-                         "%s has shape %s, but every size must be at least 1%s", name,
-                         format_shape(tensor->shape, tensor->rank).text,
-                         bytes ? ", and their product must fit 63 bits" : "");
-    if (!tensor->data)
-        return attn_fail(error, ATTN_INVALID, name, "%s has no data", name);
-    return ATTN_OK;
-}
 
 static attn_status read_operand(const attn_tensor *tensor, const char *name, attn_layout layout,
-                                struct view *view, struct shape *shape, attn_error *error)
+                                struct view *view, struct extent *shape, attn_error *error)
 {
     if (!tensor->dtype)
         return attn_fail(error, ATTN_INVALID, name, "tensor %s is missing", name);
     TRY(check_tensor(tensor, name, FLOATS, 2, error));
-    *shape = shape_of(tensor, layout);
+    *shape = extent_of(tensor, layout);
     *view = view_of(tensor, layout);
     if (shape->size[COLUMN] > ATTN_MAX_HEAD_DIM)
         return attn_fail(error, ATTN_INVALID, name,
@@ -103,7 +24,7 @@ static attn_status read_operand(const attn_tensor *tensor, const char *name, att
     return ATTN_OK;
 }
 
-static attn_status match_axis(const char *name, const struct shape *shape, int axis,
+static attn_status match_axis(const char *name, const struct extent *shape, int axis,
                               const char *other, int64_t expected, attn_error *error)
 {
     static const char *const axes[] = {"batch size", "head count", "length", "head size"};
@@ -114,40 +35,51 @@ static attn_status match_axis(const char *name, const struct shape *shape, int a
 }
 
 /* With a cache, q may be absent, or k and v together. They then have no rows. */
-static attn_status read_cached_operands(struct problem *problem, const attn_request *request,
-                                        struct shape *q, struct shape *k, struct shape *v,
-                                        attn_error *error)
+static attn_status read_cached_operands(struct problem *problem, const struct request *request,
+                                        const attn_cache_geometry *geometry, struct extent *q,
+                                        struct extent *k, struct extent *v, attn_error *error)
 {
-    const attn_cache_geometry *geometry = &request->cache->geometry;
     attn_layout layout = request->options.layout;
     bool writes = request->k.dtype || request->v.dtype;
     if (request->q.dtype || !writes)
         TRY(read_operand(&request->q, "q", layout, &problem->q, q, error));
-    *k = (struct shape){{q->size[BATCH], geometry->kv_heads, 0, geometry->head_dim}};
-    *v = (struct shape){{q->size[BATCH], geometry->kv_heads, 0, geometry->value_dim}};
+    *k = (struct extent){{q->size[BATCH], geometry->kv_heads, 0, geometry->head_dim}};
+    *v = (struct extent){{q->size[BATCH], geometry->kv_heads, 0, geometry->value_dim}};
     if (writes) {
         TRY(read_operand(&request->k, "k", layout, &problem->k, k, error));
         TRY(read_operand(&request->v, "v", layout, &problem->v, v, error));
     }
     if (!request->q.dtype)
-        *q = (struct shape){{k->size[BATCH], geometry->kv_heads, 0, geometry->head_dim}};
+        *q = (struct extent){{k->size[BATCH], geometry->kv_heads, 0, geometry->head_dim}};
     TRY(match_axis("q", q, COLUMN, "the cache", geometry->head_dim, error));
     TRY(match_axis("k", k, HEAD, "the cache", geometry->kv_heads, error));
     TRY(match_axis("k", k, COLUMN, "the cache", geometry->head_dim, error));
     return match_axis("v", v, COLUMN, "the cache", geometry->value_dim, error);
 }
 
-static attn_status read_operands(struct problem *problem, const attn_request *request,
-                                 attn_error *error)
+static void fetch_from_tensors(const void *context, int64_t batch, int64_t kv_head, int64_t first,
+                               int count, struct rows rows[2])
+{
+    const struct problem *problem = context;
+    rows[KEYS] =
+        view_rows(&problem->k, batch, (struct row_id){kv_head, first}, count, problem->head_dim);
+    rows[VALUES] =
+        view_rows(&problem->v, batch, (struct row_id){kv_head, first}, count, problem->value_dim);
+}
+
+static attn_status read_operands(struct problem *problem, const struct request *request,
+                                 const attn_cache_geometry *geometry, attn_error *error)
 {
     attn_layout layout = request->options.layout;
-    struct shape q = {0}, k = {0}, v = {0};
-    if (request->cache) {
-        TRY(read_cached_operands(problem, request, &q, &k, &v, error));
+    struct extent q = {0}, k = {0}, v = {0};
+    if (geometry) {
+        TRY(read_cached_operands(problem, request, geometry, &q, &k, &v, error));
     } else {
         TRY(read_operand(&request->q, "q", layout, &problem->q, &q, error));
         TRY(read_operand(&request->k, "k", layout, &problem->k, &k, error));
         TRY(read_operand(&request->v, "v", layout, &problem->v, &v, error));
+        problem->source = (struct key_source){
+            fetch_from_tensors, NULL, problem, {request->k.dtype, request->v.dtype}};
     }
     TRY(match_axis("k", &k, BATCH, "q", q.size[BATCH], error));
     TRY(match_axis("k", &k, COLUMN, "q", q.size[COLUMN], error));
@@ -174,48 +106,12 @@ static attn_status read_operands(struct problem *problem, const attn_request *re
     return ATTN_OK;
 }
 
-attn_status attn_options_check(const attn_options *options, attn_error *error)
-{
-    const struct {
-        bool holds;
-        const char *name;
-        double value;
-        const char *rule;
-    } rules[] = {
-        {!isinf(options->scale), "scale", options->scale, "finite"},
-        {options->window_left >= -1, "window_left", (double)options->window_left,
-         "0 or more, or -1 for unlimited"},
-        {options->window_right >= -1, "window_right", (double)options->window_right,
-         "0 or more, or -1 for unlimited"},
-        {isfinite(options->softcap) && options->softcap >= 0, "softcap", options->softcap,
-         "positive and finite, or 0 for off"},
-        {options->block_size > 0, "block_size", (double)options->block_size, "positive"},
-        {options->sparse_threshold > 0 && options->sparse_threshold <= 1, "sparse_threshold",
-         options->sparse_threshold, "above 0 and at most 1"},
-        {options->sparse_stride >= 1 && options->sparse_stride <= ATTN_MAX_STRIDE, "sparse_stride",
-         (double)options->sparse_stride, "from 1 to 128"},
-        {!(fabs(options->min_pcc) > 1), "min_pcc", options->min_pcc, "from -1 to 1"},
-        {!(options->max_rel_l2 < 0), "max_rel_l2", options->max_rel_l2, "0 or more"},
-        {options->timeout_ms >= 0, "timeout_ms", options->timeout_ms, "0 or more"},
-        {!options->precision || options->precision == ATTN_I8 ||
-             (attn_dtype_is_float(options->precision) && options->precision != ATTN_F16),
-         "precision", options->precision, "auto, f64, f32, bf16 or int8"},
-        {!options->out_dtype || attn_dtype_is_float(options->out_dtype), "out_dtype",
-         options->out_dtype, "f64, f32, f16 or bf16"},
-    };
-    for (size_t i = 0; i < COUNT(rules); i++)
-        if (!rules[i].holds)
-            return attn_fail(error, ATTN_INVALID, rules[i].name, "%s is %.15g, but must be %s",
-                             rules[i].name, rules[i].value, rules[i].rule);
-    return ATTN_OK;
-}
-
 static int64_t reach(int64_t window)
 {
     return window < 0 ? UNLIMITED : min64(window, UNLIMITED);
 }
 
-static void read_options(struct problem *problem, const attn_options *options)
+static void read_options(struct problem *problem, const struct options *options)
 {
     problem->scale = isnan(options->scale) ? 1 / sqrt(problem->head_dim) : options->scale;
     problem->softcap = options->softcap;
@@ -225,43 +121,10 @@ static void read_options(struct problem *problem, const attn_options *options)
     problem->sparse_stride = (int)options->sparse_stride;
     problem->sparse_threshold = options->sparse_threshold;
     problem->fast = options->softmax == ATTN_FAST;
-    bool all_bf16 = problem->q.dtype == ATTN_BF16 && problem->k.dtype == problem->v.dtype &&
-                    (problem->k.dtype == ATTN_BF16 || problem->k.dtype == ATTN_I8);
+    attn_dtype keys = problem->source.dtypes[KEYS];
+    bool all_bf16 = problem->q.dtype == ATTN_BF16 && keys == problem->source.dtypes[VALUES] &&
+                    (keys == ATTN_BF16 || !attn_dtype_is_float(keys));
     problem->precision = options->precision ? options->precision : all_bf16 ? ATTN_BF16 : ATTN_F32;
-}
-
-/* Checks a tensor that holds one value for each sequence or head. */
-static attn_status check_vector(const attn_tensor *tensor, const char *name, enum kind kind,
-                                int64_t size, const char *each, attn_error *error)
-{
-    if (!tensor->dtype)
-        return ATTN_OK;
-    TRY(check_tensor(tensor, name, kind, 0, error));
-    if (tensor->rank <= 1 && shape_of(tensor, ATTN_BHLD).size[COLUMN] == size)
-        return ATTN_OK;
-    return attn_fail(error, ATTN_INVALID, name,
-                     "%s has shape %s, but must be [%" PRId64 "]: one value for each %s", name,
-                     format_shape(tensor->shape, tensor->rank).text, size, each);
-}
-
-attn_status check_integers(const attn_tensor *tensor, const char *name, int64_t batch,
-                           attn_error *error)
-{
-    return check_vector(tensor, name, INTEGERS, batch, "sequence", error);
-}
-
-attn_status check_floats_like(const attn_tensor *tensor, const char *name, const attn_tensor *model,
-                              attn_error *error)
-{
-    if (!tensor->dtype)
-        return ATTN_OK;
-    TRY(check_tensor(tensor, name, FLOATS, 2, error));
-    if (memcmp(shape_of(tensor, ATTN_BHLD).size, shape_of(model, ATTN_BHLD).size,
-               sizeof(struct shape)) == 0)
-        return ATTN_OK;
-    return attn_fail(error, ATTN_INVALID, name, "%s has shape %s, but must be %s", name,
-                     format_shape(tensor->shape, tensor->rank).text,
-                     format_shape(model->shape, model->rank).text);
 }
 
 static attn_status read_length(const attn_tensor *lengths, const char *name, int64_t batch,
@@ -278,7 +141,7 @@ static attn_status read_length(const attn_tensor *lengths, const char *name, int
     return ATTN_OK;
 }
 
-static attn_status read_lengths(struct problem *problem, const attn_request *request,
+static attn_status read_lengths(struct problem *problem, const struct request *request,
                                 attn_error *error)
 {
     if (request->kv_lens.dtype && !request->k.dtype)
@@ -318,38 +181,13 @@ static attn_status align_queries(struct problem *problem, attn_align align, attn
     return ATTN_OK;
 }
 
-/* An integer mask with other values than 0 and 1 was probably meant to be added. */
-static attn_status check_zeros_and_ones(const attn_tensor *mask, const char *name,
-                                        attn_error *error)
-{
-    size_t size = attn_dtype_size(mask->dtype), bytes = attn_tensor_bytes(mask);
-    uint64_t word = 0, ones = size == 1   ? UINT64_C(0x0101010101010101)
-                              : size == 4 ? UINT64_C(0x100000001)
-                                          : 1;
-    const char *data = mask->data;
-    size_t at = 0;
-    for (; at + sizeof word <= bytes; at += sizeof word) {
-        memcpy(&word, data + at, sizeof word);
-        if (word & ~ones)
-            break;
-    }
-    for (; at < bytes; at += size) {
-        double value = attn_load(data + at, mask->dtype, 0);
-        if (value != 0 && value != 1)
-            return attn_fail(error, ATTN_INVALID, name,
-                             "%s holds %.0f, but an integer mask holds 1 to attend and 0 to hide",
-                             name, value);
-    }
-    return ATTN_OK;
-}
-
 static attn_status read_mask(const attn_tensor *mask, const char *name, int kinds,
-                             const struct shape *full, struct view *view, attn_error *error)
+                             const struct extent *full, struct view *view, attn_error *error)
 {
     if (!mask->dtype)
         return ATTN_OK;
     TRY(check_tensor(mask, name, kinds, 0, error));
-    struct shape shape = shape_of(mask, ATTN_BHLD);
+    struct extent shape = extent_of(mask, ATTN_BHLD);
     for (int axis = 0; axis < 4; axis++)
         if (shape.size[axis] != 1 && shape.size[axis] != full->size[axis])
             return attn_fail(
@@ -371,33 +209,12 @@ attn_tensor problem_blocks(const struct problem *problem)
                           ceil_div(problem->kv_rows, problem->block_size)}};
 }
 
-static attn_status check_sparse(const struct problem *problem, attn_error *error)
-{
-    enum { MOST_BLOCKS = 1 << 30 };
-    attn_tensor blocks = problem_blocks(problem);
-    int stride = problem->sparse_stride;
-    if (problem->block_size % stride)
-        return attn_fail(error, ATTN_INVALID, "sparse_stride",
-                         "sparse_stride is %d, but must divide block_size, %" PRId64, stride,
-                         problem->block_size);
-    if (stride * problem->head_dim > MOST_CELL_WIDTH)
-        return attn_fail(error, ATTN_INVALID, "sparse_stride",
-                         "sparse_stride is %d, but with head size %d the most is %d", stride,
-                         problem->head_dim, MOST_CELL_WIDTH / problem->head_dim);
-    if (attn_tensor_bytes(&blocks) > MOST_BLOCKS || problem->block_size > MOST_BLOCKS)
-        return attn_fail(error, ATTN_TOO_LARGE, "block_size",
-                         "block_size is %" PRId64
-                         ", which gives %zu blocks to choose from, but the most for each is %d",
-                         problem->block_size, attn_tensor_bytes(&blocks), MOST_BLOCKS);
-    return ATTN_OK;
-}
-
-static attn_status read_modifiers(struct problem *problem, const attn_request *request,
+static attn_status read_modifiers(struct problem *problem, const struct request *request,
                                   attn_error *error)
 {
-    struct shape scores = {{problem->batch, problem->q_heads, problem->q_rows, problem->kv_rows}};
+    struct extent scores = {{problem->batch, problem->q_heads, problem->q_rows, problem->kv_rows}};
     attn_tensor all_blocks = problem_blocks(problem);
-    struct shape blocks = shape_of(&all_blocks, ATTN_BHLD);
+    struct extent blocks = extent_of(&all_blocks, ATTN_BHLD);
     TRY(read_mask(&request->mask, "mask", FLOATS | INTEGERS | BOOLS, &scores, &problem->mask,
                   error));
     TRY(read_mask(&request->block_mask, "block_mask", INTEGERS | BOOLS, &blocks,
@@ -410,10 +227,10 @@ static attn_status read_modifiers(struct problem *problem, const attn_request *r
     return ATTN_OK;
 }
 
-static attn_status shape_outputs(const struct problem *problem, const attn_request *request,
+static attn_status shape_outputs(const struct problem *problem, const struct request *request,
                                  attn_outputs *outputs, attn_error *error)
 {
-    const attn_options *options = &request->options;
+    const struct options *options = &request->options;
     *outputs = (attn_outputs){.output = request->q};
     outputs->output.data = NULL;
     outputs->output.shape[request->q.rank - 1] = problem->value_dim;
@@ -435,20 +252,21 @@ static attn_status shape_outputs(const struct problem *problem, const attn_reque
     return ATTN_OK;
 }
 
-attn_status problem_begin(struct problem *problem, const attn_request *request, attn_error *error)
+attn_status problem_begin(struct problem *problem, const struct request *request,
+                          const attn_cache_geometry *geometry, attn_error *error)
 {
     *problem = (struct problem){0};
-    TRY(attn_options_check(&request->options, error));
-    TRY(read_operands(problem, request, error));
+    TRY(options_check(&request->options, error));
+    TRY(read_operands(problem, request, geometry, error));
     if (!request->cache && (request->seq_ids.dtype || request->positions.dtype))
         return attn_fail(error, ATTN_INVALID, "seq_ids", "seq_ids and positions need a cache");
     return read_lengths(problem, request, error);
 }
 
-attn_status problem_complete(struct problem *problem, const attn_request *request,
+attn_status problem_complete(struct problem *problem, const struct request *request,
                              attn_outputs *outputs, attn_error *error)
 {
-    const attn_options *options = &request->options;
+    const struct options *options = &request->options;
     read_options(problem, options);
     if (!request->q.dtype) {
         bool queried = request->mask.dtype || request->block_mask.dtype || request->q_lens.dtype ||
@@ -458,8 +276,6 @@ attn_status problem_complete(struct problem *problem, const attn_request *reques
                        : ATTN_OK;
     }
     TRY(read_modifiers(problem, request, error));
-    if (options->sparse == ATTN_XATTENTION)
-        TRY(check_sparse(problem, error));
     TRY(align_queries(
         problem, !options->align && request->cache ? ATTN_BOTTOM_RIGHT : options->align, error));
     return shape_outputs(problem, request, outputs, error);
@@ -470,40 +286,19 @@ void problem_free(struct problem *problem)
     free(problem->sequences);
 }
 
-void problem_fetch(const struct problem *problem, int64_t batch, int64_t kv_head, struct span keys,
-                   struct rows *key_rows, struct rows *value_rows)
+/* The sum of clamp(i + offset, 0, most) for i from 0 to count - 1. */
+static double ramp_sum(int64_t count, int64_t offset, int64_t most)
 {
-    const struct view *k = &problem->k, *v = &problem->v;
-    int count = (int)min64(keys.end - keys.first, KEY_TILE);
-    if (problem->paging) {
-        const struct page *page = page_at(problem->sequences[batch].pages, keys.first);
-        *key_rows = page_rows(problem->paging, page, kv_head, KEYS, count);
-        *value_rows = page_rows(problem->paging, page, kv_head, VALUES, count);
-    } else {
-        *key_rows = (struct rows){view_row(k, batch, kv_head, keys.first),
-                                  k->stride[ROW],
-                                  k->dtype,
-                                  count,
-                                  problem->head_dim,
-                                  NULL};
-        *value_rows = (struct rows){view_row(v, batch, kv_head, keys.first),
-                                    v->stride[ROW],
-                                    v->dtype,
-                                    count,
-                                    problem->value_dim,
-                                    NULL};
-    }
+    int64_t first = clamp64(-offset, 0, count), end = clamp64(most - offset, first, count);
+    double rising =
+        end > first ? (double)(end - first) * ((double)(first + end - 1) / 2 + (double)offset) : 0;
+    return rising + (double)(count - end) * (double)most;
 }
 
-attn_options attn_default_options(void)
+double problem_mean_keys(const struct problem *problem, int64_t batch)
 {
-    return (attn_options){.scale = NAN,
-                          .window_left = -1,
-                          .window_right = -1,
-                          .block_size = 64,
-                          .position = ATTN_NO_POSITION,
-                          .sparse_threshold = 0.9,
-                          .sparse_stride = 8,
-                          .min_pcc = NAN,
-                          .max_rel_l2 = NAN};
+    const struct sequence *s = &problem->sequences[batch];
+    return (ramp_sum(s->q_len, s->shift + problem->reach_right + 1, s->kv_len) -
+            ramp_sum(s->q_len, s->shift - problem->reach_left, s->kv_len)) /
+           (double)max64(s->q_len, 1);
 }

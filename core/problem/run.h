@@ -4,6 +4,7 @@
 
 #include "core/kernels/backend.h"
 #include "core/runtime/pool.h"
+#include "metrics.h"
 #include "problem.h"
 
 /* What a run did. */
@@ -15,6 +16,13 @@ struct tally {
     attn_dtype precision; /* the narrowest that ran */
     const char *kernel;   /* the one that computed most pairs */
 };
+
+/* What --max-gflop counts for a query-key pair: exponentials and f64 count for what they cost. */
+static inline double pair_flops(const struct problem *problem, bool exact)
+{
+    enum { EXP_FLOPS = 128, F64_FACTOR = 10 };
+    return (2.0 * (problem->head_dim + problem->value_dim) + EXP_FLOPS) * (exact ? F64_FACTOR : 1);
+}
 
 struct run {
     const struct problem *problem;

@@ -1,7 +1,8 @@
 #include "visibility.h"
 
 void visibility_init(struct visibility *visibility, const struct problem *problem,
-                     const struct view *summary, int64_t batch, const struct row_id *ids, int rows)
+                     const struct view *summary, const int64_t *batches, const struct row_id *ids,
+                     int rows)
 {
     visibility->problem = problem;
     visibility->summary_stride = summary->stride[3];
@@ -9,7 +10,7 @@ void visibility_init(struct visibility *visibility, const struct problem *proble
     visibility->bands = 0;
     struct band *band = NULL;
     for (int r = 0; r < rows; r++) {
-        int64_t head = ids[r].head, index = ids[r].index;
+        int64_t batch = batches[r], head = ids[r].head, index = ids[r].index;
         const char *cells = NULL, *blocks = NULL;
         visibility->span[r] = problem_span(problem, batch, index);
         if (problem->mask.data) {
@@ -22,9 +23,13 @@ void visibility_init(struct visibility *visibility, const struct problem *proble
             band = &visibility->band[visibility->bands++];
         *band = (struct band){r + 1, cells, blocks};
     }
-    /* Rows come in order of position. */
-    visibility->any = (struct span){visibility->span[0].first, visibility->span[rows - 1].end};
-    visibility->all = (struct span){visibility->span[rows - 1].first, visibility->span[0].end};
+    struct span any = visibility->span[0], all = any;
+    for (const struct span *span = visibility->span; span < visibility->span + rows; span++) {
+        any = (struct span){min64(any.first, span->first), max64(any.end, span->end)};
+        all = (struct span){max64(all.first, span->first), min64(all.end, span->end)};
+    }
+    visibility->any = any;
+    visibility->all = all;
 }
 
 static unsigned cell_content(const struct visibility *visibility, const struct band *band,

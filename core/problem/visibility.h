@@ -19,7 +19,8 @@ struct visibility {
 };
 
 void visibility_init(struct visibility *visibility, const struct problem *problem,
-                     const struct view *summary, int64_t batch, const struct row_id *ids, int rows);
+                     const struct view *summary, const int64_t *batches, const struct row_id *ids,
+                     int rows);
 
 /* The `enum content` of the key tile at `first`, quickly. It may claim too much, never too little.
  */

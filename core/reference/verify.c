@@ -154,8 +154,7 @@ static double count_rows(struct check *check)
     double cost_ns = 0;
     for (int64_t b = 0; b < problem->batch; b++) {
         int64_t q_len = problem->sequences[b].q_len, rows = q_len * problem->q_heads;
-        struct span middle = problem_span(problem, b, q_len / 2);
-        cost_ns += (double)rows * reference_cost_ns(problem, (double)(middle.end - middle.first));
+        cost_ns += (double)rows * reference_cost_ns(problem, problem_mean_keys(problem, b));
         check->first_row[b + 1] = check->total += rows;
     }
     return cost_ns;

@@ -6,12 +6,18 @@
 #include <pthread.h>
 #include <semaphore.h>
 #include <stdlib.h>
+#include <string.h>
 #include <strings.h>
 
 /* OpenBLAS 0.3.21 has a fixed table of buffers, sized for 128 threads in Debian's build. */
 enum { MOST_CALLERS = 64 };
 
 static sem_t callers;
+static bool uses_openmp;
+
+/* An OpenMP build of OpenBLAS brings these with it. */
+extern int omp_get_max_threads(void) __attribute__((weak));
+extern void omp_set_num_threads(int threads) __attribute__((weak));
 
 /* A build of OpenBLAS for many CPUs has these, to choose its kernels again. */
 extern void gotoblas_dynamic_quit(void) __attribute__((weak));
@@ -35,8 +41,13 @@ static void replace_prescott(void)
 static void init_once(void)
 {
     replace_prescott();
-    openblas_set_num_threads(1);
-    sem_init(&callers, 0, MOST_CALLERS);
+    int build = openblas_get_parallel();
+    uses_openmp = build == OPENBLAS_OPENMP && omp_set_num_threads;
+    if (!uses_openmp)
+        openblas_set_num_threads(1);
+    /* A serial build has no locks unless it was made with USE_LOCKING, and then it says so. */
+    bool shareable = build != OPENBLAS_SEQUENTIAL || strstr(openblas_get_config(), "USE_LOCKING");
+    sem_init(&callers, 0, shareable ? MOST_CALLERS : 1);
 }
 
 void blas_init(void)
@@ -50,10 +61,23 @@ const char *blas_kernel_name(void)
     return openblas_get_corename();
 }
 
-static void enter(void)
+/* With OpenMP the count of threads belongs to each calling thread, which may be the host program's.
+ * Returns that count, for leave. */
+static int enter(void)
 {
     while (sem_wait(&callers) != 0) /* a signal interrupted it */
         continue;
+    int threads = uses_openmp ? omp_get_max_threads() : 1;
+    if (threads > 1)
+        omp_set_num_threads(1);
+    return threads;
+}
+
+static void leave(int threads)
+{
+    if (threads > 1)
+        omp_set_num_threads(threads);
+    sem_post(&callers);
 }
 
 static enum CBLAS_TRANSPOSE side(enum transpose asked, enum transpose this)
@@ -64,17 +88,17 @@ static enum CBLAS_TRANSPOSE side(enum transpose asked, enum transpose this)
 void blas_sgemm(enum transpose transpose, int m, int n, int k, const float *a, int lda,
                 const float *b, int ldb, float beta, float *c, int ldc)
 {
-    enter();
+    int threads = enter();
     cblas_sgemm(CblasRowMajor, side(transpose, TRANSPOSE_A), side(transpose, TRANSPOSE_B), m, n, k,
                 1, a, lda, b, ldb, beta, c, ldc);
-    sem_post(&callers);
+    leave(threads);
 }
 
 void blas_dgemm(enum transpose transpose, int m, int n, int k, const double *a, int lda,
                 const double *b, int ldb, double beta, double *c, int ldc)
 {
-    enter();
+    int threads = enter();
     cblas_dgemm(CblasRowMajor, side(transpose, TRANSPOSE_A), side(transpose, TRANSPOSE_B), m, n, k,
                 1, a, lda, b, ldb, beta, c, ldc);
-    sem_post(&callers);
+    leave(threads);
 }

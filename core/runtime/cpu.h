@@ -17,10 +17,10 @@ enum cpu_feature {
 
 struct cpu {
     unsigned features;
-    unsigned slow;    /* features that are there, but lose to f32 multiply-adds */
-    unsigned refused; /* features that the CPU has, but Linux does not let this process use */
+    unsigned slow;       /* features that are there, but lose to f32 multiply-adds */
+    unsigned refused;    /* features that the CPU has, but Linux does not let this process use */
     bool prefetch_to_l1; /* decoding is faster so than with prefetches to L2 */
-    int64_t l2_bytes; /* of one core */
+    int64_t l2_bytes;    /* of one core */
 };
 
 /* The CPU is asked once. */

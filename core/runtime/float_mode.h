@@ -47,7 +47,8 @@ static inline void float_mode_leave(const float_mode *callers)
 #endif
 
 /* Holds until the end of the enclosing block. */
-#define OWN_FLOAT_MODE(task) \
-    __attribute__((cleanup(float_mode_leave), unused)) float_mode callers_mode = float_mode_enter(task)
+#define OWN_FLOAT_MODE(task)                                                                       \
+    __attribute__((cleanup(float_mode_leave), unused)) float_mode callers_mode =                   \
+        float_mode_enter(task)
 
 #endif

@@ -34,7 +34,9 @@ static double cpu_limit(const char *group)
 
 static double memory_limit(const char *group)
 {
-    return fmin(read_limit(group, "memory.max", 0), read_limit(group, "memory.limit_in_bytes", 0));
+    /* Past memory.high the kernel throttles the process, which is as good as a limit. */
+    return fmin(fmin(read_limit(group, "memory.max", 0), read_limit(group, "memory.high", 0)),
+                read_limit(group, "memory.limit_in_bytes", 0));
 }
 
 static double tightest(const char *root, double (*limit_of)(const char *group), double limit)

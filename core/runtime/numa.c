@@ -31,7 +31,8 @@ static void survey(void)
     if (hwloc_topology_init(&machine.topology) != 0)
         return;
     /* That component would move this thread to each CPU in turn. */
-    hwloc_topology_set_components(machine.topology, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, "x86");
+    hwloc_topology_set_components(machine.topology, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST,
+                                  "x86");
     hwloc_cpuset_t allowed = hwloc_bitmap_alloc();
     machine.memory = hwloc_bitmap_alloc();
     if (allowed && machine.memory && hwloc_topology_load(machine.topology) == 0 &&

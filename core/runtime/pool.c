@@ -62,7 +62,7 @@ struct worker {
 struct pool {
     pthread_mutex_t lock;
     pthread_cond_t work;
-    TAILQ_HEAD(, ticket) queue;  /* tickets that may have unclaimed tasks */
+    TAILQ_HEAD(, ticket) queue;    /* tickets that may have unclaimed tasks */
     atomic_int waiting[URGENCIES]; /* those that are at least this urgent */
     SLIST_HEAD(, worker) free_seats;
     bool stopping;
@@ -200,7 +200,9 @@ attn_status pool_run(struct pool *pool, const struct job *job, struct control *c
     int64_t submitted_ns = now_ns();
     struct ticket ticket = {.job = job,
                             .control = control,
-                            .urgency = job->cost_ns <= LIGHT_COST_NS ? LIGHT : control->step ? STEP : HEAVY,
+                            .urgency = job->cost_ns <= LIGHT_COST_NS ? LIGHT
+                                       : control->step               ? STEP
+                                                                     : HEAVY,
                             .nodes = claims > 1 ? numa_nodes() : 1,
                             .tasks_per_claim = ceil_div(job->tasks, claims),
                             .finished = PTHREAD_COND_INITIALIZER};
@@ -259,7 +261,8 @@ bool worker_proceed(struct worker *worker)
 {
     int64_t now = now_ns();
     enum urgency urgency = worker->ticket->urgency;
-    if (urgency > LIGHT && worker->pool->waiting[urgency - 1] && now >= worker->next_loan_ns[urgency])
+    if (urgency > LIGHT && worker->pool->waiting[urgency - 1] &&
+        now >= worker->next_loan_ns[urgency])
         lend(worker, now);
     return control_proceed(worker->ticket->control, now);
 }
@@ -296,12 +299,14 @@ struct pool *pool_create(int threads)
     if (pool->seats && pool->thread_ids && pool->scratch != MAP_FAILED) {
         madvise(pool->scratch, count * SEAT_BYTES, MADV_HUGEPAGE);
         for (size_t i = 0; i < count; i++) {
-            pool->seats[i] =
-                (struct worker){.pool = pool, .node = numa_home((int)i, threads), .scratch = pool->scratch + i * SEAT_BYTES};
+            pool->seats[i] = (struct worker){.pool = pool,
+                                             .node = numa_home((int)i, threads),
+                                             .scratch = pool->scratch + i * SEAT_BYTES};
             SLIST_INSERT_HEAD(&pool->free_seats, &pool->seats[i], link);
         }
         while (pool->started < threads &&
-               pthread_create(&pool->thread_ids[pool->started], NULL, pool_thread, &pool->seats[pool->started]) == 0)
+               pthread_create(&pool->thread_ids[pool->started], NULL, pool_thread,
+                              &pool->seats[pool->started]) == 0)
             pool->started++;
     }
     if (pool->started == threads)

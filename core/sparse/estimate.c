@@ -313,7 +313,8 @@ static attn_status estimate_panel(struct estimate *estimate, int64_t first_row,
 static const struct kernel *scoring_kernel(const struct run *run)
 {
     struct work work = problem_work(run->problem, ESTIMATE_ROWS);
-    work.precision = precision_rank(work.precision) <= precision_rank(ATTN_BF16) ? ATTN_BF16 : ATTN_F32;
+    work.precision =
+        precision_rank(work.precision) <= precision_rank(ATTN_BF16) ? ATTN_BF16 : ATTN_F32;
     return backend_choose(run->backend, &work);
 }
 
@@ -335,11 +336,12 @@ attn_status estimate_mass(const struct run *run, const struct region *region, st
 
     int tile_rows = estimate->kernel->tile_rows,
         panel_rows = estimate->chunks > 1 ? MAX_TILE_ROWS : ESTIMATE_ROWS;
-        estimate->tiles =
+    estimate->tiles =
         worker_scratch(worker, sizeof *estimate->tiles * (size_t)(panel_rows / tile_rows));
     for (int i = 0; i < panel_rows / tile_rows * estimate->chunks; i++) {
         struct tile *tile = &estimate->tiles[i / estimate->chunks][i % estimate->chunks];
-        tile->queries = worker_scratch(worker, query_bytes(estimate->kernel, estimate->chunk_tokens * problem->head_dim));
+        tile->queries = worker_scratch(
+            worker, query_bytes(estimate->kernel, estimate->chunk_tokens * problem->head_dim));
         tile->output = tile->queries; /* of no channels */
     }
 

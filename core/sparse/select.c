@@ -3,6 +3,7 @@
 #include "core/problem/mask.h"
 #include "estimate.h"
 
+#include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,6 +18,27 @@ struct selection {
     int64_t rows_per_task, tasks_per_head; /* block rows */
     _Atomic attn_status status;
 };
+
+attn_status select_check(const struct problem *problem, attn_error *error)
+{
+    enum { MOST_BLOCKS = 1 << 30 };
+    attn_tensor blocks = problem_blocks(problem);
+    int stride = problem->sparse_stride;
+    if (problem->block_size % stride)
+        return attn_fail(error, ATTN_INVALID, "sparse_stride",
+                         "sparse_stride is %d, but must divide block_size, %" PRId64, stride,
+                         problem->block_size);
+    if (stride * problem->head_dim > MOST_CELL_WIDTH)
+        return attn_fail(error, ATTN_INVALID, "sparse_stride",
+                         "sparse_stride is %d, but with head size %d the most is %d", stride,
+                         problem->head_dim, MOST_CELL_WIDTH / problem->head_dim);
+    if (attn_tensor_bytes(&blocks) > MOST_BLOCKS || problem->block_size > MOST_BLOCKS)
+        return attn_fail(error, ATTN_TOO_LARGE, "block_size",
+                         "block_size is %" PRId64
+                         ", which gives %zu blocks to choose from, but the most for each is %d",
+                         problem->block_size, attn_tensor_bytes(&blocks), MOST_BLOCKS);
+    return ATTN_OK;
+}
 
 static bool pays(const struct problem *problem, int64_t batch)
 {
@@ -48,6 +70,16 @@ void select_everything(const struct problem *problem, const attn_tensor *blocks,
 {
     for (int64_t row = 0; row < blocks->shape[2]; row++)
         keep_allowed(problem, blocks, batch, head, row);
+}
+
+/* One task: one row of blocks. */
+static void start_row(void *context, int64_t task, struct worker *worker)
+{
+    (void)worker;
+    const struct selection *selection = context;
+    const int64_t *shape = selection->blocks->shape;
+    keep_allowed(selection->run->problem, selection->blocks, task / shape[2] / shape[1],
+                 task / shape[2] % shape[1], task % shape[2]);
 }
 
 static void sift_down(uint64_t heap[], int64_t count, int64_t at)
@@ -123,7 +155,7 @@ static void select_region(void *context, int64_t task, struct worker *worker)
     region.mass = calloc((size_t)(lines * columns), sizeof *region.mass);
     attn_status status =
         heap && region.mass ? estimate_mass(selection->run, &region, worker) : ATTN_NO_MEMORY;
-    for (int64_t line = 0; status == ATTN_OK && line < lines; line++) {
+    for (int64_t line = 0; status == ATTN_OK && line < lines && worker_proceed(worker); line++) {
         int64_t row = first + line / problem->group,
                 head = region.kv_head * problem->group + line % problem->group;
         choose(block_row(selection->blocks, region.batch, head, row), region.mass + line * columns,
@@ -150,14 +182,17 @@ attn_status select_blocks(const struct run *run, attn_tensor *blocks)
     blocks->data = malloc(attn_tensor_bytes(blocks));
     if (!blocks->data)
         return ATTN_NO_MEMORY;
-    for (int64_t plane = 0; plane < problem->batch * problem->q_heads; plane++)
-        select_everything(problem, blocks, plane / problem->q_heads, plane % problem->q_heads);
 
     int64_t cell_rows =
         problem->block_size / problem->sparse_stride * problem->group; /* of a block row */
     struct selection selection = {run, blocks,
                                   .rows_per_task = max64(ESTIMATE_ROWS / cell_rows, 1)};
     selection.tasks_per_head = ceil_div(blocks->shape[2], selection.rows_per_task);
+    TRY(pool_run(run->pool,
+                 &(struct job){start_row, &selection,
+                               problem->batch * problem->q_heads * blocks->shape[2],
+                               (double)attn_tensor_bytes(blocks)},
+                 run->control));
     struct job job = {select_region, &selection,
                       problem->batch * problem->kv_heads * selection.tasks_per_head,
                       0.01 * pairs * problem->head_dim / problem->sparse_stride};

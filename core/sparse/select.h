@@ -4,6 +4,9 @@
 
 #include "core/problem/run.h"
 
+/* Whether the options and the sizes allow a choice of blocks. */
+attn_status select_check(const struct problem *problem, attn_error *error);
+
 /* Makes `blocks` a bool tensor [batch, q_heads, block rows, block columns] whose data the caller
  * frees. It stays absent if the estimate would pay for no sequence. */
 attn_status select_blocks(const struct run *run, attn_tensor *blocks);

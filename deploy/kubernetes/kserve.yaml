@@ -6,6 +6,8 @@ spec:
   predictor:
     minReplicas: 1
     maxReplicas: 16
+    # In seconds. KServe's default is below attnd's --timeout-ms; Knative allows no more than this.
+    timeout: 600
     containers:
       - name: kserve-container
         image: attnd:0.1.0

@@ -32,13 +32,13 @@ static attn_status check_size(struct exchange *exchange, size_t size)
 static attn_status check_text(struct exchange *exchange, size_t size)
 {
     int64_t limit = exchange->service->settings->max_json;
-    size_t text = exchange->framing.text_size < size ? exchange->framing.text_size : size;
-    if (exchange->framing.encoding == ENCODING_SAFETENSORS || text <= (size_t)limit)
+    size_t text = exchange->in.framing.text_size < size ? exchange->in.framing.text_size : size;
+    if (exchange->in.framing.encoding == ENCODING_SAFETENSORS || text <= (size_t)limit)
         return ATTN_OK;
     return attn_fail(&exchange->error, ATTN_TOO_LARGE, NULL,
                      "the body has %zu bytes of JSON, but the limit is %" PRId64
                      " (--max-json); send large tensors as %s",
-                     text, limit, exchange->v2 ? "binary data" : "safetensors");
+                     text, limit, exchange->in.v2 ? "binary data" : "safetensors");
 }
 
 attn_status body_begin(struct exchange *exchange)
@@ -50,8 +50,8 @@ attn_status body_begin(struct exchange *exchange)
                          encoding);
     size_t declared = body_declared(exchange);
     TRY(check_size(exchange, declared));
-    if (exchange->v2)
-        TRY(framing_of_v2(&exchange->framing, exchange_header(exchange, V2_LENGTH_HEADER),
+    if (exchange->in.v2)
+        TRY(framing_of_v2(&exchange->in.framing, exchange_header(exchange, V2_LENGTH_HEADER),
                           &exchange->error));
     /* Only a trial: the body is charged as it comes, so that one that never comes holds nothing. */
     return admission_charge(&exchange->service->admission, &exchange->pass, (double)declared, true,
@@ -64,46 +64,48 @@ static attn_status make_room(struct exchange *exchange, size_t size)
     struct buffers *buffers = &exchange->service->buffers;
     struct buffer larger;
     TRY(buffers_take(buffers, size + CACHE_LINE, &larger, &exchange->error));
-    char *body = larger.data + -exchange->framing.text_size % CACHE_LINE;
-    if (exchange->body.size)
-        memcpy(body, exchange->body.data, exchange->body.size);
-    buffers_give(buffers, &exchange->body_buffer);
-    exchange->body_buffer = larger;
-    exchange->body.data = body;
+    char *body = larger.data + -exchange->in.framing.text_size % CACHE_LINE;
+    if (exchange->in.body.size)
+        memcpy(body, exchange->in.body.data, exchange->in.body.size);
+    buffers_give(buffers, &exchange->in.buffer);
+    exchange->in.buffer = larger;
+    exchange->in.body.data = body;
     return ATTN_OK;
 }
 
 static void detect(struct exchange *exchange, struct bytes start)
 {
-    if (!exchange->v2)
-        exchange->framing = framing_detect(start);
+    if (!exchange->in.v2)
+        exchange->in.framing = framing_detect(start);
 }
 
 attn_status body_append(struct exchange *exchange, const char *data, size_t size)
 {
-    struct bytes *body = &exchange->body;
+    struct bytes *body = &exchange->in.body;
     size_t needed = body->size + size, declared = body_declared(exchange);
     if (body->size == 0)
         detect(exchange, (struct bytes){(char *)data, size});
     TRY(check_size(exchange, needed));
-    if (needed + CACHE_LINE > exchange->body_buffer.capacity)
+    if (needed + CACHE_LINE > exchange->in.buffer.capacity)
         TRY(make_room(exchange, declared ? declared : 2 * needed));
     /* A large buffer is touched a huge page at a time; a growing one is there twice as it moves. */
     int64_t touched =
-        min64(round_up((int64_t)needed, 2 << 20), (int64_t)exchange->body_buffer.capacity);
+        min64(round_up((int64_t)needed, 2 << 20), (int64_t)exchange->in.buffer.capacity);
     TRY(exchange_charge(exchange,
                         (double)max64((declared ? 1 : 2) * touched - exchange->pass.bytes, 0)));
     memcpy(body->data + body->size, data, size);
     body->size = needed;
     detect(exchange, *body); /* again, in case the first piece was too short to tell */
+    if (!exchange->in.v2)
+        TRY(framing_refuse_foreign(*body, &exchange->error));
     return needed < 8 ? ATTN_OK : check_text(exchange, declared ? declared : needed);
 }
 
 void body_drop(struct exchange *exchange)
 {
-    buffers_give(&exchange->service->buffers, &exchange->body_buffer);
+    buffers_give(&exchange->service->buffers, &exchange->in.buffer);
     admission_refund(&exchange->service->admission, &exchange->pass,
-                     (int64_t)exchange->reply_buffer.capacity);
+                     (int64_t)exchange->out.buffer.capacity);
 }
 
 void body_linger(const struct exchange *exchange)

@@ -11,26 +11,10 @@ const char *exchange_header(const struct exchange *exchange, const char *name)
     return MHD_lookup_connection_value(exchange->connection, MHD_HEADER_KIND, name);
 }
 
-static enum MHD_Result take_name(void *first, enum MHD_ValueKind kind, const char *name,
-                                 const char *text)
-{
-    (void)kind;
-    if (!*name && !text) /* a stray & */
-        return MHD_YES;
-    *(const char **)first = name;
-    return MHD_NO;
-}
-
-const char *exchange_first_argument(const struct exchange *exchange)
-{
-    const char *first = NULL;
-    MHD_get_connection_values(exchange->connection, MHD_GET_ARGUMENT_KIND, take_name, &first);
-    return first;
-}
-
 struct query {
     struct exchange *exchange;
-    struct call *call;
+    argument_taker *take;
+    void *context;
 };
 
 static enum MHD_Result read_argument(void *context, enum MHD_ValueKind kind, const char *name,
@@ -47,14 +31,14 @@ static enum MHD_Result read_argument(void *context, enum MHD_ValueKind kind, con
         attn_fail(error, ATTN_INVALID, name,
                   "the query string gives %.64s twice, with different values", name);
     else
-        call_set_option(query->call, name, text, error);
+        query->take(query->context, name, text, error);
     return error->status == ATTN_OK ? MHD_YES : MHD_NO;
 }
 
-attn_status exchange_query(struct exchange *exchange, struct call *call)
+attn_status exchange_query(struct exchange *exchange, argument_taker *take, void *context)
 {
     MHD_get_connection_values_n(exchange->connection, MHD_GET_ARGUMENT_KIND, read_argument,
-                                &(struct query){exchange, call});
+                                &(struct query){exchange, take, context});
     return exchange->error.status;
 }
 
@@ -97,24 +81,24 @@ attn_status exchange_reserve_reply(struct exchange *exchange, size_t size)
                          "the reply needs %zu bytes, but the limit is %" PRId64 " (--max-reply)",
                          size, service->settings->max_reply);
     TRY(exchange_charge(exchange, (double)size));
-    return buffers_take(&service->buffers, size, &exchange->reply_buffer, &exchange->error);
+    return buffers_take(&service->buffers, size, &exchange->out.buffer, &exchange->error);
 }
 
 attn_status exchange_reply_json(struct exchange *exchange, json_t *value)
 {
     struct buffers *buffers = &exchange->service->buffers;
     size_t size = value ? json_dumpb(value, NULL, 0, REPORT_FORMAT) : 0;
-    buffers_give(buffers, &exchange->reply_buffer);
+    buffers_give(buffers, &exchange->out.buffer);
     bool done =
         size &&
-        buffers_take(buffers, size + 1, &exchange->reply_buffer, &exchange->error) == ATTN_OK &&
-        json_dumpb(value, exchange->reply_buffer.data, size, REPORT_FORMAT) == size;
+        buffers_take(buffers, size + 1, &exchange->out.buffer, &exchange->error) == ATTN_OK &&
+        json_dumpb(value, exchange->out.buffer.data, size, REPORT_FORMAT) == size;
     json_decref(value);
     if (!done)
         return out_of_memory(&exchange->error);
-    exchange->reply_buffer.data[size] = '\n';
-    exchange->reply = (struct bytes){exchange->reply_buffer.data, size + 1};
-    exchange->media_type = MEDIA_JSON;
+    exchange->out.buffer.data[size] = '\n';
+    exchange->out.body = (struct bytes){exchange->out.buffer.data, size + 1};
+    exchange->out.media_type = MEDIA_JSON;
     return ATTN_OK;
 }
 
@@ -123,12 +107,12 @@ attn_status exchange_reply_text(struct exchange *exchange, struct bytes text,
 {
     attn_error *error = &exchange->error;
     attn_status status = text.data ? buffers_take(&exchange->service->buffers, text.size,
-                                                  &exchange->reply_buffer, error)
+                                                  &exchange->out.buffer, error)
                                    : out_of_memory(error);
     if (status == ATTN_OK) {
-        exchange->reply =
-            (struct bytes){memcpy(exchange->reply_buffer.data, text.data, text.size), text.size};
-        exchange->media_type = media_type;
+        exchange->out.body =
+            (struct bytes){memcpy(exchange->out.buffer.data, text.data, text.size), text.size};
+        exchange->out.media_type = media_type;
     }
     free(text.data);
     return status;
@@ -137,7 +121,18 @@ attn_status exchange_reply_text(struct exchange *exchange, struct bytes text,
 attn_status exchange_reply_ok(struct exchange *exchange)
 {
     static char text[] = "{\"status\":\"ok\"}\n";
-    exchange->reply = (struct bytes){text, sizeof text - 1};
-    exchange->media_type = MEDIA_JSON;
+    exchange->out.body = (struct bytes){text, sizeof text - 1};
+    exchange->out.media_type = MEDIA_JSON;
     return ATTN_OK;
+}
+
+attn_status exchange_reply_changed(struct exchange *exchange)
+{
+    exchange->record.changed = true;
+    return exchange_reply_ok(exchange);
+}
+
+double exchange_timeout_ms(const struct exchange *exchange, double asked)
+{
+    return asked ? asked : (double)exchange->service->settings->timeout_ms;
 }

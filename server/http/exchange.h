@@ -5,69 +5,63 @@
 #include "proto/decode.h"
 #include "proto/reply.h"
 #include "proto/report.h"
-#include "server/state/access.h"
-#include "server/state/admission.h"
-#include "server/state/buffers.h"
-#include "server/state/connections.h"
-#include "server/state/registry.h"
-#include "server/state/telemetry.h"
-
-/* What all exchanges share. */
-struct service {
-    const struct settings *settings;
-    attn_engine *engine;
-    struct buffers buffers;
-    struct registry registry;
-    struct access access;
-    struct admission admission;
-    struct connections connections;
-    struct telemetry telemetry;
-};
+#include "server/state/service.h"
 
 #define MEDIA_JSON        "application/json"
 #define MEDIA_SAFETENSORS "application/x-safetensors"
 
 enum { MAX_PATH_PARTS = 2 };
 
+/* What came in. */
+struct inbound {
+    char id[65], method[16], path[256]; /* the last two may be cut short */
+    bool v2;                            /* the path is under /v2, whose bodies and errors differ */
+    const struct route *route;
+    /* What the route's {placeholders} matched. One that was too long is cut to a length that no
+     * name or id may have. */
+    char parts[MAX_PATH_PARTS][MAX_NAME_LENGTH + 2];
+    struct bytes body; /* within `buffer` */
+    struct buffer buffer;
+    struct framing framing;
+    bool unread; /* the reply went out before the body came in */
+};
+
+/* What the handler holds until the reply is queued. The plan is then committed. */
+struct holdings {
+    struct named_cache *cache;
+    struct call call;
+    attn_plan *plan;
+};
+
+/* What goes out. */
+struct outbound {
+    struct bytes body; /* within `buffer`, or static */
+    struct buffer buffer;
+    const char *media_type;
+    char text_size[24];          /* for the length header of a binary v2 reply */
+    struct metrics_text metrics; /* for the Attnd-Metrics header, if not empty */
+    char allow[32];              /* for the Allow header of a 405 */
+};
+
 struct exchange {
     struct service *service;
     struct MHD_Connection *connection;
     struct peer *peer;
     struct pass pass;
-    char id[65], method[16], path[256]; /* the last two may be cut short */
-    bool v2;                            /* the path is under /v2, whose bodies and errors differ */
-    const struct route *route;
-    char parts[MAX_PATH_PARTS][MAX_NAME_LENGTH + 2]; /* what the route's {placeholders} matched */
-    struct named_cache *cache;                       /* held until the reply is queued */
-    struct call call;                                /* likewise */
-    attn_plan *plan;                                 /* likewise, and then committed */
-    attn_error error;                                /* the reply, if its status is not ATTN_OK */
-
-    struct bytes body; /* within body_buffer */
-    struct buffer body_buffer;
-    struct framing framing;
-    bool body_unread; /* the reply went out before the body came in */
-
-    struct bytes reply; /* within reply_buffer, or static */
-    struct buffer reply_buffer;
-    const char *media_type;
-    char reply_text_size[24];    /* for the length header of a binary v2 reply */
-    struct metrics_text metrics; /* for the Attnd-Metrics header, if not empty */
-    char allow[32];              /* for the Allow header of a 405 */
-
-    int64_t start_ns;
-    double receive_ms, gate_ms, parse_ms;
-    attn_metrics measured; /* of an attention call */
+    struct inbound in;
+    struct holdings held;
+    struct outbound out;
+    attn_error error; /* the reply, if its status is not ATTN_OK */
+    struct record record;
 };
 
 /* NULL if the request has no such header. */
 const char *exchange_header(const struct exchange *exchange, const char *name);
 
-/* The first name in the query string, or NULL. */
-const char *exchange_first_argument(const struct exchange *exchange);
-
-/* Sets the call's options from the query string. */
-attn_status exchange_query(struct exchange *exchange, struct call *call);
+/* Passes each argument of the query string to `take`, whose text may be NULL. */
+typedef attn_status argument_taker(void *context, const char *name, const char *text,
+                                   attn_error *error);
+attn_status exchange_query(struct exchange *exchange, argument_taker *take, void *context);
 
 /* Whether the Accept header rates media type `a` above `b`. Wildcards rate neither. */
 bool exchange_prefers(const struct exchange *exchange, const char *a, const char *b);
@@ -90,6 +84,12 @@ attn_status exchange_reply_text(struct exchange *exchange, struct bytes text,
 
 /* Replies {"status":"ok"}. It cannot fail, so it may follow a change. */
 attn_status exchange_reply_ok(struct exchange *exchange);
+
+/* The same after a change to a cache, which the log then knows of. */
+attn_status exchange_reply_changed(struct exchange *exchange);
+
+/* The request's own timeout, or if that is 0 the server's. */
+double exchange_timeout_ms(const struct exchange *exchange, double asked);
 
 int exchange_socket(const struct exchange *exchange);
 

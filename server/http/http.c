@@ -3,6 +3,7 @@
  * version 0.9.75 a hand-over to another thread costs more than a small request does. */
 #include "http.h"
 
+#include "account.h"
 #include "body.h"
 #include "dispatch.h"
 #include "listener.h"
@@ -15,6 +16,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
+#include <sys/socket.h>
+#include <unistd.h>
 
 enum {
     CONNECTION_MEMORY = 256 << 10, /* zeroed for each request; half of it takes in the body */
@@ -22,8 +25,10 @@ enum {
     SPARE_CONNECTIONS = 256, /* for those that are closing, and for probes when all others work */
     LEAST_BYTES_PER_S = 1 << 20, /* at which a client must send a body, or take a reply */
     STACK_BYTES = 1 << 20,
-    RETRY_AFTER_S = 1, /* one digit */
+    RETRY_AFTER_S = 1,
 };
+
+#define RETRY_AFTER "1"
 
 static uint64_t next_id(void)
 {
@@ -38,23 +43,23 @@ static uint64_t next_id(void)
 static void identify(struct exchange *exchange)
 {
     const char *given = exchange_header(exchange, "X-Request-Id");
-    if (given && *given && strlen(given) < sizeof exchange->id &&
+    if (given && *given && strlen(given) < sizeof exchange->in.id &&
         !given[strspn(given, NAME_CHARACTERS ":=+/")])
-        snprintf(exchange->id, sizeof exchange->id, "%s", given);
+        snprintf(exchange->in.id, sizeof exchange->in.id, "%s", given);
     else
-        snprintf(exchange->id, sizeof exchange->id, "%016" PRIx64, next_id());
+        snprintf(exchange->in.id, sizeof exchange->in.id, "%016" PRIx64, next_id());
 }
 
 static void reply_with_error(struct exchange *exchange)
 {
     const attn_error *error = &exchange->error;
-    exchange->metrics.text[0] = '\0';
+    exchange->out.metrics.text[0] = '\0';
     json_t *report =
-        exchange->v2 ? v2_error(error) : report_error(error, statuses[error->status].code);
+        exchange->in.v2 ? v2_error(error) : report_error(error, statuses[error->status].code);
     if (exchange_reply_json(exchange, report) != ATTN_OK) {
-        char *text = exchange->v2 ? V2_NO_MEMORY : REPORT_NO_MEMORY;
-        exchange->reply = (struct bytes){text, strlen(text)};
-        exchange->media_type = MEDIA_JSON;
+        char *text = exchange->in.v2 ? V2_NO_MEMORY : REPORT_NO_MEMORY;
+        exchange->out.body = (struct bytes){text, strlen(text)};
+        exchange->out.media_type = MEDIA_JSON;
     }
 }
 
@@ -63,18 +68,17 @@ static enum MHD_Result queue_reply(struct exchange *exchange)
 {
     unsigned status = statuses[exchange->error.status].http;
     const char *const headers[][2] = {
-        {"Content-Type", exchange->media_type},
-        {"X-Request-Id", exchange->id},
-        {"Attnd-Metrics", exchange->metrics.text},
-        {V2_LENGTH_HEADER, exchange->reply_text_size},
-        {"Allow", status == MHD_HTTP_METHOD_NOT_ALLOWED ? exchange->allow : ""},
-        {"Retry-After",
-         status == MHD_HTTP_SERVICE_UNAVAILABLE ? (char[]){'0' + RETRY_AFTER_S, 0} : ""},
+        {"Content-Type", exchange->out.media_type},
+        {"X-Request-Id", exchange->in.id},
+        {"Attnd-Metrics", exchange->out.metrics.text},
+        {V2_LENGTH_HEADER, exchange->out.text_size},
+        {"Allow", status == MHD_HTTP_METHOD_NOT_ALLOWED ? exchange->out.allow : ""},
+        {"Retry-After", status == MHD_HTTP_SERVICE_UNAVAILABLE ? RETRY_AFTER : ""},
         {"WWW-Authenticate", status == MHD_HTTP_UNAUTHORIZED ? "Bearer" : ""},
         {"Connection", exchange->service->admission.state != SERVING ? "close" : ""},
     };
     struct MHD_Response *response = MHD_create_response_from_buffer(
-        exchange->reply.size, exchange->reply.data, MHD_RESPMEM_PERSISTENT);
+        exchange->out.body.size, exchange->out.body.data, MHD_RESPMEM_PERSISTENT);
     if (!response)
         return MHD_NO;
     bool ready = true;
@@ -100,14 +104,14 @@ static enum MHD_Result respond(struct exchange *exchange)
     dispatch_conclude(exchange);
     body_drop(exchange);
     peer_await(exchange->peer, (double)service->settings->transfer_timeout_s +
-                                   (double)exchange->reply.size / LEAST_BYTES_PER_S);
+                                   (double)exchange->out.body.size / LEAST_BYTES_PER_S);
     return result;
 }
 
 static enum MHD_Result on_headers(struct exchange *exchange, const char *method, const char *path)
 {
-    snprintf(exchange->method, sizeof exchange->method, "%s", method);
-    snprintf(exchange->path, sizeof exchange->path, "%s", path);
+    snprintf(exchange->in.method, sizeof exchange->in.method, "%s", method);
+    snprintf(exchange->in.path, sizeof exchange->in.path, "%s", path);
     identify(exchange);
     exchange->peer->deadline_ns = NO_DEADLINE;
     attn_status status = dispatch_admit(exchange, method, path);
@@ -117,19 +121,42 @@ static enum MHD_Result on_headers(struct exchange *exchange, const char *method,
     if (body_declared(exchange) <= DRAINED_BYTES && !exchange_header(exchange, "Expect") &&
         !exchange_header(exchange, "Transfer-Encoding"))
         return MHD_YES;
-    exchange->body_unread = true;
+    exchange->in.unread = true;
     return respond(exchange);
 }
 
-/* No reply can be queued in mid-upload, so after an error the rest is dropped. So is a probe's
- * body. */
+/* libmicrohttpd 0.9.75 queues no reply in mid-upload, and this upload may never end. So the refusal
+ * goes straight to the socket, unless that carries TLS. */
+static void refuse_at_once(struct exchange *exchange)
+{
+    size_t declared = body_declared(exchange);
+    if ((declared && declared <= DRAINED_BYTES) ||
+        MHD_get_connection_info(exchange->connection, MHD_CONNECTION_INFO_GNUTLS_SESSION))
+        return;
+    reply_with_error(exchange);
+    unsigned status = statuses[exchange->error.status].http;
+    dprintf(exchange_socket(exchange),
+            "HTTP/1.1 %u %s\r\nConnection: close\r\nContent-Type: " MEDIA_JSON
+            "\r\nX-Request-Id: %s\r\n%s"
+            "Content-Length: %zu\r\n\r\n%.*s",
+            status, MHD_get_reason_phrase_for(status), exchange->in.id,
+            status == MHD_HTTP_SERVICE_UNAVAILABLE ? "Retry-After: " RETRY_AFTER "\r\n" : "",
+            exchange->out.body.size, (int)exchange->out.body.size, exchange->out.body.data);
+    shutdown(exchange_socket(exchange), SHUT_WR);
+    exchange->in.unread = true;
+}
+
+/* After an error the rest of a body is dropped, since closing with data unread would reset the
+ * connection, and lose the reply. A probe's body is dropped too. */
 static void on_body(struct exchange *exchange, const char *data, size_t size)
 {
     if (exchange->error.status != ATTN_OK || !exchange->pass.entered)
         return;
     exchange->peer->deadline_ns += (int64_t)(1e9 * (double)size / LEAST_BYTES_PER_S);
-    if (body_append(exchange, data, size) != ATTN_OK)
-        body_drop(exchange);
+    if (body_append(exchange, data, size) == ATTN_OK)
+        return;
+    body_drop(exchange);
+    refuse_at_once(exchange);
 }
 
 static enum MHD_Result on_request(void *service, struct MHD_Connection *connection,
@@ -144,8 +171,10 @@ static enum MHD_Result on_request(void *service, struct MHD_Connection *connecti
         *state = exchange = peer ? malloc(sizeof *exchange) : NULL;
         if (!exchange)
             return MHD_NO;
-        *exchange = (struct exchange){
-            .service = service, .connection = connection, .peer = peer, .start_ns = now_ns()};
+        *exchange = (struct exchange){.service = service,
+                                      .connection = connection,
+                                      .peer = peer,
+                                      .record.start_ns = now_ns()};
         return on_headers(exchange, method, path);
     }
     if (*size) {
@@ -153,8 +182,10 @@ static enum MHD_Result on_request(void *service, struct MHD_Connection *connecti
         *size = 0;
         return MHD_YES;
     }
+    if (exchange->in.unread)
+        return MHD_NO;
     exchange->peer->deadline_ns = NO_DEADLINE;
-    exchange->receive_ms = ms_since(exchange->start_ns) - exchange->gate_ms;
+    exchange->record.ms[RECEIVE] = ms_since(exchange->record.start_ns) - exchange->record.ms[QUEUE];
     if (exchange->error.status == ATTN_OK)
         dispatch_serve(exchange);
     return respond(exchange);
@@ -169,14 +200,13 @@ static void on_completed(void *unused, struct MHD_Connection *connection, void *
     if (!exchange)
         return;
     struct service *service = exchange->service;
-    if (how != MHD_REQUEST_TERMINATED_COMPLETED_OK && exchange->error.status == ATTN_OK)
-        attn_fail(&exchange->error, ATTN_CANCELLED, NULL, "the connection ended first");
-    buffers_give(&service->buffers, &exchange->body_buffer);
-    buffers_give(&service->buffers, &exchange->reply_buffer);
-    telemetry_record(exchange);
+    exchange->record.delivered = how == MHD_REQUEST_TERMINATED_COMPLETED_OK;
+    buffers_give(&service->buffers, &exchange->in.buffer);
+    buffers_give(&service->buffers, &exchange->out.buffer);
+    account_for(exchange);
     admission_leave(&service->admission, &exchange->pass);
     peer_await(exchange->peer, (double)service->settings->idle_timeout_s);
-    if (exchange->body_unread && how == MHD_REQUEST_TERMINATED_COMPLETED_OK)
+    if (exchange->in.unread && how == MHD_REQUEST_TERMINATED_COMPLETED_OK)
         body_linger(exchange);
     free(exchange);
     *state = NULL;
@@ -197,15 +227,17 @@ static void on_connection(void *context, struct MHD_Connection *connection, void
         peer_await(*peer, (double)service->settings->idle_timeout_s);
 }
 
-attn_status http_start(struct http *http, struct service *service, attn_error *error)
+/* Decoding %2F or %00 would change what a path names. A text with either stays as it is, and its
+ * percent signs then match nothing. */
+static size_t unescape(void *unused, struct MHD_Connection *connection, char *text)
 {
-    const struct settings *settings = service->settings;
-    bool secure = service->access.certificate;
-    struct listener listener;
-    TRY(listener_open(&listener, settings->host, (int)settings->port, error));
-    snprintf(http->url, sizeof http->url, "%s://%s", secure ? "https" : "http", listener.address);
-    http->loopback = listener.loopback;
+    (void)unused;
+    (void)connection;
+    return strstr(text, "%00") || strcasestr(text, "%2f") ? strlen(text) : MHD_http_unescape(text);
+}
 
+static struct MHD_Daemon *start_daemon(struct service *service, int socket, bool secure)
+{
     struct MHD_OptionItem tls[] = {
         {secure ? MHD_OPTION_HTTPS_MEM_CERT : MHD_OPTION_END, 0, service->access.certificate},
         {MHD_OPTION_HTTPS_MEM_KEY, 0, service->access.private_key},
@@ -213,26 +245,48 @@ attn_status http_start(struct http *http, struct service *service, attn_error *e
         {MHD_OPTION_END, 0, NULL},
     };
     // clang-format off
-    http->daemon = MHD_start_daemon(
+    return MHD_start_daemon(
         MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC |
             (secure ? MHD_USE_TLS : 0),
         0, NULL, NULL, on_request, service,
-        MHD_OPTION_LISTEN_SOCKET, listener.socket,
+        MHD_OPTION_LISTEN_SOCKET, socket,
         MHD_OPTION_NOTIFY_COMPLETED, on_completed, NULL,
         MHD_OPTION_NOTIFY_CONNECTION, on_connection, service,
-        MHD_OPTION_CONNECTION_LIMIT, (unsigned)settings->max_connections + SPARE_CONNECTIONS,
+        MHD_OPTION_UNESCAPE_CALLBACK, unescape, NULL,
+        MHD_OPTION_CONNECTION_LIMIT,
+            (unsigned)service->settings->max_connections + SPARE_CONNECTIONS,
         MHD_OPTION_CONNECTION_MEMORY_LIMIT, (size_t)CONNECTION_MEMORY,
         MHD_OPTION_THREAD_STACK_SIZE, (size_t)STACK_BYTES,
         MHD_OPTION_ARRAY, tls,
         MHD_OPTION_END);
     // clang-format on
-    if (http->daemon)
+}
+
+attn_status http_start(struct http *http, struct service *service, attn_error *error)
+{
+    const struct settings *settings = service->settings;
+    bool secure = service->access.certificate;
+    struct listener listener;
+    TRY(listener_open(&listener, settings->host, (int)settings->port, error));
+    *http = (struct http){start_daemon(service, listener.socket, secure),
+                          .loopback = listener.loopback};
+    snprintf(http->url, sizeof http->url, "%s://%s", secure ? "https" : "http", listener.address);
+    if (!http->daemon)
+        return attn_fail(error, ATTN_INVALID, NULL, "could not start the HTTP server%s",
+                         secure ? ": --tls-cert and --tls-key must be a matching pair in PEM" : "");
+    if (!settings->socket)
         return ATTN_OK;
-    return attn_fail(error, ATTN_INVALID, NULL, "could not start the HTTP server%s",
-                     secure ? ": --tls-cert and --tls-key must be a matching pair in PEM" : "");
+    TRY(listener_open_local(&listener, settings->socket, error));
+    http->socket_path = settings->socket;
+    http->local_daemon = start_daemon(service, listener.socket, false);
+    return http->local_daemon ? ATTN_OK : out_of_memory(error);
 }
 
 void http_stop(struct http *http)
 {
+    if (http->local_daemon) {
+        unlink(http->socket_path);
+        MHD_stop_daemon(http->local_daemon);
+    }
     MHD_stop_daemon(http->daemon);
 }

@@ -5,7 +5,9 @@
 #include "exchange.h"
 
 struct http {
-    struct MHD_Daemon *daemon;
+    struct MHD_Daemon *daemon,
+        *local_daemon; /* the second is on the Unix socket, if there is one */
+    const char *socket_path;
     char url[128];
     bool loopback;
 };

@@ -5,6 +5,8 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 /* Names the address that was bound, whose port the system may have chosen. */
@@ -47,5 +49,40 @@ attn_status listener_open(struct listener *listener, const char *host, int port,
     if (listener->socket >= 0)
         close(listener->socket);
     return attn_fail(error, ATTN_CONFLICT, "port", "cannot listen on %s port %d: %s", host, port,
+                     strerror(failure));
+}
+
+static bool is_stale(const struct sockaddr_un *address)
+{
+    struct stat file;
+    int probe = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (probe < 0)
+        return false;
+    bool stale = lstat(address->sun_path, &file) == 0 && S_ISSOCK(file.st_mode) &&
+                 connect(probe, (const struct sockaddr *)address, sizeof *address) != 0 &&
+                 errno == ECONNREFUSED;
+    close(probe);
+    return stale;
+}
+
+attn_status listener_open_local(struct listener *listener, const char *path, attn_error *error)
+{
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    if (strlen(path) >= sizeof address.sun_path)
+        return attn_fail(error, ATTN_INVALID, "socket",
+                         "--socket has %zu bytes, but the most is %zu", strlen(path),
+                         sizeof address.sun_path - 1);
+    memcpy(address.sun_path, path, strlen(path));
+    if (is_stale(&address))
+        unlink(path);
+    listener->socket = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (listener->socket >= 0 &&
+        bind(listener->socket, (struct sockaddr *)&address, sizeof address) == 0 &&
+        listen(listener->socket, SOMAXCONN) == 0)
+        return ATTN_OK;
+    int failure = errno;
+    if (listener->socket >= 0)
+        close(listener->socket);
+    return attn_fail(error, ATTN_CONFLICT, "socket", "cannot listen on %s: %s", path,
                      strerror(failure));
 }

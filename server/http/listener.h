@@ -12,4 +12,8 @@ struct listener {
 
 attn_status listener_open(struct listener *listener, const char *host, int port, attn_error *error);
 
+/* A Unix socket. It takes the place of one that a killed server left behind, but of nothing else.
+ */
+attn_status listener_open_local(struct listener *listener, const char *path, attn_error *error);
+
 #endif

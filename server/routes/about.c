@@ -46,6 +46,18 @@ static json_t *limits(const struct settings *settings, const attn_engine_info *i
     return object;
 }
 
+attn_status serve_index(struct exchange *exchange)
+{
+    json_t *list = json_array();
+    for (const struct route *route = routes; route->method; route++)
+        list = json_appended(list, json_pack("s++", route->method, " ", route->pattern));
+    return exchange_reply_json(
+        exchange,
+        json_pack("{ss ss ss ss so}", "name", "attnd", "version", ATTN_VERSION, "description",
+                  "Scaled dot-product attention on CPUs, with measured accuracy.", "openapi",
+                  "/openapi.json", "routes", list));
+}
+
 attn_status serve_readiness(struct exchange *exchange)
 {
     TRY(admission_ready(&exchange->service->admission, &exchange->error));
@@ -56,15 +68,16 @@ attn_status serve_info(struct exchange *exchange)
 {
     attn_engine_info info = attn_engine_describe(exchange->service->engine);
     return exchange_reply_json(
-        exchange, json_pack("{ss ss so so ss ss si so}", "version", ATTN_VERSION, "backend",
-                            info.backend, "backends", backend_names(), "kernels", kernel_names(exchange->service->engine), "simd", info.simd,
-                            "openblas_kernel", info.blas_kernel, "threads", info.threads, "limits",
-                            limits(exchange->service->settings, &info)));
+        exchange,
+        json_pack("{ss ss so so ss ss si so}", "version", ATTN_VERSION, "backend", info.backend,
+                  "backends", backend_names(), "kernels", kernel_names(exchange->service->engine),
+                  "simd", info.simd, "openblas_kernel", info.blas_kernel, "threads", info.threads,
+                  "limits", limits(exchange->service->settings, &info)));
 }
 
 attn_status serve_openapi(struct exchange *exchange)
 {
-    exchange->reply = (struct bytes){(char *)openapi_json, strlen(openapi_json)};
-    exchange->media_type = MEDIA_JSON;
+    exchange->out.body = (struct bytes){(char *)openapi_json, strlen(openapi_json)};
+    exchange->out.media_type = MEDIA_JSON;
     return ATTN_OK;
 }

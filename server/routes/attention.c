@@ -14,39 +14,43 @@ static enum encoding reply_encoding(const struct exchange *exchange, const struc
 
 static void label(struct exchange *exchange, const struct reply *reply)
 {
-    exchange->media_type = reply->encoding == ENCODING_SAFETENSORS ? MEDIA_SAFETENSORS : MEDIA_JSON;
+    exchange->out.media_type =
+        reply->encoding == ENCODING_SAFETENSORS ? MEDIA_SAFETENSORS : MEDIA_JSON;
     if (reply->encoding == ENCODING_V2 && reply->raw_size) {
-        exchange->media_type = "application/octet-stream";
-        snprintf(exchange->reply_text_size, sizeof exchange->reply_text_size, "%zu",
-                 exchange->reply.size - reply->raw_size);
+        exchange->out.media_type = "application/octet-stream";
+        snprintf(exchange->out.text_size, sizeof exchange->out.text_size, "%zu",
+                 exchange->out.body.size - reply->raw_size);
     }
 }
 
 attn_status attend(struct exchange *exchange)
 {
     TRY(plan_call(exchange));
-    const struct call *call = &exchange->call;
+    const struct call *call = &exchange->held.call;
+    attn_plan *plan = exchange->held.plan;
     struct reply reply;
-    attn_outputs outputs = attn_plan_outputs(exchange->plan);
-    TRY(exchange_reserve_reply(exchange,
-                               reply_plan(&reply, call, reply_encoding(exchange, call), &outputs)));
-    reply_place(&reply, &outputs, exchange->reply_buffer.data);
+    TRY(exchange_reserve_reply(
+        exchange,
+        reply_plan(&reply, call, &plan->control, reply_encoding(exchange, call), &plan->outputs)));
+    reply_place(&reply, &plan->outputs, exchange->out.buffer.data);
 
-    TRY(attn_plan_run(exchange->plan, &outputs, &exchange->measured, &exchange->error));
-    report_metrics(&exchange->metrics, &exchange->measured, exchange->parse_ms);
-    exchange->reply = reply_finish(&reply, exchange->reply_buffer.data, exchange->metrics.text);
-
-    if (!exchange->reply.data)
+    attn_status status = attn_plan_execute(plan, &exchange->error);
+    exchange->record.metrics = plan->metrics;
+    TRY(status);
+    report_metrics(&exchange->out.metrics, &plan->metrics, exchange->record.ms[PARSE]);
+    exchange->out.body =
+        reply_finish(&reply, exchange->out.buffer.data, exchange->out.metrics.text);
+    if (plan->cached.transaction.claim.writes.count)
+        control_confirm(&plan->control);
+    TRY(control_explain(&plan->control, plan->control.status, &exchange->error));
+    if (!exchange->out.body.data)
         return out_of_memory(&exchange->error);
-    if (exchange->cache && exchange_abandoned(exchange))
-        return attn_fail(&exchange->error, ATTN_CANCELLED, NULL,
-                         "the client closed its connection");
     label(exchange, &reply);
     return ATTN_OK;
 }
 
 attn_status serve_attention(struct exchange *exchange)
 {
-    call_init(&exchange->call, exchange->cache ? CALL_CACHED : CALL_ATTENTION);
+    call_init(&exchange->held.call, exchange->held.cache ? CALL_CACHED : CALL_ATTENTION);
     return attend(exchange);
 }

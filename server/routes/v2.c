@@ -9,9 +9,9 @@ _Static_assert((int)V2_MAX_MODEL_NAME <= (int)MAX_NAME_LENGTH, "a name that is t
 /* Begins a call to the model, and any version, in the path. */
 static attn_status address(struct exchange *exchange)
 {
-    const char *version = exchange->parts[1];
-    call_init(&exchange->call, CALL_ATTENTION);
-    TRY(v2_select_model(&exchange->call, exchange->parts[0], &exchange->error));
+    const char *version = exchange->in.parts[1];
+    call_init(&exchange->held.call, CALL_ATTENTION);
+    TRY(v2_select_model(&exchange->held.call, exchange->in.parts[0], &exchange->error));
     if (*version && strcmp(version, V2_MODEL_VERSION) != 0)
         return attn_fail(&exchange->error, ATTN_NOT_FOUND, NULL,
                          "there is no version '%.64s'; each model has version " V2_MODEL_VERSION,
@@ -40,19 +40,19 @@ attn_status serve_model_ready(struct exchange *exchange)
     TRY(address(exchange));
     TRY(admission_ready(&exchange->service->admission, &exchange->error));
     return exchange_reply_json(
-        exchange, json_pack("{ss sb}", "name", exchange->call.v2.model, "ready", true));
+        exchange, json_pack("{ss sb}", "name", exchange->held.call.v2.model, "ready", true));
 }
 
 attn_status serve_model_metadata(struct exchange *exchange)
 {
     TRY(address(exchange));
-    return exchange_reply_json(exchange, v2_model_metadata(&exchange->call));
+    return exchange_reply_json(exchange, v2_model_metadata(&exchange->held.call));
 }
 
 attn_status serve_model_config(struct exchange *exchange)
 {
     TRY(address(exchange));
-    return exchange_reply_json(exchange, v2_model_config(&exchange->call));
+    return exchange_reply_json(exchange, v2_model_config(&exchange->held.call));
 }
 
 attn_status serve_inference(struct exchange *exchange)

@@ -1,5 +1,6 @@
 #include "registry.h"
 
+#include "core/base/tree.h"
 #include "proto/values.h"
 
 #include <inttypes.h>
@@ -149,15 +150,16 @@ attn_status registry_delete(struct registry *registry, const char *name, attn_er
     return ATTN_OK;
 }
 
-void registry_list(struct registry *registry,
-                   void (*visit)(void *context, struct named_cache *cache), void *context)
+struct named_cache *registry_hold_next(struct registry *registry, const char *after)
 {
     pthread_mutex_lock(&registry->lock);
-    for (struct named_cache *entry = LIST_FIRST(&registry->all); entry;
-         entry = LIST_NEXT(entry, link))
-        if (!has_expired(entry))
-            visit(context, entry);
+    struct named_cache *entry = tree_next(&registry->by_name, after, compare_names);
+    while (entry && has_expired(entry))
+        entry = tree_next(&registry->by_name, entry, compare_names);
+    if (entry)
+        entry->holders++;
     pthread_mutex_unlock(&registry->lock);
+    return entry;
 }
 
 static void sweep(struct registry *registry, bool everything)

@@ -42,9 +42,8 @@ void registry_release(struct registry *registry, struct named_cache *held, bool 
 
 attn_status registry_delete(struct registry *registry, const char *name, attn_error *error);
 
-/* `visit` must not use the registry. */
-void registry_list(struct registry *registry,
-                   void (*visit)(void *context, struct named_cache *cache), void *context);
+/* Holds the cache whose name follows `after`. NULL past the last. */
+struct named_cache *registry_hold_next(struct registry *registry, const char *after);
 
 void registry_expire(struct registry *registry);
 void registry_clear(struct registry *registry);

@@ -10,7 +10,7 @@
 #include <string.h>
 #include <strings.h>
 
-enum type { TEXT, NUMBER, BYTES, LEVEL };
+enum type { TEXT, PATH, NUMBER, BYTES, LEVEL };
 
 #define AT(member) offsetof(struct settings, member)
 #define ANY        (INT64_C(1) << 60)
@@ -25,6 +25,7 @@ static const struct setting {
 } table[] = {
     {"host", AT(host), TEXT, "127.0.0.1", 0, 0, "address to listen on"},
     {"port", AT(port), NUMBER, "8080", 0, 65535, "port to listen on; 0 takes a free one"},
+    {"socket", AT(socket), PATH, NULL, 0, 0, "also listen on this Unix socket"},
     {"threads", AT(threads), NUMBER, "0", 0, ATTN_MAX_THREADS,
      "compute threads; 0 follows affinity and cgroups"},
     {"backend", AT(backend), TEXT, "auto", 0, 0, "auto, amx, avx512, avx2, neon or openblas"},
@@ -82,7 +83,7 @@ static void assign(struct settings *settings, const struct setting *setting, con
                    const char *text)
 {
     void *place = (char *)settings + setting->offset;
-    if (setting->type == TEXT) {
+    if (setting->type == TEXT || setting->type == PATH) {
         if (!*text)
             errx(USAGE_ERROR, "%s is empty", source);
         *(const char **)place = text;
@@ -106,7 +107,7 @@ static void assign(struct settings *settings, const struct setting *setting, con
 static void print_help(void)
 {
     static const char *const placeholders[] = {
-        [TEXT] = "TEXT", [NUMBER] = "N", [BYTES] = "SIZE", [LEVEL] = "LEVEL"};
+        [TEXT] = "TEXT", [PATH] = "PATH", [NUMBER] = "N", [BYTES] = "SIZE", [LEVEL] = "LEVEL"};
     puts("Usage: attnd [OPTION]...\n"
          "Serve scaled dot-product attention over HTTP, with measured accuracy.\n\n"
          "Options:");

@@ -6,11 +6,11 @@
 
 enum { LOG_ALL, LOG_ERRORS, LOG_NONE };
 
-/* A text that was not given is NULL. */
 enum { USAGE_ERROR = 2 }; /* the exit status for a bad setting */
 
+/* A text that was not given is NULL. */
 struct settings {
-    const char *host, *backend, *api_key, *api_key_file, *tls_cert, *tls_key;
+    const char *host, *socket, *backend, *api_key, *api_key_file, *tls_cert, *tls_key;
     int64_t port, threads, log;
     int64_t max_body, max_json, max_reply, max_in_flight, cache_memory; /* bytes */
     int64_t max_gflop, max_queue, max_connections;

@@ -1,12 +1,13 @@
-/* What the server tells its operator: counters for /metrics, and a log line for each request. */
+/* The counters behind /metrics. */
 #ifndef SERVER_TELEMETRY_H
 #define SERVER_TELEMETRY_H
 
+#include "core/problem/metrics.h"
 #include "statuses.h"
 
 #include <pthread.h>
 
-enum { MAX_ROUTES = 32, BUCKETS = 15 };
+enum { MAX_ROUTES = 48, BUCKETS = 15 };
 enum phase { RECEIVE, PARSE, QUEUE, COMPUTE, VERIFY, TOTAL, PHASES };
 
 struct histogram {
@@ -18,7 +19,7 @@ struct counters {
     int64_t requests[MAX_ROUTES + 1][STATUS_COUNT]; /* the last row is for no route */
     struct histogram phases[PHASES], error;
     double flops;
-    int64_t tokens, retries, budget_misses;
+    int64_t tokens, retries, budget_misses, unacknowledged;
 };
 
 struct telemetry {
@@ -31,9 +32,21 @@ struct telemetry {
         .lock = PTHREAD_MUTEX_INITIALIZER                                                          \
     }
 
-struct exchange;
+/* What one request took, and how it ended. */
+struct record {
+    int64_t start_ns;
+    double ms[PHASES];
+    struct metrics metrics; /* of an attention call */
+    bool changed;           /* it changed a cache */
+    bool delivered;         /* its reply went out whole */
+};
 
-/* Counts and logs an exchange that has ended. */
-void telemetry_record(const struct exchange *exchange);
+extern const double bounds_in_seconds[BUCKETS], bounds_of_errors[BUCKETS];
+extern const char *const phase_names[PHASES];
+
+/* `route` is an index, or MAX_ROUTES for none. */
+void telemetry_count(struct telemetry *telemetry, const struct record *record, int route,
+                     attn_status status);
+struct counters telemetry_read(struct telemetry *telemetry);
 
 #endif

@@ -1,16 +1,22 @@
 """The Python client against the real server."""
 
+import asyncio
+import copy
 import http.server
+import pickle
 import shutil
+import socket
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from loopback import until
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from wire import endless, exact, normal, rel_l2
@@ -222,3 +228,109 @@ def test_it_installs_and_runs_the_example_outside_the_checkout(server, tmp_path,
     with Server() as second:
         example = ROOT / "examples/split_context.py"
         assert "match" in run("venv/bin/python", example, server.url, second.url)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_used_client_and_cache_can_be_copied(client, duplicate):
+    with client.create_cache("copied", layers=1, kv_heads=1, head_dim=2, dtype="f32") as cache:
+        twin_client, twin_cache = duplicate((client, cache))
+        twin_client.close()
+        assert twin_cache.info() == cache.info() == twin_client.cache("copied").info()
+
+
+@contextmanager
+def answering(reply):
+    """A server that sends these bytes once a request has begun, and then closes."""
+
+    def serve():
+        with listener.accept()[0] as connection:
+            connection.recv(4096)
+            connection.sendall(reply)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as threads:
+        threads.submit(serve)
+        yield attnd.Client(f"127.0.0.1:{listener.getsockname()[1]}")
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        b'HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n3\r\n{"a\r\n4;x\r\n":1}\r\n0\r\n\r\n',
+        b'HTTP/1.0 200 OK\r\n\r\n{"a":1}',
+        b'HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 OK\r\nContent-Length: 7\r\n\r\n{"a":1}',
+    ],
+)
+def test_a_proxys_framing_is_read(reply):
+    with answering(reply) as client:
+        assert client.info() == {"a": 1}
+
+
+@pytest.mark.parametrize("status", [401, 413])
+def test_a_gateways_early_refusal_is_heard(status):
+    reply = f"HTTP/1.1 {status} No\r\nContent-Length: 2\r\n\r\nno".encode()
+    with answering(reply) as client, pytest.raises(attnd.AttndError) as caught:
+        client.attention(*np.zeros((3, 1 << 15, 64), np.float32))
+    assert caught.value.status == status
+
+
+def test_capture_sees_what_autocast_gave_the_kernel():
+    q, k, v = normal(1, 2, 2, 4, 16, 8).values()
+    with torch.autocast("cpu"), attnd.capture.record() as calls:
+        sdpa(q, k, v, torch.randn(4, 16))
+    call = calls[0]
+    assert call.q.equal(q.bfloat16())
+    assert call.output.equal(sdpa(call.q, call.k, call.v, call.mask))
+
+
+def test_unusual_sdpa_arguments_are_right_or_refused(client):
+    q, k, _ = normal(1, 12, 2, 4, 16, 8).values()
+    v = torch.randn(1, 3, 16, 8)
+    got = client.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+    torch.testing.assert_close(got, sdpa(q, k, v, enable_gqa=True))
+    with pytest.raises(ValueError, match="CausalBias has 8 rows for k"):
+        client.scaled_dot_product_attention(k[:, :, :4], k, k, causal_lower_right(4, 8))
+    nested = torch.nested.nested_tensor([torch.ones(3, 8), torch.ones(2, 8)], layout=torch.jagged)
+    with pytest.raises(ValueError, match="nested"):
+        client.scaled_dot_product_attention(nested, nested, nested)
+    with pytest.raises(attnd.InvalidRequest, match="unknown tensor 'attn_mask'"):
+        client.attention(k, k, k, attn_mask=torch.ones(16, 16))
+
+
+def test_a_page_costs_no_second_diagnosis(tmp_path):
+    with Server() as server:
+        tensors = normal(1, 1, 1, 4, 4, 8)
+        client = attnd.Client(server.url)
+        assert not client.diagnose(**tensors, candidate=tensors["q"], html=tmp_path / "page").passed
+        assert "<html" in (tmp_path / "page").read_text()
+        assert 'route="/v1/diagnose",status="200",code="ok"} 1\n' in client.metrics()
+
+
+def test_the_async_client_runs_calls_together_and_cancels_them(server):
+    async def use():
+        async with attnd.AsyncClient(server.url) as client:
+            long = asyncio.create_task(client.attention(**endless()))
+            values = [np.full((3, 1, 1), value, np.float32) for value in range(40)]
+            results = await asyncio.gather(*(client.attention(*each) for each in values))
+            assert [result.output.item() for result in results] == list(range(40))
+            geometry = {"layers": 1, "kv_heads": 1, "head_dim": 1, "dtype": "f32"}
+            async with await client.create_cache("async", **geometry) as cache:
+                await cache.write(*values[7][:2], position=0)
+                assert (await cache.info()).lengths == {0: [1]}
+            with pytest.raises(attnd.NotFound):
+                await cache.info()
+            ones = torch.ones(2, 2, requires_grad=True)
+            with torch.no_grad():
+                assert (await client.scaled_dot_product_attention(ones, ones, ones)).equal(ones)
+            assert not long.done()
+            long.cancel()
+
+    asyncio.run(use())
+    until(lambda: server.gauge("queue_depth") == 0)
+
+
+@pytest.mark.parametrize(
+    "pair", [(attnd.Client, attnd.AsyncClient), (attnd.Cache, attnd.AsyncCache)]
+)
+def test_the_async_classes_have_every_method(pair):
+    blocking, awaited = ({name for name in vars(kind) if name[0] != "_"} for kind in pair)
+    assert blocking == awaited

@@ -1,6 +1,8 @@
 """transformers models with attnd as their attention, against their own eager attention."""
 
 import copy
+import gc
+import pickle
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from wire import send
 
 import attnd.capture
 import attnd.hf
-from bench import models
+from bench import models, sweep, tiny
 
 SMALL = {
     "vocab_size": 97,
@@ -138,3 +140,176 @@ def test_a_real_model_generates_the_same_tokens():
     model.set_attn_implementation("attnd")
     with attnd.hf.RemoteCache(model) as cache:
         assert generate(model, inputs, cache=cache) == expected
+
+
+KINDS = {
+    "own attention": ("bloom", sweep.LOCAL, sweep.REFUSED),
+    "own attention, an encoder": ("mpnet", sweep.LOCAL, ""),
+    "own table of attention classes": ("git", sweep.LOCAL, sweep.REFUSED),
+    "shared keys": ("gemma3n_text", sweep.RIGHT, sweep.RIGHT),
+    "two head sizes": ("gemma4_text", sweep.RIGHT, sweep.RIGHT),
+    "linear layers": ("qwen3_5_text", sweep.RIGHT, sweep.RIGHT),
+    "convolutions": ("lfm2_moe", sweep.RIGHT, sweep.RIGHT),
+    "both in one layer": ("falcon_h1", sweep.RIGHT, sweep.RIGHT),
+    "latent attention": ("deepseek_v3", sweep.RIGHT, sweep.RIGHT),
+    "chosen keys": ("deepseek_v32", sweep.RIGHT, sweep.RIGHT),
+    "chunks": ("llama4_text", sweep.RIGHT, sweep.RIGHT),
+    "a window that only the cache knows": ("moshi", sweep.RIGHT, sweep.RIGHT),
+    "padding that is passed on": ("recurrent_gemma", sweep.RIGHT, sweep.RIGHT),
+    "keys that the model changes": ("diffllama", sweep.RIGHT, sweep.LOCAL),
+    "a cache of its own": ("minimax", sweep.RIGHT, sweep.REFUSED),
+    "an unknown argument": (
+        "minimax_m3_vl_text",
+        sweep.REFUSED,
+        sweep.REFUSED,
+    ),
+    "a position bias": ("t5", sweep.RIGHT, ""),
+    "a window on both sides": ("modernbert", sweep.RIGHT, ""),
+    "vision": ("vit", sweep.RIGHT, ""),
+    "speech": ("wav2vec2", sweep.RIGHT, ""),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_model_is_right_or_refused(client, kind):
+    name, *expected = KINDS[kind]
+    sparse = {
+        "layer_types": ["indexed_attention"] * 4,
+        "index_block_size": 4,
+        "index_topk_blocks": 2,
+    }
+    changes = sparse if kind == "an unknown argument" else {}
+    verdict = sweep.examine(client, sweep.architectures()[name], name, **changes)
+    assert list(verdict[:2]) == expected, verdict.note
+
+
+def tiny_twins(name):
+    config = next(tiny.configurations(transformers.CONFIG_MAPPING[name]))
+    return [
+        tiny.build(transformers.AutoModelForCausalLM, config, each) for each in ("eager", "attnd")
+    ]
+
+
+IDS = batch(slice(0))["input_ids"]
+
+
+def assert_same(got, expected):
+    torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["mistral", "gemma4_text", "qwen3_5_text"])
+def test_a_copy_forks_and_frees_its_own(client, name):
+    local, remote = tiny_twins(name)
+    with attnd.hf.RemoteCache(remote) as cache:
+        remote(IDS[:, :12], cache=cache)
+        twin = copy.deepcopy(cache)
+        remote(IDS[:, :5], cache=twin)
+        assert_same(
+            remote(IDS[:, 12:], cache=cache, logits_to_keep=4).logits, local(IDS).logits[:, -4:]
+        )
+        longer = torch.cat([IDS[:, :12], IDS[:, :6]], 1)
+        assert_same(remote(IDS[:, 5:6], cache=twin).logits, local(longer).logits[:, -1:])
+        del twin
+        gc.collect()
+        assert sorted(cache.remote.info().lengths) == cache.sequence_ids
+        with pytest.raises(TypeError, match="deepcopy"):
+            pickle.dumps(cache)
+
+
+@pytest.mark.parametrize("name", ["llama", "falcon_h1"])
+@pytest.mark.parametrize("failing", [0, 2, 4, 7])
+def test_a_failed_step_can_be_repeated(client, name, failing):
+    local, remote = tiny_twins(name)
+    calls = iter(range(100))
+
+    def fail_once(_):
+        if next(calls) == failing:
+            raise attnd.Unavailable("busy")
+
+    attnd.hf.register(client, on_metrics=fail_once)
+    with attnd.hf.RemoteCache(remote) as cache:
+        for ids in IDS[:, :19], IDS[:, 19:]:
+            try:
+                logits = remote(ids, cache=cache).logits
+            except attnd.Unavailable:
+                logits = remote(ids, cache=cache).logits
+    assert next(calls) == 9 + failing % 4
+    assert_same(logits, local(IDS).logits[:, -1:])
+
+
+def test_two_caches_of_one_name_keep_apart(client):
+    local, remote = tiny_twins("llama")
+    with attnd.hf.RemoteCache(remote, name="x") as first:
+        remote(IDS[:, :19], cache=first)
+        with attnd.hf.RemoteCache(remote, name="x") as second:
+            remote(IDS[:, 5:9], cache=second)
+        assert_same(remote(IDS[:, 19:], cache=first).logits, local(IDS).logits[:, -1:])
+    assert "x" not in [each.name for each in client.caches()]
+
+
+def test_a_long_crop_frees_pages():
+    _, remote = tiny_twins("llama")
+    with attnd.hf.RemoteCache(remote) as cache:
+        remote(IDS.repeat(1, 10), cache=cache)
+        cache.crop(-150)
+        assert cache.remote.info().lengths == {0: [50] * 4, 1: [50] * 4}
+
+
+def test_masks_travel_as_options_and_a_second_turn_is_aligned(client, monkeypatch):
+    local, remote = twins("mistral", GROUPED | {"sliding_window": 500})
+    ids, sent, metrics = IDS.repeat(1, 40), [], []
+    mask = (torch.arange(800) >= torch.tensor([[0], [30]])).long()
+    encode = attnd._tensors.encode
+    monkeypatch.setattr(
+        attnd._tensors, "encode", lambda t, o: sent.append(t.get("mask")) or encode(t, o)
+    )
+    attnd.hf.register(
+        client, sparse="xattention", sparse_threshold=0.999999, on_metrics=metrics.append
+    )
+    with attnd.hf.RemoteCache(remote) as cache:
+        remote(ids[:, :600], attention_mask=mask[:, :600], cache=cache)
+        logits = remote(ids[:, 600:], attention_mask=mask, cache=cache).logits
+    assert {each.shape[2] for each in sent if each is not None} == {1}
+    assert metrics[-1].sparsity.method == "xattention"
+    assert_same(logits, local(ids, attention_mask=mask).logits[:, 600:])
+
+
+def test_a_static_cache_and_inference_mode_work():
+    local, remote = tiny_twins("gemma2")
+    inputs = batch(slice(7))
+    with torch.inference_mode(), attnd.hf.RemoteCache(remote) as cache:
+        expected = generate(local, inputs)
+        assert generate(remote, inputs, cache_implementation="static") == expected
+        assert generate(remote, inputs, cache=cache) == expected
+        assert cache.remote.info().lengths
+
+
+def test_torch_compile_works_around_it():
+    local, remote = twins("llama", GROUPED)
+    compiled = torch.compile(remote, backend="aot_eager")
+    assert_same(compiled(IDS).logits, local(IDS).logits)
+    with attnd.hf.RemoteCache(remote) as cache:
+        compiled(IDS[:, :19], cache=cache)
+        assert_same(compiled(IDS[:, 19:], cache=cache).logits, local(IDS).logits[:, -1:])
+        assert cache.remote.info().lengths[0] == [20, 20]
+
+
+def test_no_argument_is_dropped():
+    _, remote = twins("llama", GROUPED)
+    with pytest.raises(
+        attnd.hf.Unsupported, match=r"attnd does not return attention weights.*eager"
+    ):
+        remote(IDS, output_attentions=True)
+    with pytest.raises(attnd.hf.Unsupported, match="'temperature_by_head'"):
+        remote(IDS, temperature_by_head=torch.ones(4))
+
+
+@pytest.mark.parametrize("shape", [(4,), (2, 4, 5, 1)])
+def test_sinks_count_under_another_name(shape):
+    q, k, v = torch.randn(3, 2, 4, 5, 8)
+    sinks = torch.randn(shape)
+    column = sinks if sinks.ndim == 4 else sinks.view(4, 1, 1).expand(2, 4, 5, 1)
+    weights = torch.cat([q @ k.mT, column], -1).softmax(-1)[..., :-1]
+    attention = transformers.AttentionInterface()["attnd"]
+    output, _ = attention(torch.nn.Module(), q, k, v, None, scaling=1, sinks=sinks)
+    assert_same(output, (weights @ v).transpose(1, 2))

@@ -6,7 +6,9 @@ int main(void)
         {"cases", case_tests},        {"random", random_tests},
         {"accuracy", accuracy_tests}, {"softmax", softmax_tests},
         {"engine", engine_tests},     {"sparse", sparse_tests},
-        {"cache", cache_tests},       {"cache-model", cache_model_tests}, {"kernels", kernel_tests},
+        {"cache", cache_tests},       {"cache-model", cache_model_tests},
+        {"kernels", kernel_tests},    {"sharing", sharing_tests},
+        {"api", api_tests},
     };
     return run_suite("core", files, COUNT(files));
 }

@@ -1,51 +1,11 @@
 /* Attention over a cache is attention over its history; failures and memory. */
-#include "core/cache/quantise.h"
+#include "caches.h"
+#include "core/cache/formats/int8.h"
 #include "core/kernels/kernel.h"
 #include "files.h"
 #include "naive.h"
 
 #include <stdio.h>
-
-static const attn_dtype cache_dtypes[] = {ATTN_F32, ATTN_F16, ATTN_BF16, ATTN_I8};
-
-static attn_cache *cache_new(attn_engine *engine, attn_cache_geometry geometry)
-{
-    attn_cache *cache;
-    attn_error error;
-    ck_assert_msg(attn_cache_create(engine, &geometry, &cache, &error) == ATTN_OK, "%s",
-                  error.message);
-    return cache;
-}
-
-static attn_request write_of(attn_cache *cache, attn_tensor k, attn_tensor v, int64_t position)
-{
-    attn_request request = {.cache = cache, .k = k, .v = v, .options = attn_default_options()};
-    request.options.position = position;
-    return request;
-}
-
-static attn_status allocate_data(void *context, attn_sequence_data *data, attn_error *error)
-{
-    (void)context, (void)error;
-    attn_tensor *tensors[] = {&data->lengths, &data->k, &data->v, &data->k_scales, &data->v_scales};
-    for (size_t i = 0; i < COUNT(tensors); i++)
-        *tensors[i] = tensor_allocate(*tensors[i], 0);
-    return ATTN_OK;
-}
-
-static attn_sequence_data exported(attn_cache *cache, int64_t id)
-{
-    attn_sequence_data data;
-    attn_error error;
-    ck_assert_int_eq(attn_cache_export(cache, id, &data, allocate_data, NULL, &error), ATTN_OK);
-    return data;
-}
-
-static bool same_data(attn_sequence_data a, attn_sequence_data b)
-{
-    return same_bits(a.lengths, b.lengths) && same_bits(a.k, b.k) && same_bits(a.v, b.v) &&
-           same_bits(a.k_scales, b.k_scales) && same_bits(a.v_scales, b.v_scales);
-}
 
 /* The rows of k or v from each sequence's position on; then NaN, as padding. */
 static attn_tensor tail_of(attn_tensor tensor, attn_layout layout, attn_tensor positions)
@@ -63,52 +23,6 @@ static attn_tensor tail_of(attn_tensor tensor, attn_layout layout, attn_tensor p
                    size * (size_t)tensor.shape[3]);
     }
     return tail;
-}
-
-/* Overwrites one sequence of `to` with what the cache holds for it. */
-static void load_stored(attn_tensor to, attn_layout layout, int64_t batch, attn_tensor rows,
-                        attn_tensor scales)
-{
-    size_t width = (size_t)rows.shape[2];
-    for (int64_t row = 0; row < rows.shape[0] * rows.shape[1]; row++) {
-        size_t at = tensor_index(to, layout, batch, row % rows.shape[1], row / rows.shape[1], 0);
-        for (size_t d = 0; d < width; d++)
-            tensor_set(to, at + d,
-                       tensor_get(rows, (size_t)row * width + d) *
-                           (scales.dtype ? tensor_get(scales, (size_t)row) : 1));
-    }
-}
-
-static attn_tensor as_dtype(attn_tensor tensor, attn_dtype dtype)
-{
-    attn_tensor copy = tensor;
-    copy.dtype = dtype;
-    copy = tensor_allocate(copy, 0);
-    for (size_t i = 0, count = tensor_count(tensor); i < count; i++)
-        tensor_set(copy, i, tensor_get(tensor, i));
-    return copy;
-}
-
-/* The stateless request on the history that the cache holds. */
-static attn_request stateless_twin(attn_request request, attn_cache *cache)
-{
-    attn_dtype dtype = attn_cache_describe(cache).dtype,
-               exact = dtype == ATTN_I8 ? ATTN_F32 : dtype;
-    attn_tensor k = as_dtype(request.k, exact), v = as_dtype(request.v, exact);
-    request.k = as_dtype(request.k, exact);
-    request.v = as_dtype(request.v, exact);
-    for (int64_t b = 0; b < request.q.shape[0]; b++) {
-        attn_sequence_data data = exported(cache, b);
-        load_stored(request.k, request.options.layout, b, data.k, data.k_scales);
-        load_stored(request.v, request.options.layout, b, data.v, data.v_scales);
-    }
-    ck_assert(dtype == ATTN_I8 || (same_bits(request.k, k) && same_bits(request.v, v)));
-    if (dtype == ATTN_I8) {
-        request.q = as_dtype(request.q, ATTN_F32);
-        for (size_t i = 0; i < tensor_count(request.q); i += (size_t)request.q.shape[3])
-            rotate((float *)request.q.data + i, (int)request.q.shape[3]);
-    }
-    return request;
 }
 
 /* Writes a random request's keys with a wrong tail, then corrects the tail in the attending call.

@@ -160,7 +160,8 @@ END_TEST
 
 START_TEST(cgroup_limits_bound_cpus_and_memory)
 {
-    static const char *const roots[] = {"tests/fixtures/cgroup-v1", "tests/fixtures/cgroup-v2"};
+    static const char *const roots[] = {"tests/fixtures/cgroup-v1", "tests/fixtures/cgroup-v2",
+                                        "tests/fixtures/cgroup-high"};
     ck_assert_int_eq(host_cpus(roots[_i]), 1);
     ck_assert_int_eq(host_memory(roots[_i]), 64 << 20);
     ck_assert_int_gt(host_memory("tests/fixtures/no-cgroup"), 64 << 20);
@@ -172,8 +173,9 @@ void engine_tests(TCase *tests)
     tcase_add_loop_test(tests, concurrent_requests_give_the_bits_that_they_give_alone, 0,
                         backend_count());
     tcase_add_loop_test(tests, a_deadline_or_a_callback_stops_a_run, 0, 2);
-    tcase_add_loop_test(tests, a_light_job_or_any_step_overtakes_a_heavy_task_and_others_wait, 0, 2);
+    tcase_add_loop_test(tests, a_light_job_or_any_step_overtakes_a_heavy_task_and_others_wait, 0,
+                        2);
     tcase_add_test(tests, every_task_runs_once_on_192_threads_in_4_nodes);
     tcase_add_test(tests, an_unknown_backend_is_refused_with_the_known_ones);
-    tcase_add_loop_test(tests, cgroup_limits_bound_cpus_and_memory, 0, 2);
+    tcase_add_loop_test(tests, cgroup_limits_bound_cpus_and_memory, 0, 3);
 }

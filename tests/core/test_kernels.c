@@ -70,7 +70,8 @@ static void step_without_last_key(struct tile *tile, struct step *step)
 START_TEST(a_kernel_that_fails_at_start_up_is_left_out)
 {
     struct backend backend = backend_of(_i);
-    sound_kernel = backend_choose(&backend, &(struct work){64, 64, 64, ATTN_F32, ATTN_F32, ATTN_F32});
+    sound_kernel =
+        backend_choose(&backend, &(struct work){64, 64, 64, ATTN_F32, ATTN_F32, ATTN_F32});
     struct kernel broken = *sound_kernel;
     broken.name = "wide_broken";
     broken.step = step_without_last_key;
@@ -78,12 +79,13 @@ START_TEST(a_kernel_that_fails_at_start_up_is_left_out)
     attn_engine *engine = engine_with(backend, 1);
     assert_contains(attn_engine_notice(engine, 0), "wide_broken is left out");
     attn_request request = prefill(ATTN_F32, 40, 100, 16);
-    ck_assert_str_eq(run_request(engine, &request).metrics.kernel, sound_kernel->name);
+    ck_assert_str_eq(run_request(engine, &request).kernel, sound_kernel->name);
     attn_engine_destroy(engine);
 
     attn_error error;
     backend = (struct backend){backend.name, backend.simd, backend.ops, {&broken}};
-    ck_assert_int_eq(engine_create(&(attn_engine_config){0}, &backend, &engine, &error), ATTN_INVALID);
+    ck_assert_int_eq(engine_create(&(attn_engine_config){0}, &backend, &engine, &error),
+                     ATTN_INVALID);
     assert_contains(error.message, "wide_broken");
 }
 END_TEST
@@ -104,7 +106,8 @@ START_TEST(plain_instructions_give_what_the_hardware_gives)
                         b = run_request(engines[1], &request).outputs.output;
             ck_assert_msg(same_bits(a, b) ||
                               (strcmp(plain.name, "amx") == 0 && measure(a, b).rel_l2 < 0x1p-8),
-                          "%s, seed %ld: they differ by %g", plain.simd, seed, measure(a, b).rel_l2);
+                          "%s, seed %ld: they differ by %g", plain.simd, seed,
+                          measure(a, b).rel_l2);
         }
         attn_engine_destroy(engines[0]);
         attn_engine_destroy(engines[1]);
@@ -121,7 +124,8 @@ static bool has_int8(int index)
 
 START_TEST(int8_error_on_normal_data_is_within_3_percent_whatever_the_keys_share)
 {
-    static const int64_t shapes[][3] = {{17, 200, 16}, {33, 129, 17}, {70, 321, 80}, {20, 192, 200}};
+    static const int64_t shapes[][3] = {
+        {17, 200, 16}, {33, 129, 17}, {70, 321, 80}, {20, 192, 200}};
     for (size_t i = 0; i < COUNT(shapes); i++) {
         attn_request request = prefill(ATTN_I8, shapes[i][0], shapes[i][1], shapes[i][2]);
         struct result result = run_in_mode(_i, request);
@@ -172,5 +176,6 @@ void kernel_tests(TCase *tests)
     tcase_add_test(tests, plain_instructions_give_what_the_hardware_gives);
     add_mode_test(tests, int8_error_on_normal_data_is_within_3_percent_whatever_the_keys_share);
     add_mode_test(tests, int8_keeps_the_guarantees);
-    tcase_add_loop_test(tests, a_missed_budget_climbs_from_int8_and_auto_never_chooses_it, 0, backend_count());
+    tcase_add_loop_test(tests, a_missed_budget_climbs_from_int8_and_auto_never_chooses_it, 0,
+                        backend_count());
 }

@@ -86,6 +86,7 @@ struct result try_request(attn_engine *engine, const attn_request *request)
         (attn_outputs){tensor_allocate(shapes.output, 0), tensor_allocate(shapes.lse, 0),
                        tensor_allocate(shapes.block_mask, 0)};
     attn_plan_run(plan, &result.outputs, &result.metrics, &result.error);
+    result.kernel = attn_plan_text(plan, "kernel");
     attn_plan_commit(plan);
     attn_plan_destroy(plan);
     return result;

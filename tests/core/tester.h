@@ -24,6 +24,7 @@ attn_engine *engine_with(struct backend backend, int threads);
 struct result {
     attn_outputs outputs;
     attn_metrics metrics;
+    const char *kernel;
     attn_error error;
 };
 

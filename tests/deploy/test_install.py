@@ -52,7 +52,8 @@ def test_the_library_exports_its_header_and_nothing_else(prefix):
     header = (prefix / "include/attn.h").read_text()
     declared = re.findall(r"^(?!typedef)\w[\w *]*\b(attn_\w+)\(", header, re.M)
     exported = run(["nm", "-D", "--defined-only", "-j", prefix / "lib/libattn.so"]).split()
-    assert sorted(exported) == sorted(declared)
+    assert sorted(name.split("@@")[0] for name in exported if "@@" in name) == sorted(declared)
+    assert all("@@ATTN_" in name or name.startswith("ATTN_") for name in exported)
 
 
 def test_the_man_page_is_clean_and_has_every_flag(prefix):

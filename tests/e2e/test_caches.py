@@ -6,28 +6,12 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from wire import attend, endless, exact, normal, pack, post_head, raw, rel_l2, send
+from wire import GEOMETRY, Cache, endless, exact, normal, pack, post_head, raw, rel_l2, send
 
 from bench.launch import Server
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
-GEOMETRY = {"layers": 2, "kv_heads": 2, "head_dim": 12, "dtype": "f32"}
 DTYPES = ["f32", "f16", "bf16", "int8"]
-
-
-class Cache:
-    def __init__(self, server, name, **geometry):
-        self.server, self.path = server, f"/v1/caches/{name}"
-        assert self.send("PUT", "", GEOMETRY | geometry).status == 200
-
-    def send(self, method, path="", body=None):
-        return send(self.server, method, self.path + path, body)
-
-    def attend(self, tensors, **options):
-        return attend(self.server, tensors, f"{self.path}/attention", **options)
-
-    def lengths(self):
-        return {each["id"]: each["lengths"] for each in self.send("GET").json["sequences"]}
 
 
 @pytest.fixture
@@ -153,8 +137,13 @@ def test_version_1_files_open_whole(server, dtype):
         assert error < (1 / 127 if dtype == "int8" else 1e-6)  # values are at most 1
 
 
-def test_int8_keys_follow_the_documented_rotation():
-    stored = safetensors.torch.load_file(FIXTURES / "sequence-v1-int8.safetensors")
+def test_int8_keys_follow_the_documented_rotation(server):
+    cache = Cache(server, "rotation", dtype="int8")
+    for layer, tokens in enumerate([70, 3]):
+        cache.attend(formula(tokens), position=0, layer=layer)
+    file = cache.send("GET", "/sequences/0").body
+    assert file == (FIXTURES / "sequence-v1-int8.safetensors").read_bytes()
+    stored = safetensors.torch.load(file)
     signs = torch.tensor([1 - 2 * ((i * i * 0x9E3779B1 % 2**32) >> 31) for i in range(8)])
     hadamard = torch.tensor([[(-1) ** (i & j).bit_count() for j in range(8)] for i in range(8)])
     keys = formula(70)["k"][0].transpose(0, 1)
@@ -221,7 +210,7 @@ def test_a_full_store_refuses_until_a_cache_expires():
         ("DELETE", "", {"sequence": 3}, "takes none"),
         ("DELETE", "/sequences/0?&layer=1", None, "'layer'"),
         ("GET", "/sequences/0?length=1", None, "'length'"),
-        ("POST", "/sequences/0/fork?length=0", {"to": 1}, "only a body"),
+        ("POST", "/sequences/0/fork?length=0", {"to": 1}, "only timeout_ms"),
         ("PUT", "?ttl_s=1", GEOMETRY, "'ttl_s'"),
         ("POST", "/attention", {"q": [[[0] * 12]] * 2, "kv_lens": [2]}, "describes a write"),
     ],

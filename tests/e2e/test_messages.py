@@ -1,12 +1,15 @@
 """Encodings, options and errors, through the real binary."""
 
 import base64
+import gzip
+import io
 import json
 
 import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
+import safetensors.torch
 import torch
 from wire import TINY, attend, exact, normal, pack, rel_l2, send
 
@@ -125,3 +128,29 @@ def test_bad_bodies_leave_the_connection_usable(server):
         response.read()
         assert (response.status, response.will_close) == (200 if body is good else 400, False)
     connection.close()
+
+
+@pytest.mark.parametrize("metadata", [{"causal": "true"}, {"is_causal": "True"}, {"scale": "2"}])
+def test_an_option_among_the_other_metadata_is_refused_unless_it_is_also_given(server, metadata):
+    body = safetensors.torch.save(
+        normal(1, 1, 1, 3, 3, 4), metadata | {"format": "pt", "layer": "7"}
+    )
+    assert "query string" in send(server, "POST", "/v1/attention", body).error(400)["message"]
+    assert send(server, "POST", "/v1/attention?causal&scale=2", body).status == 200
+
+
+@pytest.mark.parametrize(
+    ("write", "says"),
+    [
+        (lambda file: np.save(file, np.ones(3)), ".npy"),
+        (lambda file: np.savez(file, q=np.ones(3)), ".npz"),
+        (lambda file: torch.save({"q": torch.ones(3)}, file), ".pt"),
+        (lambda file: file.write(gzip.compress(b"{}", mtime=0)), "gzip"),
+        (lambda file: file.write(b"--boundary\r\nContent-Disposition: form-data\r\n"), "multipart"),
+    ],
+)
+def test_another_format_is_named(server, write, says):
+    write(file := io.BytesIO())
+    message = send(server, "POST", "/v1/attention", file.getvalue()).error(400)["message"]
+    assert says in message
+    assert "safetensors file, or JSON" in message

@@ -5,7 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from wire import send
+import torch
+from wire import Cache, send
 
 from bench.launch import ROOT, Server
 
@@ -19,7 +20,7 @@ def test_it_lists_every_route(server):
         for method in item.keys() - {"parameters"}
     }
     assert listed == set(
-        re.findall(r'\{"([A-Z]+)", "(/.*?)"', (ROOT / "server/routes.c").read_text())
+        re.findall(r'\{"([A-Z]+)", "(/.*?)"', (ROOT / "server/routes/routes.c").read_text())
     )
 
 
@@ -29,5 +30,15 @@ def test_schemathesis(tmp_path):
         Path(__file__).with_name("schemathesis.toml"),
     )
     with Server("--log=none") as server:
+        # With these, generated calls get past 404.
+        geometry = {"layers": 1, "kv_heads": 1, "head_dim": 2, "dtype": "bf16"}
+        Cache(server, "kept", **geometry).attend(
+            {"k": torch.ones(9, 2), "v": torch.ones(9, 2)}, position=0
+        )
         command = [program, "--config-file", settings, "run", f"{server.url}/openapi.json"]
         subprocess.run(command, cwd=tmp_path, check=True)
+        served = re.findall(
+            r'route="(.*?)",status="200"', send(server, "GET", "/metrics").body.decode()
+        )
+    on_a_cache = {f"/v1/caches/{{name}}/{end}" for end in ("sequences/{id}", "sequences/{id}/fork")}
+    assert on_a_cache <= set(served)

@@ -1,6 +1,8 @@
 """Admission, lifecycle, access and observability."""
 
+import http.client
 import json
+import re
 import signal
 import ssl
 import subprocess
@@ -55,10 +57,90 @@ def test_a_client_that_retries_at_once_is_not_refused_again_within_its_retry_aft
         assert time.monotonic() - start > int(reply.headers["Retry-After"])
 
 
-def test_a_decode_step_overtakes_a_prefill():
+@pytest.mark.parametrize(("batch", "keys"), [(1, 512), (48, 4096)])
+def test_a_decode_step_overtakes_a_prefill(batch, keys):
     with Server("--threads=1") as server, hog(server):
-        assert attend(server, normal(1, 8, 2, 1, 512, 64)).status == 200
+        assert attend(server, normal(batch, 64, 2, 1, keys, 32, torch.bfloat16)).status == 200
         assert server.gauge("queue_depth") == 1
+
+
+def test_work_that_shows_only_in_the_run_is_counted():
+    with Server("--max-gflop=2") as server:
+        tensors = normal(1, 1, 1, 2048, 2048, 16)
+        assert attend(server, tensors).status == 200
+        spoiled = tensors | {"k": torch.full_like(tensors["k"], torch.nan)}
+        rerun = {"max_rel_l2": 1e-12, "out_dtype": "f64"}
+        # Only the last quarter of these queries see any key.
+        aside = normal(1, 1, 1, 40000, 10000, 16)
+        window = {"align": "bottom_right", "window_left": 5000, "window_right": 0}
+        for reply in (
+            attend(server, spoiled),
+            attend(server, tensors, **rerun),
+            attend(server, aside, **window),
+        ):
+            assert "--max-gflop" in reply.error(413)["message"]
+
+
+@pytest.mark.parametrize("work", ["count", "print"])
+def test_the_deadline_covers_counting_blocks_and_printing_numbers(server, work):
+    """Either would take many seconds, and then succeed."""
+    if work == "count":
+        tensors = normal(1, 4, 1, 30000, 30000, 1) | {
+            "mask": torch.zeros(4, 1, 1, dtype=torch.bool)
+        }
+        reply = attend(server, tensors, block_size=1, timeout_ms=300, verify="none")
+    else:
+        tensors = normal(1, 1, 1, 16000, 1, 1) | {"v": torch.rand(1, 1, 1, 1024)}
+        reply = attend(server, tensors, headers={"Accept": "application/json"}, timeout_ms=300)
+    reply.error(504)
+
+
+def test_a_log_that_nobody_reads_stops_no_request():
+    path = "/" + "x" * 200
+    process = subprocess.Popen([BINARY, "--port=0"], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    with process, ExitStack() as stack:
+        stack.callback(process.terminate)
+        address = re.search(r"http://(\S+)", process.stdout.readline().decode())[1]
+        connection = stack.enter_context(closing(http.client.HTTPConnection(address, timeout=60)))
+        for _ in range(5000):
+            connection.request("GET", path)
+            assert connection.getresponse().read()
+        dropped = re.search(
+            r"\nattnd_log_lines_dropped_total (\d+)", attnd.Client(address).metrics()
+        )
+        assert int(dropped[1]) > 0
+        process.terminate()
+        assert process.wait(60) == 0
+
+
+def test_a_refusal_in_mid_upload_is_sent_at_once():
+    head = b"POST /v1/attention HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\n"
+    with Server("--max-body=64K") as server, raw(server, head) as connection:
+        connection.sendall((b"8000\r\n" + b" " * 0x8000 + b"\r\n") * 40)  # and it never ends
+        reply = http.client.HTTPResponse(connection)
+        reply.begin()
+        assert (reply.status, json.load(reply)["error"]["code"]) == (413, "too_large")
+
+
+def test_a_unix_socket_serves_and_is_taken_over_only_when_stale(tmp_path):
+    path = tmp_path / "attnd.sock"
+    with Server(f"--socket={path}") as server:
+        assert attnd.Client(f"unix://{path}").attention(**TINY).output.shape == (1, 2)
+        with pytest.raises(RuntimeError, match="in use"):
+            Server(f"--socket={path}")
+        server.process.kill()
+        server.process.wait()
+    with Server(f"--socket={path}"):
+        assert attnd.Client(f"unix://{path}").healthy()
+    assert not path.exists()
+    path.write_text("a file")
+    with pytest.raises(RuntimeError, match="in use"):
+        Server(f"--socket={path}")
+
+
+def test_the_root_says_what_this_is(server):
+    index = send(server, "GET", "/").json
+    assert (index["name"], index["routes"][0]) == ("attnd", "POST /v1/attention")
 
 
 def test_memory_in_flight_is_bounded_and_comes_back():

@@ -96,3 +96,21 @@ def exact(tensors, **options):
 
 def rel_l2(got, expected):
     return ((got.double() - expected).norm() / expected.norm()).item()
+
+
+GEOMETRY = {"layers": 2, "kv_heads": 2, "head_dim": 12, "dtype": "f32"}
+
+
+class Cache:
+    def __init__(self, server, name, **geometry):
+        self.server, self.path = server, f"/v1/caches/{name}"
+        assert self.send("PUT", "", GEOMETRY | geometry).status == 200
+
+    def send(self, method, path="", body=None):
+        return send(self.server, method, self.path + path, body)
+
+    def attend(self, tensors, **options):
+        return attend(self.server, tensors, f"{self.path}/attention", **options)
+
+    def lengths(self):
+        return {each["id"]: each["lengths"] for each in self.send("GET").json["sequences"]}

@@ -41,7 +41,7 @@ static attn_tensor tensor(struct source *source, attn_tensor type, int bound)
     return type;
 }
 
-static void choose_options(struct source *source, attn_options *options)
+static void choose_options(struct source *source, struct options *options)
 {
     options->scale = next(source, 4) ? NAN : number(source);
     options->softcap = next(source, 4) ? 0 : fabs(number(source));
@@ -51,7 +51,9 @@ static void choose_options(struct source *source, attn_options *options)
     options->window_left = next(source, 2) ? -1 : next(source, 200);
     options->window_right = next(source, 4) ? -1 : next(source, 200);
     options->softmax = next(source, 2);
-    options->precision = next(source, 2) ? ATTN_NO_DTYPE : next(source, 2) ? ATTN_I8 : next(source, 5);
+    options->precision = next(source, 2)   ? ATTN_NO_DTYPE
+                         : next(source, 2) ? ATTN_I8
+                                           : next(source, 5);
     options->sparse = next(source, 2);
     options->sparse_stride = 1 + next(source, 8);
     options->block_size = options->sparse_stride * (1 + next(source, 16));
@@ -66,7 +68,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     struct source source = {.data = data, .size = size}, *s = &source;
     call_init(&source.call, CALL_DIAGNOSIS);
     source.call.encoding = ENCODING_SAFETENSORS;
-    attn_request *request = &source.call.request;
+    struct request *request = &source.call.request;
     choose_options(s, &request->options);
     int64_t batch = 1 + next(s, 2), kv_heads = 1 + next(s, 2), heads = kv_heads * (1 + next(s, 2));
     int64_t queries = 1 + next(s, 80), keys = 1 + next(s, 140), width = 1 + next(s, 17),

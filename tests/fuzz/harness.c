@@ -1,5 +1,6 @@
 #include "harness.h"
 
+#include "core/api/plan.h"
 #include "proto/diagnosis.h"
 #include "proto/report.h"
 
@@ -29,20 +30,19 @@ struct bytes fuzz_copy(const uint8_t *data, size_t size)
 static void run(attn_plan *plan, const struct call *call)
 {
     struct reply reply;
-    attn_outputs outputs = attn_plan_outputs(plan);
-    size_t size = reply_plan(&reply, call, call->encoding, &outputs);
+    size_t size = reply_plan(&reply, call, &plan->control, call->encoding, &plan->outputs);
     if (size > 1 << 22)
         return;
     char *buffer = malloc(size);
-    attn_metrics metrics;
     attn_error error;
-    reply_place(&reply, &outputs, buffer);
-    if (attn_plan_run(plan, &outputs, &metrics, &error) == ATTN_OK) {
+    reply_place(&reply, &plan->outputs, buffer);
+    if (attn_plan_execute(plan, &error) == ATTN_OK) {
         struct metrics_text text;
-        report_metrics(&text, &metrics, 0);
+        report_metrics(&text, &plan->metrics, 0);
         json_t *parsed = json_loads(text.text, 0, NULL);
         struct bytes body = reply_finish(&reply, buffer, text.text);
-        assert(parsed && body.data >= buffer && body.data + body.size <= buffer + size);
+        assert(parsed && (plan->control.status != ATTN_OK ||
+                          (body.data >= buffer && body.data + body.size <= buffer + size)));
         json_decref(parsed);
         attn_plan_commit(plan);
     }
@@ -66,7 +66,7 @@ void fuzz_call(attn_engine *engine, const struct call *call)
 {
     attn_plan *plan;
     attn_error error;
-    if (attn_plan_create(engine, &call->request, &plan, &error) != ATTN_OK)
+    if (plan_create(engine, &call->request, &plan, &error) != ATTN_OK)
         return;
     attn_demand demand = attn_plan_demand(plan);
     if (demand.flops < 1e8 && demand.bytes < 1e8)

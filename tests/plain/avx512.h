@@ -26,13 +26,13 @@ enum { _CMP_NLT_UQ, _CMP_GT_OQ, _CMP_ORD_Q };
 enum { _MM_FROUND_TO_NEAREST_INT = 0, _MM_FROUND_TO_NEG_INF = 1, _MM_FROUND_NO_EXC = 8 };
 
 /* Defines an intrinsic whose result, seen as a vector of type `lanes`, has `value` in lane i. */
-#define LANEWISE(type, lanes, signature, value) \
-    PLAIN type signature \
-    { \
-        lanes result = {0}; \
-        for (size_t i = 0; i < sizeof result / sizeof result[0]; i++) \
-            result[i] = (value); \
-        return (type)result; \
+#define LANEWISE(type, lanes, signature, value)                                                    \
+    PLAIN type signature                                                                           \
+    {                                                                                              \
+        lanes result = {0};                                                                        \
+        for (size_t i = 0; i < sizeof result / sizeof result[0]; i++)                              \
+            result[i] = (value);                                                                   \
+        return (type)result;                                                                       \
     }
 
 /* ---- One element ---- */
@@ -66,7 +66,8 @@ static inline float scaled(float x, float power)
 {
     if (isinf(power) && (isnan(x) || (isfinite(x) && x != 0)))
         return copysignf(power > 0 ? INFINITY : 0, isnan(x) ? 1 : x);
-    return isfinite(power) ? ldexpf(x, (int)fmaxf(fminf(floorf(power), 999), -999)) : x * expf(power);
+    return isfinite(power) ? ldexpf(x, (int)fmaxf(fminf(floorf(power), 999), -999))
+                           : x * expf(power);
 }
 
 /* x - floor(x), rounded down, so that it stays below 1. */

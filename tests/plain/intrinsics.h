@@ -25,7 +25,7 @@ PLAIN void add_byte_dots(plain_word sums[], const uint8_t *a, const int8_t *b, s
         sums[i / 4] += (uint32_t)(a[i] * b[i]);
 }
 
-#define add_dots_u8_i8(sum, a, b) \
+#define add_dots_u8_i8(sum, a, b)                                                                  \
     add_byte_dots((plain_word *)&(sum), (const uint8_t *)&(a), (const int8_t *)&(b), sizeof(sum))
 #define add_dots_u8_i8_vex add_dots_u8_i8
 

@@ -19,8 +19,11 @@ static json_t *properties_of(const char *schema)
 
 static json_t *schema_of(const struct option_field *field)
 {
-    json_t *schema = json_object_get(
-        properties_of(field->kinds == CALL_CACHED ? "CacheOptions" : "Options"), field->name);
+    json_t *schema =
+        json_object_get(properties_of(field->kinds == CALL_CACHED      ? "CacheOptions"
+                                      : field->kinds == CALL_DIAGNOSIS ? "DiagnosisOptions"
+                                                                       : "Options"),
+                        field->name);
     ck_assert_msg(schema, "%s is missing", field->name);
     return schema;
 }
@@ -52,7 +55,7 @@ START_TEST(the_options_are_those_of_the_table)
                                         [OPTION_NUMBER] = "number",
                                         [OPTION_CHOICE] = "string"};
     size_t count = 0;
-    for (const struct option_field *field = option_fields; field->name; field++, count++) {
+    for (const struct option_field *field; (field = call_option(count)); count++) {
         json_t *schema = schema_of(field), *names = json_object_get(schema, "enum");
         ck_assert_str_eq(json_string_value(json_array_get(json_object_get(schema, "type"), 0)),
                          types[field->type]);
@@ -62,7 +65,8 @@ START_TEST(the_options_are_those_of_the_table)
         ck_assert_uint_eq(json_array_size(names), i + (i > 0) /* null */);
     }
     ck_assert_uint_eq(json_object_size(properties_of("Options")) +
-                          json_object_size(properties_of("CacheOptions")),
+                          json_object_size(properties_of("CacheOptions")) +
+                          json_object_size(properties_of("DiagnosisOptions")),
                       count);
 }
 END_TEST
@@ -80,10 +84,6 @@ static attn_status call_with(struct call *call, const struct option_field *field
 
 START_TEST(a_default_changes_nothing)
 {
-    static const size_t sizes[] = {[OPTION_FLAG] = sizeof(bool),
-                                   [OPTION_INTEGER] = sizeof(int64_t),
-                                   [OPTION_NUMBER] = sizeof(double),
-                                   [OPTION_CHOICE] = sizeof(int)};
     for (const struct option_field *field = option_fields; field->name; field++) {
         json_t *preset = json_object_get(schema_of(field), "default");
         if (!preset)
@@ -91,9 +91,7 @@ START_TEST(a_default_changes_nothing)
         struct call plain, given;
         call_init(&plain, CALL_CACHED);
         ck_assert_int_eq(call_with(&given, field, json_incref(preset)), ATTN_OK);
-        ck_assert_msg(memcmp((char *)&plain + field->offset, (char *)&given + field->offset,
-                             sizes[field->type]) == 0,
-                      "%s has another default", field->name);
+        ck_assert_msg(option_equal(&plain, &given, field), "%s has another default", field->name);
     }
 }
 END_TEST

@@ -21,10 +21,12 @@ static struct bytes encode(attn_outputs *outputs, attn_dtype dtype, enum encodin
 {
     struct random random = random_seeded(dtype);
     struct reply reply;
+    struct control control = {0};
     struct call call = {.base64 = base64};
     *outputs =
         (attn_outputs){.output = {NULL, dtype, 2, {333, 7}}, .lse = {NULL, ATTN_F32, 1, {333}}};
-    char *buffer = TENSOR(ATTN_U8, (int64_t)reply_plan(&reply, &call, encoding, outputs)).data;
+    char *buffer =
+        TENSOR(ATTN_U8, (int64_t)reply_plan(&reply, &call, &control, encoding, outputs)).data;
     reply_place(&reply, outputs, buffer);
     scramble(outputs->output, &random);
     scramble(outputs->lse, &random);
@@ -75,9 +77,10 @@ START_TEST(metrics_stay_json_when_nothing_is_finite)
 {
     struct metrics_text metrics;
     report_metrics(&metrics,
-                   &(attn_metrics){.backend = "x", .kernel = "y",
-                                   .verified = true,
-                                   .accuracy = {.pcc = NAN, .rel_l2 = INFINITY}},
+                   &(struct metrics){.backend = "x",
+                                     .kernel = "y",
+                                     .verified = true,
+                                     .accuracy = {.pcc = NAN, .rel_l2 = INFINITY}},
                    0);
     json_t *root = json_loads(metrics.text, 0, NULL), *accuracy = json_object_get(root, "accuracy");
     ck_assert(json_is_null(json_object_get(accuracy, "pcc")));

@@ -1,4 +1,5 @@
 /* Decoding and validation: what is taken, and what each refusal says. Texts use ' for ". */
+#include "core/api/plan.h"
 #include "files.h"
 #include "proto/decode.h"
 
@@ -25,7 +26,7 @@ static attn_error judge(struct call *call, attn_tensor body)
                      ATTN_OK);
     struct bytes bytes = {body.data, attn_tensor_bytes(&body)};
     if (call_decode(call, framing_detect(bytes), bytes, &error) == ATTN_OK)
-        attn_plan_create(engine, &call->request, &plan, &error);
+        plan_create(engine, &call->request, &plan, &error);
     attn_plan_destroy(plan);
     attn_engine_destroy(engine);
     return error;

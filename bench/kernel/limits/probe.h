@@ -9,6 +9,7 @@ struct probe {
     void (*read)(const char *data, size_t bytes);
 };
 
-extern const struct probe probe_portable, probe_avx2, probe_avx512, probe_avx512_bf16, probe_amx, probe_neon;
+extern const struct probe probe_portable, probe_avx2, probe_avx512, probe_avx512_bf16, probe_amx,
+    probe_neon;
 
 #endif

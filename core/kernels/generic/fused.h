@@ -25,14 +25,19 @@ static void narrow_step(struct tile *tile, struct step *step)
     narrow_accumulate(tile, step, &pacer);
 }
 
-#define WIDE_F32_KERNEL(kernel_name) \
-    {.name = (kernel_name), .precision = ATTN_F32, .tile_rows = TILE_ROWS, .drops_keys = true, \
-     .accepts = wide_accepts, .begin = wide_begin, .pack_keys = pack_f32, .pack_values = pack_f32, \
-     .step = wide_step, .end = wide_end, .score = wide_score, .weigh = wide_adjust_and_weigh}
+#define WIDE_F32_KERNEL(kernel_name)                                                               \
+    {                                                                                              \
+        .name = (kernel_name), .precision = ATTN_F32, .tile_rows = TILE_ROWS, .drops_keys = true,  \
+        .accepts = wide_accepts, .begin = wide_begin, .pack_keys = pack_f32,                       \
+        .pack_values = pack_f32, .step = wide_step, .end = wide_end, .score = wide_score,          \
+        .weigh = wide_adjust_and_weigh                                                             \
+    }
 
-#define NARROW_F32_KERNEL(kernel_name) \
-    {.name = (kernel_name), .precision = ATTN_F32, .tile_rows = NARROW_ROWS, \
-     .accepts = narrow_accepts, .begin = narrow_begin, .pack_keys = narrow_pack, \
-     .pack_values = narrow_pack, .step = narrow_step, .end = narrow_end}
+#define NARROW_F32_KERNEL(kernel_name)                                                             \
+    {                                                                                              \
+        .name = (kernel_name), .precision = ATTN_F32, .tile_rows = NARROW_ROWS,                    \
+        .accepts = narrow_accepts, .begin = narrow_begin, .pack_keys = narrow_pack,                \
+        .pack_values = narrow_pack, .step = narrow_step, .end = narrow_end                         \
+    }
 
 #endif

@@ -83,7 +83,7 @@ INLINE int beat_unrolling(ptrdiff_t bytes)
             left >= BLOCK_ROWS ? product(dtype, BLOCK_ROWS, tile, step, first, &own)               \
             : left == 1        ? product(dtype, 1, tile, step, first, &own)                        \
             : left == 2        ? product(dtype, 2, tile, step, first, &own)                        \
-                               : product(dtype, 3, tile, step, first, &own);                       \
+                               : product(dtype, 3, tile, step, first, &own);                              \
         *(shared_pacer) = own;                                                                     \
     } while (0)
 

@@ -86,14 +86,19 @@ static void sgemm_narrow_step(struct tile *tile, struct step *step)
     sgemm_narrow_accumulate(tile, step);
 }
 
-#define WIDE_SGEMM_KERNEL(kernel_name) \
-    {.name = (kernel_name), .precision = ATTN_F32, .tile_rows = TILE_ROWS, \
-     .accepts = wide_accepts, .begin = wide_begin, .pack_keys = pack_f32, .pack_values = pack_f32, \
-     .step = sgemm_wide_step, .end = wide_end, .score = sgemm_wide_score, .weigh = wide_adjust_and_weigh}
+#define WIDE_SGEMM_KERNEL(kernel_name)                                                             \
+    {                                                                                              \
+        .name = (kernel_name), .precision = ATTN_F32, .tile_rows = TILE_ROWS,                      \
+        .accepts = wide_accepts, .begin = wide_begin, .pack_keys = pack_f32,                       \
+        .pack_values = pack_f32, .step = sgemm_wide_step, .end = wide_end,                         \
+        .score = sgemm_wide_score, .weigh = wide_adjust_and_weigh                                  \
+    }
 
-#define NARROW_SGEMM_KERNEL(kernel_name) \
-    {.name = (kernel_name), .precision = ATTN_F32, .tile_rows = NARROW_ROWS, \
-     .accepts = narrow_accepts, .begin = narrow_begin, .pack_keys = pack_unless_f32, \
-     .pack_values = pack_unless_f32, .step = sgemm_narrow_step, .end = narrow_end}
+#define NARROW_SGEMM_KERNEL(kernel_name)                                                           \
+    {                                                                                              \
+        .name = (kernel_name), .precision = ATTN_F32, .tile_rows = NARROW_ROWS,                    \
+        .accepts = narrow_accepts, .begin = narrow_begin, .pack_keys = pack_unless_f32,            \
+        .pack_values = pack_unless_f32, .step = sgemm_narrow_step, .end = narrow_end               \
+    }
 
 #endif

@@ -20,7 +20,7 @@
 #include <math.h>
 #include <string.h>
 
-#define INLINE    static inline __attribute__((always_inline))
+#define INLINE static inline __attribute__((always_inline))
 #ifndef UNROLL
 #define UNROLL _Pragma("GCC unroll 32")
 #endif

@@ -32,9 +32,12 @@ static void int8_step(struct tile *tile, struct step *step)
     multiply_output(product, tile);
 }
 
-#define WIDE_INT8_KERNEL(kernel_name) \
-    {.name = (kernel_name), .precision = ATTN_I8, .tile_rows = TILE_ROWS, .drops_keys = true, \
-     .needs_whole_tiles = true, .accepts = int8_accepts, .begin = int8_begin, \
-     .pack_keys = int8_pack_keys, .pack_values = int8_pack_values, .step = int8_step, .end = wide_end}
+#define WIDE_INT8_KERNEL(kernel_name)                                                              \
+    {                                                                                              \
+        .name = (kernel_name), .precision = ATTN_I8, .tile_rows = TILE_ROWS, .drops_keys = true,   \
+        .needs_whole_tiles = true, .accepts = int8_accepts, .begin = int8_begin,                   \
+        .pack_keys = int8_pack_keys, .pack_values = int8_pack_values, .step = int8_step,           \
+        .end = wide_end                                                                            \
+    }
 
 #endif

@@ -99,7 +99,8 @@ INLINE void multiply_block(const struct product *product, enum kind kind, ptrdif
 INLINE void multiply_lines(struct product product, enum kind kind, int vectors)
 {
     int done = 0;
-    for (; product.lines - done >= BLOCK_LINES && product.lines - done != BLOCK_LINES + 2; done += BLOCK_LINES)
+    for (; product.lines - done >= BLOCK_LINES && product.lines - done != BLOCK_LINES + 2;
+         done += BLOCK_LINES)
         multiply_block(&product, kind, done, BLOCK_LINES, vectors);
     for (; product.lines - done >= 4; done += 4)
         multiply_block(&product, kind, done, 4, vectors);

@@ -43,8 +43,7 @@ INLINE __m512i load_halves(attn_dtype dtype, const char *from, int count)
                                                 : _mm256_maskz_loadu_epi8(part, from));
 }
 
-static void begin(struct tile *tile, const char *const queries[],
-                     attn_dtype dtype, float *spare)
+static void begin(struct tile *tile, const char *const queries[], attn_dtype dtype, float *spare)
 {
     ptrdiff_t stride = padded(tile->head_dim);
     memset(tile->queries, 0, sizeof(float) * (size_t)(tile->rows * stride));
@@ -52,8 +51,7 @@ static void begin(struct tile *tile, const char *const queries[],
     for (ptrdiff_t r = 0; r < tile->rows; r++) {
         float *row = (float *)tile->queries + r * stride;
         /* A dot product must fit an int32. */
-        row[stride - 1] =
-            to_halves((vec *)row, (int)stride / LANES, stride <= 512 ? 14 : 13);
+        row[stride - 1] = to_halves((vec *)row, (int)stride / LANES, stride <= 512 ? 14 : 13);
     }
 }
 
@@ -73,8 +71,9 @@ INLINE void score_channels(attn_dtype dtype, int rows, vec sums[][BLOCK_KEYS], c
         __m512i channels = load_halves(dtype, key[i] + d * size_of(dtype), count);
         UNROLL
         for (int r = 0; r < rows; r++)
-            sums[r][i] = multiply_add(channels,
-                *(const __m512i *)((const uint16_t *)(queries + r * query_stride) + d), sums[r][i]);
+            sums[r][i] = multiply_add(
+                channels, *(const __m512i *)((const uint16_t *)(queries + r * query_stride) + d),
+                sums[r][i]);
     }
 }
 
@@ -221,9 +220,11 @@ static void narrow_step(struct tile *tile, struct step *step)
     BY_ROWS(accumulate_rows, STORED, tile, step, &pacer);
 }
 
-#define NARROW_16_BIT_KERNEL(kernel_name) \
-    {.name = (kernel_name), .precision = ATTN_BF16, .tile_rows = NARROW_ROWS, .accepts = accepts, \
-     .begin = begin, .pack_keys = leave_in_place, .pack_values = leave_in_place, \
-     .step = narrow_step, .end = end}
+#define NARROW_16_BIT_KERNEL(kernel_name)                                                          \
+    {                                                                                              \
+        .name = (kernel_name), .precision = ATTN_BF16, .tile_rows = NARROW_ROWS,                   \
+        .accepts = accepts, .begin = begin, .pack_keys = leave_in_place,                           \
+        .pack_values = leave_in_place, .step = narrow_step, .end = end                             \
+    }
 
 #endif

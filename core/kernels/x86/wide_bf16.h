@@ -40,7 +40,8 @@ INLINE void pack_row(attn_dtype dtype, void *to, const char *from, int count)
         ((__m512i *)to)[i / HALVES] = load_bf16(dtype, from + i * size_of(dtype), count - i);
 }
 
-static void bf16_begin(struct tile *tile, const char *const queries[], attn_dtype dtype, float *spare)
+static void bf16_begin(struct tile *tile, const char *const queries[], attn_dtype dtype,
+                       float *spare)
 {
     int words = (int)ceil_div(tile->head_dim, 2);
     for (ptrdiff_t r = 0; r < tile->rows; r++)

@@ -95,7 +95,8 @@ static vec settle_max(struct tile *tile, struct step *step, int v)
         ((tile_line *)step->scores)[j][v] = vec_splat(-INFINITY);
     wide_adjust(tile, step, v);
     vec max = ((vec *)tile->max)[v], *peak = (vec *)step->peak + v;
-    __mmask16 rising = _mm512_cmp_ps_mask((*peak - max) * step->unit, vec_splat(HEADROOM), _CMP_GT_OQ);
+    __mmask16 rising =
+        _mm512_cmp_ps_mask((*peak - max) * step->unit, vec_splat(HEADROOM), _CMP_GT_OQ);
     if (!rising)
         return max;
     *peak = _mm512_mask_mov_ps(max, rising, *peak);

@@ -65,8 +65,9 @@ static void accumulate(struct tile *tile, struct step *step, struct scaling scal
         for (int v = 0; v < tile_vectors(tile); v++) {
             vec decay = ((vec *)step->decay)[v];
             for (int i = 0; i < BLOCK_LINES && d + i < width; i++)
-                output[d + i][v] = vec_fma(output[d + i][v], decay,
-                                           from_integers(&scaling, false, d + i, v, sums[turn][i][v]));
+                output[d + i][v] =
+                    vec_fma(output[d + i][v], decay,
+                            from_integers(&scaling, false, d + i, v, sums[turn][i][v]));
         }
         tile_fence();
     }

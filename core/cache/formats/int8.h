@@ -6,10 +6,10 @@
  * no other token, so what is stored is the same however writes are chunked, retried or rolled back.
  *
  * Exported sequences hold this form, so it must never change. docs/caches.md defines it. */
-#ifndef ATTN_QUANTISE_H
-#define ATTN_QUANTISE_H
+#ifndef ATTN_INT8_H
+#define ATTN_INT8_H
 
-#include "core/base/base.h"
+#include "format.h"
 
 void rotate(float *row, int width);
 

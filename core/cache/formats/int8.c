@@ -1,4 +1,4 @@
-#include "quantise.h"
+#include "int8.h"
 
 #include <math.h>
 #include <string.h>
@@ -63,3 +63,16 @@ uint16_t quantise(int8_t *to, const float *row, int width)
     }
     return rounded_up;
 }
+
+static bool encode(const struct kv_format *format, const struct row_ops *ops,
+                   const struct rows *row, enum side side, char *to, uint16_t *scale)
+{
+    _Alignas(CACHE_LINE) float floats[ATTN_MAX_HEAD_DIM];
+    ops->to_f32(floats, row->data, row->dtype, row->width);
+    if (side == KEYS)
+        format->rotate(floats, row->width);
+    *scale = quantise((int8_t *)to, floats, row->width);
+    return *scale < 0x7c00; /* 127 times it is finite */
+}
+
+const struct kv_format format_int8 = {ATTN_I8, true, encode, rotate};

@@ -1,0 +1,261 @@
+"""Every architecture of transformers through attnd, against eager attention. Writes docs/models.md.
+
+Arguments pick architectures by name, and leave the page as it is. It fails if any is wrong.
+"""
+
+from __future__ import annotations
+
+import json
+import multiprocessing
+import resource
+import sys
+import textwrap
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from contextlib import nullcontext
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+
+import attnd.hf
+from bench import tiny
+from bench.document import publish, table
+from bench.launch import Server
+
+CAUSAL = "Causal language models"
+FAMILIES = {
+    CAUSAL: transformers.AutoModelForCausalLM,
+    "Text encoders": transformers.AutoModelForMaskedLM,
+    "Text encoder-decoders": transformers.AutoModelForSeq2SeqLM,
+    "Vision-language models, on text": transformers.AutoModelForImageTextToText,
+    "Vision encoders": transformers.AutoModelForImageClassification,
+    "Speech encoders": transformers.AutoModelForAudioClassification,
+    "Other models": transformers.AutoModel,
+}
+# From best to worst. An architecture gets the worst of its runs.
+RIGHT, LOCAL, REFUSED, WRONG = OUTCOMES = "right", "right, but local", "refused", "WRONG"
+UNBUILT = "not built"
+TOKENS, TOLERANCE = 20, 2e-4
+SECONDS, MOST_BYTES = 30, 6 << 30  # for each architecture
+PADDINGS = {"none": slice(0), "left": slice(7), "right": slice(13, None)}
+
+Run = Callable[[Any], torch.Tensor]
+
+
+class Verdict(NamedTuple):
+    plain: str
+    cached: str = ""  # with a RemoteCache
+    note: str = ""
+
+
+def text(padding: str) -> dict[str, torch.Tensor]:
+    ids = torch.randint(4, 100, (2, TOKENS), generator=torch.Generator().manual_seed(0))
+    mask = torch.ones_like(ids)
+    mask[1, PADDINGS[padding]] = 0
+    return {"input_ids": ids, "attention_mask": mask}
+
+
+def forward_on_text(padding: str) -> Run:
+    def run(model: Any) -> torch.Tensor:
+        inputs = text(padding)
+        if model.config.is_encoder_decoder:
+            return torch.as_tensor(model(**inputs, decoder_input_ids=inputs["input_ids"][:, :9])[0])
+        output: torch.Tensor = model(**inputs)[0]
+        by_token = output.shape[:2] == inputs["input_ids"].shape
+        return output[inputs["attention_mask"] == 1] if by_token else output
+
+    return run
+
+
+def forward_on_signal(model: Any) -> torch.Tensor:
+    config, name = model.config, model.main_input_name
+    size = getattr(config, "image_size", None) or 224
+    shapes = {
+        "pixel_values": (
+            getattr(config, "num_channels", 3),
+            *([size] * 2 if isinstance(size, int) else size),
+        ),
+        "input_values": (6000,),
+        "input_features": (getattr(config, "num_mel_bins", 80), 3000),
+    }
+    if "input_features" in name and hasattr(config, "feature_projection_input_dim"):
+        shapes[name] = (60, config.feature_projection_input_dim)
+    inputs = {name: torch.randn(2, *shapes[name], generator=torch.Generator().manual_seed(0))}
+    if name == "input_values" and hasattr(config, "num_mel_bins"):
+        inputs[name] = inputs[name].repeat(1, 22)[:, : 1024 * 128].view(2, 1024, 128)
+    elif name == "input_values":
+        inputs["attention_mask"] = (torch.arange(6000) < torch.tensor([[6000], [4000]])).long()
+    return torch.as_tensor(model(**inputs)[0])
+
+
+def generation(padding: str, remote: bool = False) -> Run:
+    def run(model: Any) -> torch.Tensor:
+        through_attnd = remote and not hasattr(model, "is_baseline")
+        with attnd.hf.RemoteCache(model) if through_attnd else nullcontext() as cache:
+            output = model.generate(
+                **text(padding),
+                **({"cache": cache} if through_attnd else {}),
+                max_new_tokens=5,
+                min_new_tokens=5,
+                do_sample=False,
+                num_beams=1,
+                use_cache=True,
+                output_logits=True,
+                return_dict_in_generate=True,
+            )
+        return torch.stack(output.logits)
+
+    return run
+
+
+def judge(model: Any, run: Run, expected: torch.Tensor) -> tuple[str, str]:
+    try:
+        torch.manual_seed(1)
+        output = run(model)
+    except (attnd.hf.Unsupported, attnd.InvalidRequest) as error:
+        return REFUSED, str(error)
+    except Exception as error:  # it does not name attnd, the cause and the way out
+        return WRONG, repr(error)
+    finite = expected.isfinite() & (expected.abs() < 1e9)
+    relative = float((output - expected)[finite].norm() / expected[finite].norm())
+    return (RIGHT, "") if relative <= TOLERANCE else (WRONG, f"relative error {relative:.2g}")
+
+
+def expectations(model: Any, runs: list[Run]) -> dict[Run, torch.Tensor]:
+    """Eager attention's results, for the runs that it manages."""
+    expected = {}
+    for run in runs:
+        try:
+            torch.manual_seed(1)
+            if (output := run(model)).isfinite().any() and output.any():
+                expected[run] = output
+        except Exception:
+            if run is runs[0]:
+                raise
+    return expected
+
+
+def compare(client: attnd.Client, family: str, config: Any) -> Verdict:
+    eager = tiny.build(FAMILIES[family], config, "eager")
+    eager.is_baseline = True
+    on_text = eager.main_input_name == "input_ids"
+    plain = [*map(forward_on_text, PADDINGS)] if on_text else [forward_on_signal]
+    generates = on_text and eager.can_generate()
+    plain += [generation("left")] if generates else []
+    remote = generates and not config.is_encoder_decoder
+    cached = [generation(padding, remote=True) for padding in ("none", "left") if remote]
+    expected = expectations(eager, plain + cached)
+    if plain[0] not in expected:
+        raise ValueError("its output is zero")
+
+    calls: list[attnd.Metrics] = []
+    attnd.hf.register(client, on_metrics=calls.append)
+    outcomes, notes = [], []
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always", attnd.hf.NotOffloaded)
+        try:
+            model = tiny.build(FAMILIES[family], config, "attnd")
+        except Exception as error:
+            return Verdict(WRONG, "", repr(error))
+        for runs in plain, cached:
+            found = [judge(model, run, expected[run]) for run in runs if run in expected]
+            warned = any(each.category is attnd.hf.NotOffloaded for each in heard)
+            found += [(LOCAL, "")] if found and (warned or not calls) else []
+            outcome, note = max(found, key=lambda each: OUTCOMES.index(each[0]), default=("", ""))
+            outcomes.append(outcome)
+            notes.append(note if calls or warned or note else "it has no attention")
+    return Verdict(outcomes[0], outcomes[1], notes[0] or notes[1])
+
+
+def examine(client: attnd.Client, family: str, name: str, **changes: Any) -> Verdict:
+    """Uses the first small configuration that runs with eager attention."""
+    failures = ["no configuration is accepted"]
+    changes |= {"is_decoder": True} if family == CAUSAL else {}
+    with torch.no_grad():
+        for config in tiny.configurations(CONFIG_MAPPING[name], **changes):
+            try:
+                return compare(client, family, config)
+            except Exception as error:
+                failures.append(repr(error))
+    return Verdict(UNBUILT, "", failures[min(1, len(failures) - 1)])
+
+
+def _examine_and_send(pipe: Connection, url: str, family: str, name: str) -> None:
+    resource.setrlimit(resource.RLIMIT_CPU, (SECONDS, SECONDS))
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
+    pipe.send(examine(attnd.Client(url), family, name))
+
+
+def examine_apart(url: str, family: str, name: str) -> Verdict:
+    """In a process of its own, since a configuration that will not shrink can take all memory."""
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    process = multiprocessing.get_context("fork").Process(
+        target=_examine_and_send, args=(sender, url, family, name)
+    )
+    process.start()
+    sender.close()
+    try:
+        verdict: Verdict = receiver.recv()
+    except EOFError:
+        verdict = Verdict(UNBUILT, "", "it ran out of time or memory")
+    process.join()
+    return verdict
+
+
+def architectures() -> dict[str, str]:
+    """Each one's first family."""
+    families: dict[str, str] = {}
+    for family, auto in FAMILIES.items():
+        for name in auto._model_mapping._model_mapping:
+            families.setdefault(name, family)
+    return families
+
+
+def report(verdicts: dict[str, Verdict]) -> str:
+    families, groups = architectures(), defaultdict(list)
+    counts = {family: Counter[str]() for family in FAMILIES}
+    for name, verdict in sorted(verdicts.items()):
+        counts[families[name]][verdict.plain] += 1
+        groups[verdict[:2]].append(f"`{name}`")
+    columns = [*OUTCOMES, UNBUILT]
+    rows = [[family, *(str(count[each]) for each in columns)] for family, count in counts.items()]
+    cached = Counter(
+        verdict.cached
+        for name, verdict in verdicts.items()
+        if families[name] == CAUSAL and verdict.plain != LOCAL and verdict.cached
+    )
+    parts = [
+        table([f"transformers {transformers.__version__}", *map(str.capitalize, columns)], rows),
+        f"Of the {cached.total()} causal language models that use transformers' attention interface, "
+        f"{cached[RIGHT]} ({cached[RIGHT] / cached.total():.1%}) are right with their keys and values in a "
+        f"`RemoteCache`. {cached[LOCAL]} more are right but keep some of them locally, and "
+        f"{cached[REFUSED]} are refused.",
+    ]
+    for (plain, remote), names in sorted(groups.items(), key=lambda g: columns.index(g[0][0])):
+        title = plain.capitalize() + (f"; with a `RemoteCache`, {remote}" if remote else "")
+        parts.append(
+            f"### {title}\n\n{textwrap.fill(', '.join(names), 110, break_on_hyphens=False)}"
+        )
+    return "\n\n".join(parts)
+
+
+def main() -> None:
+    torch.set_num_threads(1)  # a forked child cannot use its parent's threads
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    warnings.simplefilter("ignore")
+    families, verdicts = architectures(), {}
+    with Server() as server:
+        for name in sys.argv[1:] or families:
+            verdicts[name] = examine_apart(server.url, families[name], name)
+            print(name, json.dumps(verdicts[name])[:400], flush=True)
+    if not sys.argv[1:]:
+        publish("models.md", "sweep", report(verdicts))
+    sys.exit(any(WRONG in verdict for verdict in verdicts.values()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,169 @@
+"""The function that a model calls for attention."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers.utils import TransformersKwargs
+
+import attnd
+from attnd._sdpa import refuse_training
+from attnd.hf._deferred import value_of
+from attnd.hf._errors import Unsupported
+from attnd.hf._history import History, history_of
+from attnd.hf._masks import visibility_of
+
+_WAY_OUT = 'load the model with attn_implementation="eager"'
+# Arguments that change nothing here. Some repeat the mask for kernels that take none. The others
+# are the whole model's, which it hands down to every layer.
+_REPEAT_THE_MASK = {"sliding_window", "indices"}
+_INERT = {
+    *TransformersKwargs.__annotations__,
+    *("cache", "cache_position", "cu_seqlens", "deterministic", "hidden_states", "labels"),
+    *("logits_to_keep", "position_embeddings", "return_dict", "token_type_ids", "use_cache"),
+} - {"output_attentions"}
+
+
+def _refuse_unknown(module: torch.nn.Module, extra: dict[str, Any], masked: bool) -> None:
+    for name, value in extra.items():
+        if value is None or value is False or name in _INERT:
+            continue
+        if name == "output_attentions":
+            raise Unsupported(f"attnd does not return attention weights: for those, {_WAY_OUT}")
+        if name not in _REPEAT_THE_MASK or not masked:
+            raise Unsupported(
+                f"{type(module).__name__} passes {name!r} to attention, which attnd does not know "
+                f"and will not drop: leave it out, or {_WAY_OUT}"
+            )
+
+
+def _with_bias(mask: torch.Tensor | None, bias: torch.Tensor | None) -> torch.Tensor | None:
+    if mask is None or bias is None:
+        return bias if mask is None else mask
+    return torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else mask + bias
+
+
+@dataclass
+class _Call:
+    arguments: dict[str, Any]  # for attnd
+    keys: int  # that are in use
+    row_sinks: torch.Tensor | None  # [batch, heads, queries, 1]
+    blind: torch.Tensor | None
+
+
+@dataclass
+class Attention:
+    client: attnd.Client
+    options: dict[str, Any]
+    on_metrics: Callable[[attnd.Metrics], object] | None
+
+    @torch.compiler.disable
+    def __call__(
+        self,
+        module: torch.nn.Module,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        attention_mask: torch.Tensor | None,
+        dropout: float = 0.0,
+        scaling: float | None = None,
+        is_causal: bool | None = None,
+        **extra: Any,
+    ) -> tuple[torch.Tensor, None]:
+        history = history_of(key, value)
+        try:
+            refuse_training(dropout, query, key, value)
+            call = _translate(module, query, key, attention_mask, is_causal, extra)
+            call.arguments = {"scale": scaling, "verify": "none"} | call.arguments | self.options
+            return self._attend(query, key, value, history, call), None
+        except BaseException as error:
+            if history:
+                history.owner.abandon_step()
+            if isinstance(error, attnd.InvalidRequest):
+                error.args = (
+                    f"attnd refused {type(module).__name__}'s call: {error}; change that, or {_WAY_OUT}",
+                )
+            raise
+
+    def _attend(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        history: History | None,
+        call: _Call,
+    ) -> torch.Tensor:
+        # A projection leaves its tensors in this order, and the model wants the output in it.
+        q, arguments = query.transpose(1, 2), call.arguments | {"layout": "blhd"}
+        if history:
+            result = history.attend(q, arguments)
+        else:
+            k, v = (value_of(tensor)[:, :, : call.keys] for tensor in (key, value))
+            result = self._attend_here(q, k, v, arguments)
+        if self.on_metrics:
+            self.on_metrics(result.metrics)
+        output = result.output
+        if call.row_sinks is not None and result.lse is not None:
+            kept = torch.sigmoid(result.lse.unsqueeze(-1) - call.row_sinks).transpose(1, 2)
+            output = (output * kept).to(query.dtype)
+        if call.blind is None:
+            return output
+        # Eager attention gives a padded query the mean value, and some recurrent layers pass it on.
+        if history:
+            mean = history.attend(torch.zeros_like(q[:, :1]), {"layout": "blhd", "scale": 1}).output
+        else:
+            mean = value.mean(2).repeat_interleave(query.shape[1] // value.shape[1], 1)[:, None]
+        return torch.where(call.blind[:, :, None, None], mean.to(output.dtype), output)
+
+    def _attend_here(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, arguments: dict[str, Any]
+    ) -> attnd.Result[torch.Tensor]:
+        """Sends the keys in the order in which they lie, since they are the most to copy."""
+        if not k.is_contiguous():
+            return self.client.attention(q, k.transpose(1, 2), v.transpose(1, 2), **arguments)
+        result = self.client.attention(q.transpose(1, 2), k, v, **arguments | {"layout": "bhld"})
+        result.output = result.output.transpose(1, 2).contiguous()
+        return result
+
+
+def _translate(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    mask: torch.Tensor | None,
+    is_causal: bool | None,
+    extra: dict[str, Any],
+) -> _Call:
+    bias, softcap = extra.pop("position_bias", None), extra.pop("softcap", None)
+    offered = extra.pop("s_aux", None), extra.pop("sinks", None), getattr(module, "sinks", None)
+    sinks = next((each for each in offered if isinstance(each, torch.Tensor)), None)
+    _refuse_unknown(module, extra, masked=mask is not None)
+
+    queries, keys = query.shape[2], key.shape[2]
+    if mask is not None and mask.shape[-1] not in (1, keys):
+        raise Unsupported(
+            f"attnd got a mask for {mask.shape[-1]} keys, but the layer has {keys}. If a step was "
+            f"interrupted, reset the cache; otherwise {_WAY_OUT}"
+        )
+    visibility = visibility_of(mask, keys)
+    arguments = {"align": "bottom_right", "softcap": softcap, **visibility.options}
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", False)
+    if mask is None and is_causal and queries > 1:
+        if queries != keys:
+            raise Unsupported(
+                f"{type(module).__name__} is causal and gave attnd no mask, so its {queries} "
+                f"queries could stand anywhere among its {keys} keys: {_WAY_OUT}"
+            )
+        arguments["causal"] = True
+    by_row = sinks is not None and sinks.ndim == 4
+    arguments |= {
+        "mask": _with_bias(visibility.mask, bias if bias is None else bias[..., : visibility.keys]),
+        "sinks": None if sinks is None or by_row else sinks.flatten(),
+        "return_lse": by_row,
+    }
+    blind = visibility.blind if sinks is None else None  # a sink takes all of such a row's weight
+    return _Call(arguments, visibility.keys, sinks if by_row else None, blind)

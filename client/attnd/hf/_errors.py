@@ -1,0 +1,9 @@
+"""How attnd says that it cannot serve a model."""
+
+
+class Unsupported(NotImplementedError, ValueError):
+    """The model needs something that attnd does not do. The message gives the way out."""
+
+
+class NotOffloaded(UserWarning):
+    """The result is right, but some attention, or some keys and values, stay in this process."""

@@ -1,0 +1,110 @@
+"""What a RemoteCache gives a model in place of a layer's keys and values.
+
+A model first hands its new keys to the cache, and then calls attention. The new keys wait here in
+between, so that one request can both write and attend.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+import attnd
+from attnd.hf._deferred import Deferred, description_of
+
+_MOST_HEAD_DIM = 1024
+
+
+class Owner(Protocol):
+    def send(self, history: History, q: torch.Tensor | None, arguments: dict[str, Any]) -> Any: ...
+    def keep_here(self, history: History) -> None: ...
+    def abandon_step(self) -> None: ...
+
+
+@dataclass(eq=False)
+class History:
+    owner: Owner
+    layer: int
+    first: int  # a sliding layer shows the model no earlier token
+    position: int
+    new: tuple[torch.Tensor, torch.Tensor]  # [batch, heads, tokens, width]
+    sent: bool = False  # layers that share keys and values attend again without writing
+    latent: Any = None  # the attention module, if `new` is a latent that it would expand
+
+    def stand_in(self, part: int, heads: int, width: int) -> Deferred:
+        """For all of the layer's keys, which are part 0, or values."""
+        new = self.new[part]
+        shape = (new.shape[0], heads, self.position - self.first + new.shape[2], width)
+        return Deferred(shape, new.dtype, new.device, (self, part), lambda: self._touched()[part])
+
+    def _touched(self) -> tuple[torch.Tensor, torch.Tensor]:
+        self.owner.keep_here(self)
+        return self.latent.expand_kv(*self.new) if self.latent else self.new
+
+    def stored(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The new keys and values as the server holds them, in `blhd`."""
+        k, v = (torch.cat(self.new, -1), self.new[0]) if self.latent else self.new
+        return k.transpose(1, 2), v.transpose(1, 2)
+
+    def _over_all_keys(self, arguments: dict[str, Any]) -> torch.Tensor | None:
+        """The mask, with the tokens before `first` hidden in front."""
+        mask: torch.Tensor | None = arguments.get("mask")
+        reach = self.position - self.first
+        if not self.first or (mask is None and 0 <= arguments.get("window_left", -1) <= reach):
+            return mask
+        mask = torch.ones(1, dtype=torch.bool) if mask is None else mask
+        mask = mask.expand(*mask.shape[:-1], reach + self.new[0].shape[2])
+        hidden = -torch.inf if mask.is_floating_point() else 0
+        return torch.nn.functional.pad(mask, (self.first, 0), value=hidden)
+
+    def attend(self, q: torch.Tensor, arguments: dict[str, Any]) -> attnd.Result[torch.Tensor]:
+        """Takes q and gives the output in `blhd`."""
+        result: attnd.Result[torch.Tensor]
+        arguments = arguments | {"mask": self._over_all_keys(arguments)}
+        if not self.latent:
+            result = self.owner.send(self, q, arguments)
+            return result
+        # Keys and values are linear in the latent. So their matrices can move to the query and the
+        # output, and all heads read one small row for each token.
+        width = self.latent.qk_nope_head_dim
+        weight = self.latent.kv_b_proj.weight.view(q.shape[2], -1, self.new[0].shape[3])
+        absorbed = torch.einsum("blhd,hdr->blhr", q[..., :width], weight[:, :width])
+        scale = q.shape[3] ** -0.5 if arguments["scale"] is None else arguments["scale"]
+        q = torch.cat([absorbed, q[..., width:]], -1)
+        result = self.owner.send(self, q, arguments | {"scale": scale})
+        result.output = torch.einsum(
+            "blhr,hdr->blhd", result.output, weight[:, width:]
+        ).contiguous()
+        return result
+
+
+def history_of(key: torch.Tensor, value: torch.Tensor) -> History | None:
+    """The history whose keys and values these are, if the model has touched neither."""
+    keys, values = description_of(key), description_of(value)
+    if isinstance(keys, tuple) and keys[1] == 0 and values == (keys[0], 1):
+        history: History = keys[0]
+        return history
+    return None
+
+
+@functools.cache
+def defer_expansion(kind: Any) -> None:
+    """Makes a class of latent attention pass a history through `expand_kv`."""
+    expand = kind.expand_kv
+
+    @torch.compiler.disable
+    @functools.wraps(expand)
+    def expand_kv(module: Any, latent: torch.Tensor, rotary: torch.Tensor) -> Any:
+        history, projection = history_of(latent, rotary), module.kv_b_proj
+        linear = type(projection) is torch.nn.Linear and projection.bias is None
+        if not history or not linear or latent.shape[3] + rotary.shape[3] > _MOST_HEAD_DIM:
+            return expand(module, latent, rotary)
+        history.latent = module
+        heads = projection.out_features // (module.qk_nope_head_dim + module.v_head_dim)
+        widths = module.qk_nope_head_dim + rotary.shape[3], module.v_head_dim
+        return tuple(history.stand_in(part, heads, widths[part]) for part in (0, 1))
+
+    kind.expand_kv = expand_kv

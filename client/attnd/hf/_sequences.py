@@ -1,0 +1,118 @@
+"""The server's side of a RemoteCache: one sequence for each row of the batch."""
+
+from __future__ import annotations
+
+import secrets
+import uuid
+from contextlib import suppress
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+import attnd
+
+
+class Shape(NamedTuple):
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+
+
+def _unused_id() -> int:
+    """Others may use a cache of the same name, now or after it has expired."""
+    return secrets.randbits(53)
+
+
+class Sequences:
+    """Layers of one shape share a cache on the server. A row has the same id in each cache."""
+
+    def __init__(
+        self,
+        client: attnd.Client,
+        name: str | None,
+        layers: int,
+        dtype: object,
+        ttl_s: float | None,
+    ) -> None:
+        self.first = client.cache(name or f"hf-{uuid.uuid4().hex}")
+        self.ids: list[int] = []
+        self._client, self._layers, self._dtype, self._ttl_s = client, layers, dtype, ttl_s
+        self._alone = not name
+        self._caches: dict[Shape, attnd.Cache] = {}
+        self._shapes: dict[int, Shape] = {}  # of the layers that have been written
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a pickled RemoteCache would share its sequences on attnd with this one: "
+            "use copy.deepcopy, or export them"
+        )
+
+    def write(
+        self, layer: int, position: int, k: torch.Tensor, v: torch.Tensor, arguments: dict[str, Any]
+    ) -> attnd.Result[Any]:
+        """Takes k and v in `blhd`, and attends too if `arguments` hold a q."""
+        if position == 0 and len(k) != len(self.ids):
+            self.close()
+            self.ids = [row if self._alone else _unused_id() for row in range(len(k))]
+        shape = Shape(*k.shape[2:], v.shape[3])
+        if shape not in self._shapes.values():
+            number = list(self._caches).index(shape) if shape in self._caches else len(self._caches)
+            self._caches[shape] = self._client.create_cache(
+                f"{self.first.name}.{number}" if number else self.first.name,
+                layers=self._layers,
+                dtype=self._dtype or k.dtype,
+                ttl_s=self._ttl_s,
+                **shape._asdict(),
+            )
+        place = {"layer": layer, "position": position, "seq_ids": self.ids, "layout": "blhd"}
+        result = self._caches[shape].attention(k=k, v=v, **arguments | place)
+        self._shapes[layer] = shape
+        return result
+
+    def attend(self, layer: int, arguments: dict[str, Any]) -> attnd.Result[Any]:
+        cache = self._caches[self._shapes[layer]]
+        return cache.attention(layer=layer, seq_ids=self.ids, **arguments)
+
+    def truncate(self, layer: int, length: int) -> None:
+        if shape := self._shapes.get(layer):
+            k, v = (torch.zeros(len(self.ids), 1, shape.kv_heads, width) for width in shape[1:])
+            self.write(layer, length, k, v, {"q": None, "kv_lens": [0] * len(self.ids)})
+
+    def _in_use(self) -> list[attnd.Cache]:
+        return [self._caches[shape] for shape in dict.fromkeys(self._shapes.values())]
+
+    def _fork(self, source: int) -> int:
+        target = _unused_id()
+        for cache in self._in_use():
+            cache.fork(source, target)
+        return target
+
+    def copy(self) -> Sequences:
+        twin = Sequences(self._client, self.first.name, self._layers, self._dtype, self._ttl_s)
+        self._alone = False
+        twin._caches, twin._shapes = self._caches, dict(self._shapes)
+        twin.ids = [self._fork(source) for source in self.ids]
+        return twin
+
+    def select(self, rows: torch.Tensor) -> None:
+        """Makes row i continue row rows[i]. Only rows that are taken twice are forked."""
+        if not self.ids:
+            return
+        old, new = self.ids, list[int]()
+        for source in torch.tensor(old)[rows.cpu()].tolist():
+            new.append(self._fork(source) if source in new else source)
+        self.ids = new
+        for sequence in set(old) - set(new):
+            for cache in self._in_use():
+                cache.delete_sequence(sequence)
+
+    def close(self) -> None:
+        """Frees the sequences, and each cache in which nobody else has any."""
+        ids, self.ids, self._shapes = self.ids, [], {}
+        for cache in self._caches.values() if ids else ():
+            for sequence in () if self._alone else ids:
+                with suppress(attnd.NotFound):
+                    cache.delete_sequence(sequence)
+            with suppress(attnd.NotFound):
+                if self._alone or not cache.info().lengths:
+                    cache.delete()

@@ -1,0 +1,22 @@
+/* An attention call's hold on a cache: a transaction with a draft for each sequence of the batch.
+ * The call attends over those drafts. */
+#ifndef ATTN_CACHED_CALL_H
+#define ATTN_CACHED_CALL_H
+
+#include "core/problem/problem.h"
+#include "transaction.h"
+
+struct cached_call {
+    struct transaction transaction;
+    int64_t *sorted_ids;
+    struct view queries; /* as the request gave them */
+    void *rotated_queries;
+};
+
+/* Claims the sequences, sets pages aside, and makes them the problem's source of keys.
+ * Call cached_call_close afterwards, whatever it returns. */
+attn_status cached_call_open(struct cached_call *call, const struct request *request,
+                             struct problem *problem, struct control *control, attn_error *error);
+void cached_call_close(struct cached_call *call);
+
+#endif

@@ -1,0 +1,36 @@
+/* What a run reports. docs/api.md gives the meanings. */
+#ifndef ATTN_METRICS_H
+#define ATTN_METRICS_H
+
+#include "core/base/base.h"
+
+struct metrics {
+    const char *backend, *kernel;
+    attn_dtype precision;
+    attn_softmax softmax;
+    attn_sparse sparse;
+    int64_t threads;
+    double queue_ms, compute_ms, select_ms, verify_ms;
+    int64_t tokens;
+    double flops, kv_bytes;
+    int64_t blocks_total, blocks_computed, rows_redone;
+    bool verified;
+    attn_accuracy accuracy;
+};
+
+static inline double per_second(const struct metrics *metrics, double amount)
+{
+    return amount * 1e3 / (metrics->compute_ms > 1e-6 ? metrics->compute_ms : 1e-6);
+}
+
+static inline const char *softmax_name(attn_softmax softmax)
+{
+    return softmax == ATTN_FAST ? "fast" : "accurate";
+}
+
+static inline const char *sparse_name(attn_sparse sparse)
+{
+    return sparse == ATTN_XATTENTION ? "xattention" : "none";
+}
+
+#endif

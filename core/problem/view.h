@@ -1,0 +1,65 @@
+/* Tensors by [batch, head, row, column]. */
+#ifndef ATTN_VIEW_H
+#define ATTN_VIEW_H
+
+#include "core/kernels/kernel.h"
+
+enum axis { BATCH, HEAD, ROW, COLUMN };
+
+struct extent {
+    int64_t size[4];
+};
+
+/* A tensor as [batch, head, row, column], whatever its layout. An axis that is broadcast has
+ * stride 0. `data` is NULL if the tensor is absent. */
+struct view {
+    char *data;
+    attn_dtype dtype;
+    int64_t stride[4]; /* bytes */
+};
+
+/* A query row within a sequence. */
+struct row_id {
+    int64_t head, index;
+};
+
+/* Keys first to end - 1. */
+struct span {
+    int64_t first, end;
+};
+
+/* Missing leading axes are taken as 1. */
+struct extent extent_of(const attn_tensor *tensor, attn_layout layout);
+
+/* Views a tensor of up to four axes, with missing leading axes taken as 1. */
+struct view view_of(const attn_tensor *tensor, attn_layout layout);
+
+static inline char *view_row(const struct view *view, int64_t batch, int64_t head, int64_t row)
+{
+    return view->data + batch * view->stride[0] + head * view->stride[1] + row * view->stride[2];
+}
+
+static inline struct rows view_rows(const struct view *view, int64_t batch, struct row_id first,
+                                    int count, int width)
+{
+    return (struct rows){view_row(view, batch, first.head, first.index),
+                         view->stride[ROW],
+                         view->dtype,
+                         count,
+                         width,
+                         NULL};
+}
+
+static inline struct rows view_one_row(const struct view *view, int64_t batch, struct row_id id,
+                                       int width)
+{
+    return view_rows(view, batch, id, 1, width);
+}
+
+/* One element of a per-head tensor, or `otherwise` if the tensor is absent. */
+static inline double head_value(const struct view *view, int64_t head, double otherwise)
+{
+    return view->data ? attn_load(view->data + head * view->stride[3], view->dtype, 0) : otherwise;
+}
+
+#endif

@@ -1,0 +1,95 @@
+/* The counters as Prometheus text. */
+#include "core/api/engine.h"
+#include "routes.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+static void declare(FILE *out, const char *name, const char *type, const char *help)
+{
+    fprintf(out, "# HELP attnd_%s %s\n# TYPE attnd_%s %s\n", name, help, name, type);
+}
+
+static void print_value(FILE *out, const char *name, double value, const char *help)
+{
+    declare(out, name, strstr(name, "_total") ? "counter" : "gauge", help);
+    fprintf(out, "attnd_%s %.17g\n", name, value);
+}
+
+/* `labels` is empty, or ends in a comma. */
+static void print_histogram(FILE *out, const char *name, const char *labels,
+                            const struct histogram *histogram, const double bounds[BUCKETS])
+{
+    int64_t total = 0;
+    for (int bucket = 0; bucket < BUCKETS; bucket++)
+        fprintf(out, "attnd_%s_bucket{%sle=\"%g\"} %" PRId64 "\n", name, labels, bounds[bucket],
+                total += histogram->counts[bucket]);
+    fprintf(out, "attnd_%s_bucket{%sle=\"+Inf\"} %" PRId64 "\n", name, labels,
+            total += histogram->counts[BUCKETS]);
+    int length = *labels ? (int)strlen(labels) - 1 : 0;
+    fprintf(out, "attnd_%s_sum{%.*s} %.9g\nattnd_%s_count{%.*s} %" PRId64 "\n", name, length,
+            labels, histogram->sum, name, length, labels, total);
+}
+
+/* Labels hold a route's pattern, never a client's text. */
+static void print_requests(FILE *out, const struct counters *counters)
+{
+    declare(out, "requests_total", "counter", "Requests that have ended.");
+    for (int route = 0; route <= MAX_ROUTES; route++)
+        for (int status = 0; status < STATUS_COUNT; status++)
+            if (counters->requests[route][status])
+                fprintf(out,
+                        "attnd_requests_total{method=\"%s\",route=\"%s\",status=\"%u\",code=\"%s\"}"
+                        " %" PRId64 "\n",
+                        route < MAX_ROUTES ? routes[route].method : "other",
+                        route < MAX_ROUTES ? routes[route].pattern : "other", statuses[status].http,
+                        statuses[status].code, counters->requests[route][status]);
+}
+
+static void print_metrics(FILE *out, struct service *service, const struct counters *counters)
+{
+    print_requests(out, counters);
+    declare(out, "phase_seconds", "histogram",
+            "Time in each phase of a successful attention call.");
+    for (enum phase phase = 0; phase < PHASES; phase++) {
+        char labels[32];
+        snprintf(labels, sizeof labels, "phase=\"%s\",", phase_names[phase]);
+        print_histogram(out, "phase_seconds", labels, &counters->phases[phase], bounds_in_seconds);
+    }
+    declare(out, "relative_error", "histogram", "Relative L2 error of each verified output.");
+    print_histogram(out, "relative_error", "", &counters->error, bounds_of_errors);
+    attn_engine_info info = attn_engine_describe(service->engine);
+    print_value(out, "flops_total", counters->flops,
+                "Floating-point operations on visible query-key pairs.");
+    print_value(out, "tokens_total", (double)counters->tokens, "Query positions.");
+    print_value(out, "budget_retries_total", (double)counters->retries,
+                "Reruns for an accuracy budget.");
+    print_value(out, "budget_misses_total", (double)counters->budget_misses,
+                "Replies that missed their accuracy budget.");
+    print_value(out, "queue_depth", (double)service->admission.queued,
+                "Requests that wait for cores or use them.");
+    print_value(out, "in_flight_bytes", (double)service->admission.bytes,
+                "Memory charged to requests.");
+    print_value(out, "connections", (double)service->connections.count, "Open connections.");
+    print_value(out, "cache_bytes", (double)info.cache_bytes, "Memory that caches use.");
+    print_value(out, "cache_held_bytes", (double)service->engine->store.charged,
+                "Memory that caches use, or hold for reuse.");
+    print_value(out, "unacknowledged_changes_total", (double)counters->unacknowledged,
+                "Changes to caches whose client left before the reply.");
+    print_value(out, "log_lines_dropped_total", (double)service->log->dropped,
+                "Log lines that were lost because nobody read them.");
+    print_value(out, "cache_limit_bytes", (double)info.cache_memory, "Memory that caches may use.");
+}
+
+attn_status serve_metrics(struct exchange *exchange)
+{
+    struct counters counters = telemetry_read(&exchange->service->telemetry);
+    struct bytes text = {0};
+    FILE *out = open_memstream(&text.data, &text.size);
+    if (!out)
+        return out_of_memory(&exchange->error);
+    print_metrics(out, exchange->service, &counters);
+    return exchange_reply_text(exchange, close_text(out, &text),
+                               "text/plain; version=0.0.4; charset=utf-8");
+}
