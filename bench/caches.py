@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 import safetensors.numpy
 
-from bench.document import publish, table
+from bench.document import publish_for_cpu, table
 from bench.launch import BINARY, Server
 from bench.wire import Exchange, in_turns, timed
 
@@ -86,6 +86,25 @@ def decoding(server: Server, name: str, batch: int, tokens: int) -> list[list[st
     return rows
 
 
+def shared_prefix(server: Server, batch: int = 32, tokens: int = 16384) -> list[str]:
+    """One step for forks of a prompt, for as many sequences with pages of their own, and a prefill."""
+    forks, apart = Cache(server, "bf16", 1, tokens, 4), Cache(server, "bf16", batch, tokens)
+    for to in range(1, batch):
+        forks.call("POST", "/sequences/0/fork", json.dumps({"to": to}).encode())()
+    forks.batch = batch
+    prefill = Exchange(
+        server.port, "POST", "/v1/attention?causal&verify=none", body(1, 2048, "qkv")
+    )
+    ms = in_turns(
+        {"forks": forks.stepper(), "apart": apart.stepper(), "prefill": prefill.compute_ms}
+    )
+    share = batch * tokens / ms["forks"] / (2048 * 2049 / 2 / ms["prefill"])
+    for cache in forks, apart:
+        cache.call("DELETE")()
+    note = f"{ms['apart'] / ms['forks']:.1f} times as fast as unshared; {share:.0%} of a prefill's arithmetic rate"
+    return [f"{batch} forks of a {tokens // 1024}k prompt", f"{ms['forks']:.1f} ms", note]
+
+
 def small_calls(server: Server) -> list[list[str]]:
     caches = {tokens: Cache(server, "bf16", 1, tokens) for tokens in (128, 1024, 131072)}
     health = timed(Exchange(server.port, "GET", "/healthz"))
@@ -119,8 +138,9 @@ def memory(server: Server, dtype: str) -> list[str]:
 def main() -> None:
     with Server(f"--threads={THREADS}", "--idle-timeout-s=3600") as server:
         rows = decoding(server, "decode-32k", 1, 32768) + decoding(server, "decode-b16", 16, 4096)
+        rows += [shared_prefix(server)]
         rows += small_calls(server) + [memory(server, dtype) for dtype in ELEMENT_BYTES]
-    publish("performance.md", "caches", table(["What", "Measured", "Which is"], rows))
+    publish_for_cpu("performance.md", "caches", table(["What", "Measured", "Which is"], rows))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ KEPT = object()  # in place of a size: the default
 
 # The many names that configurations have for each size.
 _SIZES = {
-    VOCABULARY: "vocab_size vocab_size_per_layer_input src_vocab_size tgt_vocab_size "
+    VOCABULARY: "mamba_d_ssm vocab_size vocab_size_per_layer_input src_vocab_size tgt_vocab_size "
     "decoder_vocab_size entity_vocab_size ngram_vocab_size_base encoder_hash_byte_group_vocab",
     WIDTH: "hidden_size d_model n_embd dim emb_dim embed_dim embedding_size word_embed_proj_dim "
     "text_hidden_size out_hidden_size projection_dim ple_embed_dim "
@@ -41,8 +41,7 @@ _SMALL = {name: size for size, names in _SIZES.items() for name in names.split()
 # What some architectures need, and have no default for.
 _REQUIRED: dict[str, Any] = {
     name: _SMALL[name]
-    for name in "vocab_size num_experts_per_tok n_routed_experts n_shared_experts n_group topk_group "
-    "indexer_n_heads indexer_kv_heads indexer_head_dim indexer_budget".split()
+    for name in ["vocab_size", "num_experts_per_tok", "n_routed_experts", "n_shared_experts", "n_group", "topk_group", "indexer_n_heads", "indexer_kv_heads", "indexer_head_dim", "indexer_budget"]
 } | {"attn_layer_indices": [1], "indexer_compress_ratio": 2}
 _DEPTHS = {"num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_decoder_layers"}
 _DEPTHS |= {"encoder_layers", "decoder_layers", "depth"}

@@ -14,6 +14,7 @@ import numpy as np
 import safetensors.numpy
 
 import attnd
+from bench.caches import Cache, body
 from bench.document import publish, table
 from bench.launch import Server
 from bench.load import Outcome, drive, scenarios, tensors
@@ -56,9 +57,10 @@ def overload() -> list[str]:
     ]
 
 
-def fairness() -> list[str]:
-    with Server() as server, scenarios(server.url) as all_requests:
-        step = Exchange(server.port, "POST", *all_requests["decode"][0])
+def fairness(batch: int) -> list[str]:
+    with Server() as server:
+        cache = Cache(server, "bf16", batch, 2048)
+        step = cache.call("POST", "/attention?position=2048", body(batch, 1, "qkv"))
         prefill = Exchange(
             server.port,
             "POST",
@@ -66,13 +68,14 @@ def fairness() -> list[str]:
             safetensors.numpy.save(tensors(32, 8, 4096, 128)),
         )
         with meanwhile(step, 0.002) as idle:
-            time.sleep(4)
+            time.sleep(8)
         with meanwhile(step, 0.002) as busy:
-            for _ in range(10):
+            end = time.monotonic() + 8
+            while time.monotonic() < end:
                 prefill()
     idle_p99, busy_p99 = (np.percentile(times, 99) for times in (idle, busy))
     return [
-        "Decode steps beside `llama` prefills",
+        f"Decode steps for a batch of {batch}, beside `llama` prefills",
         f"p99 {busy_p99:.1f} ms, against {idle_p99:.1f} ms when idle",
     ]
 
@@ -140,7 +143,7 @@ def main() -> None:
     publish(
         "operations.md",
         "trials",
-        table(["Trial", "Result"], [overload(), fairness(), memory(), endurance()]),
+        table(["Trial", "Result"], [overload(), fairness(1), fairness(48), memory(), endurance()]),
     )
 
 

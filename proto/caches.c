@@ -150,12 +150,10 @@ struct bytes sequence_file_finish(const attn_sequence_data *data, char *buffer)
     for (size_t i = 0; i < COUNT(parts); i++)
         if (part(data, i)->dtype)
             tensors[count++] = (struct named_tensor){parts[i].name, *part(data, i)};
-    json_t *metadata = json_pack("{ss ss}", "format", FORMAT, "format_version", FORMAT_VERSION);
-    char *start = metadata ? safetensors_seal(buffer + REPLY_HEADER_ROOM, tensors, count, metadata,
-                                              REPLY_HEADER_ROOM)
-                           : NULL;
-    json_decref(metadata);
-    return (struct bytes){start, start ? (size_t)(buffer + sequence_file_bytes(data) - start) : 0};
+    const char *metadata[] = {"format", FORMAT, "format_version", FORMAT_VERSION, NULL};
+    char *start =
+        safetensors_seal(buffer + REPLY_HEADER_ROOM, tensors, count, metadata, REPLY_HEADER_ROOM);
+    return (struct bytes){start, (size_t)(buffer + sequence_file_bytes(data) - start)};
 }
 
 static attn_status check_format(const struct safetensors *file, attn_error *error)

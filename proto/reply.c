@@ -76,22 +76,13 @@ static char *write_json(char *text, const struct reply *reply, const char *metri
     return text + sprintf(text, "\"metrics\":%s}\n", metrics);
 }
 
-static char *seal_file(char *raw, const struct reply *reply, const char *metrics)
-{
-    json_t *metadata = json_pack("{ss}", "metrics", metrics);
-    char *start = metadata
-                      ? safetensors_seal(raw, reply->tensors, reply->count, metadata, reply->room)
-                      : NULL;
-    json_decref(metadata);
-    return start;
-}
-
 struct bytes reply_finish(const struct reply *reply, char *buffer, const char *metrics)
 {
     char *raw = buffer + reply->room;
     if (reply->encoding == ENCODING_SAFETENSORS) {
-        char *start = seal_file(raw, reply, metrics);
-        return (struct bytes){start, start ? (size_t)(raw - start) + reply->raw_size : 0};
+        char *start = safetensors_seal(raw, reply->tensors, reply->count,
+                                       (const char *[]){"metrics", metrics, NULL}, reply->room);
+        return (struct bytes){start, (size_t)(raw - start) + reply->raw_size};
     }
     char *end =
         (reply->encoding == ENCODING_V2 ? v2_write_reply : write_json)(buffer, reply, metrics);

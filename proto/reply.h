@@ -30,7 +30,7 @@ size_t reply_plan(struct reply *reply, const struct call *call, struct control *
 /* Points the outputs into that buffer. */
 void reply_place(struct reply *reply, attn_outputs *outputs, char *buffer);
 
-/* Finishes the body, within the buffer. `metrics` is JSON text. No data if memory ran out, or the
+/* Finishes the body, within the buffer. `metrics` is JSON text. No data if the
  * request has stopped. */
 struct bytes reply_finish(const struct reply *reply, char *buffer, const char *metrics);
 

@@ -145,18 +145,16 @@ static char *write_entry(char *text, const struct named_tensor *named, size_t be
                           begin + attn_tensor_bytes(&named->tensor));
 }
 
-char *safetensors_seal(char *data, const struct named_tensor *tensors, int count, json_t *metadata,
-                       size_t room)
+char *safetensors_seal(char *data, const struct named_tensor *tensors, int count,
+                       const char *const metadata[], size_t room)
 {
-    char *text = data - room;
-    char *end = stpcpy(text, "{\"__metadata__\":");
-    size_t size = json_dumpb(metadata, end, (size_t)(data - end), JSON_COMPACT);
-    if (size == 0)
-        return NULL;
-    end += size;
+    char *text = data - room, *end = stpcpy(text, "{\"__metadata__\":{");
+    for (size_t i = 0; metadata[i]; i++)
+        end = write_quoted(stpcpy(end, i % 2 ? ":" : i ? "," : ""), metadata[i]);
+    *end++ = '}';
     for (int i = 0; i < count; i++)
         end = write_entry(end, &tensors[i], (size_t)((char *)tensors[i].tensor.data - data));
-    size = (size_t)(stpcpy(end, "}") - text);
+    size_t size = (size_t)(stpcpy(end, "}") - text);
 
     /* Spaces pad the header, so that the tensors are aligned in the reader's memory too. */
     size_t total = (size_t)round_up((int64_t)size + LENGTH_BYTES, CACHE_LINE);

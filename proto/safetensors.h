@@ -39,8 +39,9 @@ void safetensors_close(struct safetensors *file);
 const json_t *safetensors_metadata(const struct safetensors *file, const char *key);
 
 /* Writes a header that ends at `data`, from where the tensors lie end to end.
- * There must be `room` bytes before it. Returns the file's start, or NULL if memory ran out. */
-char *safetensors_seal(char *data, const struct named_tensor *tensors, int count, json_t *metadata,
-                       size_t room);
+ * There must be `room` bytes before it. `metadata` holds keys and values by turns, up to a NULL;
+ * they are the server's own ASCII. Returns the file's start. */
+char *safetensors_seal(char *data, const struct named_tensor *tensors, int count,
+                       const char *const metadata[], size_t room);
 
 #endif

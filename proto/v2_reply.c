@@ -29,13 +29,9 @@ char *v2_write_reply(char *text, const struct reply *reply, const char *metrics)
     if (call->v2.id)
         text = stpcpy(stpcpy(stpcpy(text, "\"id\":"), call->v2.id), ",");
 
-    /* Parameters are scalars, so the metrics go in a string. Only their quotes need escaping. */
-    text = stpcpy(text, "\"parameters\":{\"metrics\":\"");
-    for (; *metrics; *text++ = *metrics++)
-        if (*metrics == '"')
-            *text++ = '\\';
-
-    text = stpcpy(text, "\"},\"outputs\":[");
+    /* Parameters are scalars, so the metrics go in a string. */
+    text = write_quoted(stpcpy(text, "\"parameters\":{\"metrics\":"), metrics);
+    text = stpcpy(text, "},\"outputs\":[");
     for (int i = 0; i < reply->count && reply->forms[i] != FORM_OMITTED; i++)
         text = write_output(stpcpy(text, i ? "," : ""), &reply->tensors[i], reply->forms[i],
                             reply->control);

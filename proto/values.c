@@ -131,6 +131,14 @@ attn_status read_tensor_type(const json_t *dtype, const json_t *shape, const cha
     return ATTN_OK;
 }
 
+char *write_quoted(char *text, const char *own)
+{
+    for (*text++ = '"'; *own; *text++ = *own++)
+        if (*own == '"')
+            *text++ = '\\';
+    return stpcpy(text, "\"");
+}
+
 char *write_shape(char *text, const attn_tensor *tensor)
 {
     text = stpcpy(text, "\"shape\":[");

@@ -34,6 +34,9 @@ bool read_integer(const json_t *value, int64_t *integer);
 attn_status read_tensor_type(const json_t *dtype, const json_t *shape, const char *name,
                              attn_tensor *tensor, attn_error *error);
 
+/* Writes the server's own text as a JSON string, and returns its end. Only quotes need escaping. */
+char *write_quoted(char *text, const char *own);
+
 /* Writes the member `"shape":[...]`, and returns its end. */
 char *write_shape(char *text, const attn_tensor *tensor);
 

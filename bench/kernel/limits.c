@@ -26,7 +26,7 @@ static const struct {
     unsigned feature;
     const struct probe *probe;
 } probes[] = {
-    /* fastest first */
+/* fastest first */
 #if defined(__x86_64__)
     {LIMIT_BF16, CPU_AMX, &probe_amx},      {LIMIT_BF16, CPU_AVX512_BF16, &probe_avx512_bf16},
     {LIMIT_F32, CPU_AVX512, &probe_avx512}, {LIMIT_F32, CPU_AVX2, &probe_avx2},

@@ -288,11 +288,13 @@ static attn_status cut_all(struct cutter *cutter, int threads)
         size_segments(cutter, &cutter->cuts[b]);
 
     list_items(cutter);
-    schedule->items = calloc((size_t)schedule->item_count + 1, sizeof *schedule->items);
-    schedule->segments = calloc((size_t)schedule->segment_count + 1, sizeof *schedule->segments);
-    schedule->merges = calloc((size_t)schedule->merge_count + 1, sizeof *schedule->merges);
-    if (!schedule->items || !schedule->segments || !schedule->merges)
+    schedule->items = calloc(1, (size_t)schedule->item_count * sizeof *schedule->items +
+                                    (size_t)schedule->segment_count * sizeof *schedule->segments +
+                                    (size_t)schedule->merge_count * sizeof *schedule->merges);
+    if (!schedule->items)
         return ATTN_NO_MEMORY;
+    schedule->segments = (struct segment *)(schedule->items + schedule->item_count);
+    schedule->merges = (struct merge *)(schedule->segments + schedule->segment_count);
     list_items(cutter);
     return place_results(schedule);
 }
@@ -312,8 +314,6 @@ attn_status schedule_init(struct schedule *schedule, const struct problem *probl
 void schedule_free(struct schedule *schedule)
 {
     free(schedule->items);
-    free(schedule->segments);
-    free(schedule->merges);
     free(schedule->results);
 }
 

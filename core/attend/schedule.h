@@ -42,7 +42,7 @@ struct merge {
 
 struct schedule {
     const struct problem *problem;
-    struct work_item *items;
+    struct work_item *items; /* one allocation holds these three */
     struct segment *segments;
     struct merge *merges;
     int64_t item_count, segment_count, merge_count;

@@ -1,34 +1,46 @@
 #include "account.h"
 
+#include "proto/values.h"
 #include "router.h"
+
+#include <string.h>
+
+/* The longest text is an error's message, and an escape has up to six bytes for one. */
+enum { MOST_ESCAPED_BYTES = 6 * sizeof(attn_error) };
+
+/* Text that a client had a hand in, as a JSON string. Most needs no escaping, and so no tree. */
+static char *write_client_text(char *line, const char *text)
+{
+    if (!text[strspn(text, NAME_CHARACTERS "/:= ")])
+        return write_quoted(line, text);
+    json_t *string = json_client_text(text);
+    size_t size = json_dumpb(string, line, MOST_ESCAPED_BYTES, JSON_ENCODE_ANY | JSON_ENSURE_ASCII);
+    json_decref(string);
+    return size ? line + size : stpcpy(line, "null");
+}
 
 static void log_exchange(const struct exchange *exchange)
 {
     const attn_error *error = &exchange->error;
-    const double *ms = exchange->record.ms;
+    const struct record *record = &exchange->record;
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
-    char time[40], line[8192];
-    size_t used = strftime(time, sizeof time, "%FT%T", gmtime_r(&now.tv_sec, &(struct tm){0}));
-    snprintf(time + used, sizeof time - used, ".%03dZ", (int)(now.tv_nsec / 1000000));
-    json_t *entry = json_pack(
-        "{ss ss so so si sI sI sf sf sf so* so*}", "time", time, "id", exchange->in.id, "method",
-        json_client_text(exchange->in.method), "path", json_client_text(exchange->in.path),
-        "status", (int)statuses[error->status].http, "bytes_in", (json_int_t)exchange->in.body.size,
-        "bytes_out", (json_int_t)exchange->out.body.size, "ms", ms[TOTAL], "queue_ms", ms[QUEUE],
-        "compute_ms", ms[COMPUTE], "error", error->status ? json_client_text(error->message) : NULL,
-        "unacknowledged",
-        exchange->record.changed && !exchange->record.delivered ? json_true() : NULL);
-    size_t size = entry ? json_dumpb(entry, line, sizeof line - 1,
-                                     JSON_COMPACT | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(5))
-                        : 0;
-    json_decref(entry);
-    if (size == 0 || size >= sizeof line) {
-        exchange->service->log->dropped++;
-        return;
-    }
-    line[size] = '\n';
-    log_line(exchange->service->log, line, size + 1);
+    char line[2 * MOST_ESCAPED_BYTES], *end = line;
+    end += strftime(end, 64, "{\"time\":\"%FT%T", gmtime_r(&now.tv_sec, &(struct tm){0}));
+    end += sprintf(end, ".%03dZ\",\"id\":\"%s\",\"method\":", (int)(now.tv_nsec / 1000000),
+                   exchange->in.id);
+    end = write_client_text(end, exchange->in.method);
+    end = write_client_text(stpcpy(end, ",\"path\":"), exchange->in.path);
+    end += sprintf(end,
+                   ",\"status\":%u,\"bytes_in\":%zu,\"bytes_out\":%zu,\"ms\":%.3f,\"queue_ms\":%."
+                   "3f,\"compute_ms\":%.3f",
+                   statuses[error->status].http, exchange->in.body.size, exchange->out.body.size,
+                   record->ms[TOTAL], record->ms[QUEUE], record->ms[COMPUTE]);
+    if (error->status)
+        end = write_client_text(stpcpy(end, ",\"error\":"), error->message);
+    end =
+        stpcpy(end, record->changed && !record->delivered ? ",\"unacknowledged\":true}\n" : "}\n");
+    log_line(exchange->service->log, line, (size_t)(end - line));
 }
 
 void account_for(struct exchange *exchange)

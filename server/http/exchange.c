@@ -18,16 +18,14 @@ struct query {
 };
 
 static enum MHD_Result read_argument(void *context, enum MHD_ValueKind kind, const char *name,
-                                     size_t name_size, const char *text, size_t text_size)
+                                     const char *text)
 {
     struct query *query = context;
     attn_error *error = &query->exchange->error;
     const char *last = MHD_lookup_connection_value(query->exchange->connection, kind, name);
-    if (name_size == 0 && !text) /* a stray & */
+    if (!*name && !text) /* a stray & */
         return MHD_YES;
-    if (strlen(name) != name_size || (text && strlen(text) != text_size))
-        attn_fail(error, ATTN_INVALID, name, "the query string holds a zero byte");
-    else if (strcmp(last ? last : "", text ? text : "") != 0)
+    if (strcmp(last ? last : "", text ? text : "") != 0)
         attn_fail(error, ATTN_INVALID, name,
                   "the query string gives %.64s twice, with different values", name);
     else
@@ -37,8 +35,8 @@ static enum MHD_Result read_argument(void *context, enum MHD_ValueKind kind, con
 
 attn_status exchange_query(struct exchange *exchange, argument_taker *take, void *context)
 {
-    MHD_get_connection_values_n(exchange->connection, MHD_GET_ARGUMENT_KIND, read_argument,
-                                &(struct query){exchange, take, context});
+    MHD_get_connection_values(exchange->connection, MHD_GET_ARGUMENT_KIND, read_argument,
+                              &(struct query){exchange, take, context});
     return exchange->error.status;
 }
 

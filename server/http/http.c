@@ -20,8 +20,8 @@
 #include <unistd.h>
 
 enum {
-    CONNECTION_MEMORY = 256 << 10, /* zeroed for each request; half of it takes in the body */
-    DRAINED_BYTES = 1 << 20,       /* a refused body up to this size keeps its connection */
+    CONNECTION_MEMORY = 64 << 10, /* zeroed for each request; half of it takes in the body */
+    DRAINED_BYTES = 1 << 20,      /* a refused body up to this size keeps its connection */
     SPARE_CONNECTIONS = 256, /* for those that are closing, and for probes when all others work */
     LEAST_BYTES_PER_S = 1 << 20, /* at which a client must send a body, or take a reply */
     STACK_BYTES = 1 << 20,

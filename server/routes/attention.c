@@ -43,8 +43,6 @@ attn_status attend(struct exchange *exchange)
     if (plan->cached.transaction.claim.writes.count)
         control_confirm(&plan->control);
     TRY(control_explain(&plan->control, plan->control.status, &exchange->error));
-    if (!exchange->out.body.data)
-        return out_of_memory(&exchange->error);
     label(exchange, &reply);
     return ATTN_OK;
 }

@@ -108,7 +108,7 @@ def test_throughput_counts_visible_pairs(server):
         ("scale=big", "scale", "'big'"),
         ("scale=1&scale=2", "scale", "twice"),
         ("causal=true", "align", "bottom_right"),
-        ("causal%00x=false", "causal", "zero byte"),
+        ("causal%00x=false", "causal%00x", "unknown option"),
         ("%ff%0d%0a=1", "?\r\n", "unknown option"),
     ],
 )
