@@ -87,7 +87,7 @@ def decoding(server: Server, name: str, batch: int, tokens: int) -> list[list[st
 
 
 def shared_prefix(server: Server, batch: int = 32, tokens: int = 16384) -> list[str]:
-    """One step for forks of a prompt, for as many sequences with pages of their own, and a prefill."""
+    """A step for forks of one prompt, beside one for unshared sequences, and a prefill."""
     forks, apart = Cache(server, "bf16", 1, tokens, 4), Cache(server, "bf16", batch, tokens)
     for to in range(1, batch):
         forks.call("POST", "/sequences/0/fork", json.dumps({"to": to}).encode())()
@@ -101,7 +101,8 @@ def shared_prefix(server: Server, batch: int = 32, tokens: int = 16384) -> list[
     share = batch * tokens / ms["forks"] / (2048 * 2049 / 2 / ms["prefill"])
     for cache in forks, apart:
         cache.call("DELETE")()
-    note = f"{ms['apart'] / ms['forks']:.1f} times as fast as unshared; {share:.0%} of a prefill's arithmetic rate"
+    note = f"{ms['apart'] / ms['forks']:.1f} times as fast as unshared; "
+    note += f"{share:.0%} of a prefill's arithmetic rate"
     return [f"{batch} forks of a {tokens // 1024}k prompt", f"{ms['forks']:.1f} ms", note]
 
 

@@ -179,7 +179,7 @@ def softmax(server: Server) -> None:
             [label, f"{accurate:.0f}", f"{fast:.0f}", f"{accurate / fast:.3f}", f"{worst:.6f}"]
         )
     header = [
-        f"{models.subject().label}, {models.subject().context} tokens, every layer, on {cpu_kind()}",
+        f"{models.subject().label}, {models.subject().context} tokens, on {cpu_kind()}",
         "`accurate`, ms",
         "`fast`, ms",
         "Ratio",

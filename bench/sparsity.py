@@ -146,7 +146,8 @@ def budgets(client: attnd.Client) -> None:
                         float((result.output - exact).norm() / exact.norm() / (share * unchecked))
                     )
     misses = sum(excess > 1 for excess in excesses)
-    text = f"Of {len(excesses)} sampled passes on {subject.label}, {misses} ({misses / len(excesses):.1%})"
+    text = f"Of {len(excesses)} sampled passes on {subject.label}, "
+    text += f"{misses} ({misses / len(excesses):.1%})"
     text += " missed the budget on all rows."
     publish(
         PAGE, "budgets", f"{text} The largest true error was {max(excesses):.2f} times its budget."

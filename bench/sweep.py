@@ -6,6 +6,7 @@ Arguments pick architectures by name, and leave the page as it is. It fails if a
 from __future__ import annotations
 
 import json
+import logging
 import multiprocessing
 import resource
 import sys
@@ -27,7 +28,7 @@ from bench.document import publish, table
 from bench.launch import Server
 
 CAUSAL = "Causal language models"
-FAMILIES = {
+FAMILIES: dict[str, Any] = {
     CAUSAL: transformers.AutoModelForCausalLM,
     "Text encoders": transformers.AutoModelForMaskedLM,
     "Text encoder-decoders": transformers.AutoModelForSeq2SeqLM,
@@ -230,10 +231,10 @@ def report(verdicts: dict[str, Verdict]) -> str:
     )
     parts = [
         table([f"transformers {transformers.__version__}", *map(str.capitalize, columns)], rows),
-        f"Of the {cached.total()} causal language models that use transformers' attention interface, "
-        f"{cached[RIGHT]} ({cached[RIGHT] / cached.total():.1%}) are right with their keys and values in a "
-        f"`RemoteCache`. {cached[LOCAL]} more are right but keep some of them locally, and "
-        f"{cached[REFUSED]} are refused.",
+        f"Of the {cached.total()} causal language models that call attnd, {cached[RIGHT]} "
+        f"({cached[RIGHT] / cached.total():.1%}) are right with their keys and values in a "
+        f"`RemoteCache`.\nAnother {cached[LOCAL]} are right but keep some of them locally, and the "
+        f"cache refuses {cached[REFUSED]}.",
     ]
     for (plain, remote), names in sorted(groups.items(), key=lambda g: columns.index(g[0][0])):
         title = plain.capitalize() + (f"; with a `RemoteCache`, {remote}" if remote else "")
@@ -245,7 +246,7 @@ def report(verdicts: dict[str, Verdict]) -> str:
 
 def main() -> None:
     torch.set_num_threads(1)  # a forked child cannot use its parent's threads
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.set_verbosity(logging.CRITICAL)
     warnings.simplefilter("ignore")
     families, verdicts = architectures(), {}
     with Server() as server:

@@ -14,35 +14,59 @@ KEPT = object()  # in place of a size: the default
 
 # The many names that configurations have for each size.
 _SIZES = {
-    VOCABULARY: "mamba_d_ssm vocab_size vocab_size_per_layer_input src_vocab_size tgt_vocab_size "
-    "decoder_vocab_size entity_vocab_size ngram_vocab_size_base encoder_hash_byte_group_vocab",
-    WIDTH: "hidden_size d_model n_embd dim emb_dim embed_dim embedding_size word_embed_proj_dim "
-    "text_hidden_size out_hidden_size projection_dim ple_embed_dim "
-    "lru_width input_embedding_size output_embedding_size true_hidden_size pooler_hidden_size",
-    96: "intermediate_size ffn_dim d_ff dff n_inner d_inner encoder_ffn_dim decoder_ffn_dim "
-    "ffn_hidden_size hidden_dim intermediate_size_mlp dense_intermediate_size",
-    32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
-    "expert_ffn_hidden_size kv_lora_rank q_lora_rank o_lora_rank global_head_dim mamba_head_dim "
-    "mamba_d_head",
-    16: "head_dim d_kv d_head kv_channels attention_head_dim v_head_dim qk_nope_head_dim "
-    "indexer_head_dim linear_key_head_dim linear_value_head_dim linear_head_dim index_head_dim swa_head_dim "
-    "hidden_size_per_layer_input mamba_d_state ssm_state_size state_size mamba_chunk_size",
-    8: "indexer_budget qk_rope_head_dim rotary_dim index_topk laurel_rank attention_chunk_size",
-    6: "sliding_window sliding_window_size attention_window_size local_attention window_size",
-    4: "num_attention_heads n_head n_heads num_heads attention_heads encoder_attention_heads "
-    "decoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts "
-    "linear_num_key_heads linear_num_value_heads linear_num_heads index_n_heads mamba_n_heads "
-    "indexer_n_heads mamba_num_heads swa_num_attention_heads",
-    2: "num_key_value_heads num_kv_heads swa_num_key_value_heads num_experts_per_tok moe_topk "
-    "num_experts_per_token kv_n_heads moe_k top_k_experts o_groups num_kv_shared_layers",
-    1: "num_expert_group n_shared_experts indexer_kv_heads attn_layer_offset n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
+    VOCABULARY: """
+        decoder_vocab_size encoder_hash_byte_group_vocab entity_vocab_size mamba_d_ssm
+        ngram_vocab_size_base src_vocab_size tgt_vocab_size vocab_size vocab_size_per_layer_input
+    """,
+    WIDTH: """
+        d_model dim emb_dim embed_dim embedding_size hidden_size input_embedding_size lru_width
+        n_embd out_hidden_size output_embedding_size ple_embed_dim pooler_hidden_size
+        projection_dim text_hidden_size true_hidden_size word_embed_proj_dim
+    """,
+    96: """
+        d_ff d_inner decoder_ffn_dim dense_intermediate_size dff encoder_ffn_dim ffn_dim
+        ffn_hidden_size hidden_dim intermediate_size intermediate_size_mlp n_inner
+    """,
+    32: """
+        expert_ffn_hidden_size global_head_dim kv_lora_rank mamba_d_head mamba_head_dim
+        moe_intermediate_size o_lora_rank q_lora_rank shared_expert_intermediate_size
+        shared_intermediate_size
+    """,
+    16: """
+        attention_head_dim d_head d_kv head_dim hidden_size_per_layer_input index_head_dim
+        indexer_head_dim kv_channels linear_head_dim linear_key_head_dim linear_value_head_dim
+        mamba_chunk_size mamba_d_state qk_nope_head_dim ssm_state_size state_size swa_head_dim
+        v_head_dim
+    """,
+    8: """
+        attention_chunk_size index_topk indexer_budget laurel_rank qk_rope_head_dim rotary_dim
+    """,
+    6: """
+        attention_window_size local_attention sliding_window sliding_window_size window_size
+    """,
+    4: """
+        attention_heads decoder_attention_heads encoder_attention_heads index_n_heads
+        indexer_n_heads linear_num_heads linear_num_key_heads linear_num_value_heads mamba_n_heads
+        mamba_num_heads moe_num_experts n_head n_heads n_routed_experts num_attention_heads
+        num_experts num_heads num_local_experts swa_num_attention_heads
+    """,
+    2: """
+        kv_n_heads moe_k moe_topk num_experts_per_tok num_experts_per_token num_key_value_heads
+        num_kv_heads num_kv_shared_layers o_groups swa_num_key_value_heads top_k_experts
+    """,
+    1: """
+        attn_layer_offset first_k_dense_replace indexer_kv_heads mamba_n_groups n_group n_groups
+        n_shared_experts num_expert_group topk_group
+    """,
 }
 _SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
 # What some architectures need, and have no default for.
-_REQUIRED: dict[str, Any] = {
-    name: _SMALL[name]
-    for name in ["vocab_size", "num_experts_per_tok", "n_routed_experts", "n_shared_experts", "n_group", "topk_group", "indexer_n_heads", "indexer_kv_heads", "indexer_head_dim", "indexer_budget"]
-} | {"attn_layer_indices": [1], "indexer_compress_ratio": 2}
+_UNSET = """
+    indexer_budget indexer_head_dim indexer_kv_heads indexer_n_heads n_group n_routed_experts
+    n_shared_experts num_experts_per_tok topk_group vocab_size
+"""
+_REQUIRED: dict[str, Any] = {name: _SMALL[name] for name in _UNSET.split()}
+_REQUIRED |= {"attn_layer_indices": [1], "indexer_compress_ratio": 2}
 _DEPTHS = {"num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_decoder_layers"}
 _DEPTHS |= {"encoder_layers", "decoder_layers", "depth"}
 

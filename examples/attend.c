@@ -7,34 +7,33 @@
 
 int main(void)
 {
-    float q[] = {1, 0}, k[] = {1, 0, 0, 1}, v[] = {1, 2, 3, 4}, output[2];
-    attn_request request = {
-        .q = {.data = q, .dtype = ATTN_F32, .rank = 2, .shape = {1, 2}},
-        .k = {.data = k, .dtype = ATTN_F32, .rank = 2, .shape = {2, 2}},
-        .v = {.data = v, .dtype = ATTN_F32, .rank = 2, .shape = {2, 2}},
-        .options = attn_default_options(),
-    };
-    attn_engine *engine;
-    attn_error error;
-    if (attn_engine_create(&(attn_engine_config){0}, &engine, &error) != ATTN_OK) {
-        fprintf(stderr, "%s\n", error.message);
-        return 1;
-    }
-
+    float queries[] = {1, 0}, keys[] = {1, 0, 0, 1}, values[] = {1, 2, 3, 4}, output[2];
+    attn_tensor q = {.data = queries, .dtype = ATTN_F32, .rank = 2, .shape = {1, 2}};
+    attn_tensor k = {.data = keys, .dtype = ATTN_F32, .rank = 2, .shape = {2, 2}};
+    attn_tensor v = {.data = values, .dtype = ATTN_F32, .rank = 2, .shape = {2, 2}};
+    attn_engine *engine = NULL;
+    attn_call *call = NULL;
     attn_plan *plan = NULL;
-    attn_metrics metrics;
-    attn_status status = attn_plan_create(engine, &request, &plan, &error);
-    if (status == ATTN_OK) {
-        attn_outputs outputs = attn_plan_outputs(plan);
-        outputs.output.data = output; /* of attn_tensor_bytes(&outputs.output) */
-        status = attn_plan_run(plan, &outputs, &metrics, &error);
+    attn_error error;
+
+    /* ATTN_OK is zero. */
+    bool failed = attn_engine_open(NULL, &engine, &error) || attn_call_create(&call, &error) ||
+                  attn_call_set_tensor(call, "q", &q, &error) ||
+                  attn_call_set_tensor(call, "k", &k, &error) ||
+                  attn_call_set_tensor(call, "v", &v, &error) ||
+                  attn_call_set_option(call, "verify", "full", &error) ||
+                  attn_call_plan(engine, call, &plan, &error);
+    if (!failed) {
+        attn_plan_output(plan, "output")->data = output; /* of attn_tensor_bytes() */
+        failed = attn_plan_execute(plan, &error);
     }
-    if (status == ATTN_OK)
-        printf("%.4f %.4f, with a relative error of %.1g\n", output[0], output[1],
-               metrics.accuracy.rel_l2);
-    else
+    if (failed)
         fprintf(stderr, "%s\n", error.message);
+    else
+        printf("%.4f %.4f, with a relative error of %.1g\n", output[0], output[1],
+               attn_plan_number(plan, "accuracy.rel_l2"));
     attn_plan_destroy(plan);
+    attn_call_destroy(call);
     attn_engine_destroy(engine);
-    return status != ATTN_OK;
+    return failed;
 }

@@ -26,7 +26,7 @@ def _as_options(arguments: dict[str, Any], cached: bool) -> dict[str, Any]:
     bias, axis = arguments["mask"], -3 if arguments.get("layout") == "blhd" else -2
     lower_right = bias.variant.name == "LOWER_RIGHT"
     for name, size in ("q", bias.seq_len_q), ("k", None if cached else bias.seq_len_kv):
-        shape = (1, *np.shape(arguments.get(name)))
+        shape = (1, *np.shape(arguments.get(name, ())))
         if lower_right and size and len(shape) > 2 and shape[axis] != size:
             raise ValueError(f"the CausalBias has {size} rows for {name}, which has {shape[axis]}")
     return {"mask": None, "causal": True, "align": "bottom_right" if lower_right else "top_left"}

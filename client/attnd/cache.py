@@ -47,7 +47,7 @@ class Cache:
             self.delete()
 
     def attention(
-        self, q: Tensor, k: Tensor | None = None, v: Tensor | None = None, **arguments: Any
+        self, /, q: Tensor, k: Tensor | None = None, v: Tensor | None = None, **arguments: Any
     ) -> Result[Tensor]:
         """Writes k and v, if given, at `position` or `positions`; then attends over the history.
 
@@ -57,7 +57,7 @@ class Cache:
             self._transport, f"{self.path}/attention", {"q": q, "k": k, "v": v, **arguments}
         )
 
-    def write(self, k: Tensor, v: Tensor, **arguments: Any) -> Metrics:
+    def write(self, /, k: Tensor, v: Tensor, **arguments: Any) -> Metrics:
         """Writes without attending."""
         return attend(
             self._transport, f"{self.path}/attention", {"k": k, "v": v, **arguments}

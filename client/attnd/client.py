@@ -50,7 +50,7 @@ class Client:
     def close(self) -> None:
         self._transport.close()
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Result[Tensor]:
+    def attention(self, /, q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Result[Tensor]:
         """Keyword arguments are the other tensors and the options of POST /v1/attention."""
         return attend(self._transport, "/v1/attention", {"q": q, "k": k, "v": v, **arguments})
 
@@ -79,6 +79,7 @@ class Client:
 
     def diagnose(
         self,
+        /,
         q: Tensor,
         k: Tensor,
         v: Tensor,
@@ -95,7 +96,7 @@ class Client:
         return self._diagnose(encode(tensors | arguments), {}, html)
 
     def diagnose_file(
-        self, path: str | Path, *, html: str | Path | None = None, **options: object
+        self, /, path: str | Path, *, html: str | Path | None = None, **options: object
     ) -> Diagnosis:
         """The same for a request in a file. The options override the file's."""
         return self._diagnose([Path(path).read_bytes()], options, html)

@@ -39,16 +39,19 @@ attn_status admission_charge(struct admission *admission, struct pass *pass, dou
             "the request needs at least %.0f bytes of memory, but the limit is %" PRId64
             " (--max-in-flight)",
             (double)pass->bytes + bytes, limit);
-    int64_t more = (int64_t)bytes, held = admission->bytes;
+    /* A refused request gives up its share in the same step. Otherwise all of several that cannot
+     * fit together might be refused on each other's account. */
+    int64_t more = (int64_t)bytes, held = admission->bytes, others, change;
     do {
-        if (held + more > limit)
-            return attn_fail(error, ATTN_BUSY, NULL,
-                             "other requests hold %" PRId64 " of %" PRId64
-                             " bytes (--max-in-flight)",
-                             held - pass->bytes, limit);
-    } while (!trial && !atomic_compare_exchange_weak(&admission->bytes, &held, held + more));
-    pass->bytes += trial ? 0 : more;
-    return ATTN_OK;
+        others = held - pass->bytes;
+        change = held + more <= limit ? more : -pass->bytes;
+    } while (!trial && !atomic_compare_exchange_weak(&admission->bytes, &held, held + change));
+    pass->bytes += trial ? 0 : change;
+    if (held + more <= limit)
+        return ATTN_OK;
+    return attn_fail(error, ATTN_BUSY, NULL,
+                     "other requests hold %" PRId64 " of %" PRId64 " bytes (--max-in-flight)",
+                     others, limit);
 }
 
 void admission_refund(struct admission *admission, struct pass *pass, int64_t bytes)

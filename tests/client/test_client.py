@@ -255,7 +255,8 @@ def answering(reply):
 @pytest.mark.parametrize(
     "reply",
     [
-        b'HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n3\r\n{"a\r\n4;x\r\n":1}\r\n0\r\n\r\n',
+        b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
+        b'3\r\n{"a\r\n4;x\r\n":1}\r\n0\r\n\r\n',
         b'HTTP/1.0 200 OK\r\n\r\n{"a":1}',
         b'HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 OK\r\nContent-Length: 7\r\n\r\n{"a":1}',
     ],

@@ -33,14 +33,17 @@ def test_everything_lands_under_the_prefix_and_knows_no_destdir(stage, prefix):
     assert (prefix / "share/doc/attnd/docs/api.md") in files
 
 
-def test_the_example_builds_against_the_library(stage, prefix, tmp_path):
+@pytest.mark.parametrize("program", ["examples/attend.c", "tests/fixtures/attend-0.1.c"])
+def test_todays_example_and_the_released_one_build_against_the_library(
+    stage, prefix, tmp_path, program
+):
     env = os.environ | {
         "PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig",
         "PKG_CONFIG_SYSROOT_DIR": f"{stage}",
         "LD_LIBRARY_PATH": f"{prefix}/lib",
     }
-    source = (ROOT / "examples/attend.c").read_text()
-    shutil.copy(ROOT / "examples/attend.c", tmp_path)
+    source = (ROOT / program).read_text()
+    shutil.copy(ROOT / program, tmp_path / "attend.c")
     command = re.search(r"cc attend\.c .*", source)[0]
     output = run(f"{command} && ./attend", shell=True, cwd=tmp_path, env=env)
     assert output.startswith("1.6605 2.6605")

@@ -36,7 +36,9 @@ def test_every_flag_and_option_is_documented():
     usage = subprocess.check_output([BINARY, "--help"], text=True)
     manual = "".join(page.read_text() for page in PAGES)
     flags = re.findall(r"^  (--\S+) [A-Z]", usage, re.M)
-    fields = re.findall(r"\{(?:OPTION|TENSOR)\((\w+)\)", (ROOT / "proto/fields.c").read_text())
+    fields = re.findall(
+        r"\{(?:OPTION|TENSOR)\((\w+)\)", (ROOT / "core/problem/request.c").read_text()
+    )
     assert flags
     assert fields
     assert [name for name in flags + fields if f"`{name}`" not in manual] == []

@@ -160,6 +160,15 @@ def test_memory_in_flight_is_bounded_and_comes_back():
             )
 
 
+def test_one_of_several_that_cannot_fit_together_is_served():
+    body = pack(normal(1, 1, 1, 1, 20000, 64))
+    with Server("--max-in-flight=16M") as server, ThreadPoolExecutor(6) as threads:
+        for _ in range(20):
+            replies = threads.map(lambda _: send(server, "POST", "/v1/attention", body), range(6))
+            assert {200} <= {reply.status for reply in replies} <= {200, 503}
+            until(lambda: server.gauge("in_flight_bytes") == 0)
+
+
 @pytest.mark.parametrize("start", [b"POST /v1/attention HTTP/1.1\r\nX: ", post_head(100000)])
 def test_a_trickle_is_cut_off(start):
     with (

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers.utils import TransformersKwargs
+from transformers.utils.generic import TransformersKwargs
 
 import attnd
 from attnd._sdpa import refuse_training
@@ -83,9 +83,8 @@ class Attention:
             if history:
                 history.owner.abandon_step()
             if isinstance(error, attnd.InvalidRequest):
-                error.args = (
-                    f"attnd refused {type(module).__name__}'s call: {error}; change that, or {_WAY_OUT}",
-                )
+                refusal = f"attnd refused {type(module).__name__}'s call: {error}"
+                error.args = (f"{refusal}; change that, or {_WAY_OUT}",)
             raise
 
     def _attend(

@@ -70,8 +70,9 @@ class RemoteCache(Cache):
         attention = AttentionInterface().get(config._attn_implementation)
         if not isinstance(attention, Attention):
             raise Unsupported(
-                f"the model's attention is {config._attn_implementation!r}, but a RemoteCache needs "
-                'attnd.hf.register(url), attn_implementation="attnd" and a model that calls attnd'
+                f"the model's attention is {config._attn_implementation!r}, but a RemoteCache "
+                'needs attnd.hf.register(url), attn_implementation="attnd" and a model that calls '
+                "attnd"
             )
         supported = getattr(model, "_supports_default_dynamic_cache", lambda: True)()
         if model.config.is_encoder_decoder or not supported:
@@ -83,7 +84,7 @@ class RemoteCache(Cache):
         super().__init__(layers=[_unwindowed(layer) for layer in layers])
         for module in model.modules():
             if hasattr(module, "expand_kv") and hasattr(module, "kv_b_proj"):
-                defer_expansion(type(module))
+                defer_expansion(module.__class__)
         self._sequences = Sequences(attention.client, name, len(layers), dtype, ttl_s)
         self.remote = self._sequences.first
         self._windows = {

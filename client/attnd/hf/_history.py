@@ -19,7 +19,9 @@ _MOST_HEAD_DIM = 1024
 
 
 class Owner(Protocol):
-    def send(self, history: History, q: torch.Tensor | None, arguments: dict[str, Any]) -> Any: ...
+    def send(
+        self, history: History, q: torch.Tensor | None, arguments: dict[str, Any]
+    ) -> attnd.Result[torch.Tensor]: ...
     def keep_here(self, history: History) -> None: ...
     def abandon_step(self) -> None: ...
 
@@ -62,11 +64,9 @@ class History:
 
     def attend(self, q: torch.Tensor, arguments: dict[str, Any]) -> attnd.Result[torch.Tensor]:
         """Takes q and gives the output in `blhd`."""
-        result: attnd.Result[torch.Tensor]
         arguments = arguments | {"mask": self._over_all_keys(arguments)}
         if not self.latent:
-            result = self.owner.send(self, q, arguments)
-            return result
+            return self.owner.send(self, q, arguments)
         # Keys and values are linear in the latent. So their matrices can move to the query and the
         # output, and all heads read one small row for each token.
         width = self.latent.qk_nope_head_dim

@@ -64,7 +64,7 @@ def make_mask(batch_size: int, q_length: int, kv_length: int, **given: Any) -> t
     """Eager attention's mask, deferred where options can say the same."""
 
     def eager() -> Any:
-        arguments = given | {"allow_is_bidirectional_skip": False}
+        arguments: dict[str, Any] = given | {"allow_is_bidirectional_skip": False}
         return masking_utils.eager_mask(batch_size, q_length, kv_length, **arguments)
 
     function = given.get("mask_function", masking_utils.causal_mask_function)

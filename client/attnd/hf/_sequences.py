@@ -54,7 +54,7 @@ class Sequences:
         if position == 0 and len(k) != len(self.ids):
             self.close()
             self.ids = [row if self._alone else _unused_id() for row in range(len(k))]
-        shape = Shape(*k.shape[2:], v.shape[3])
+        shape = Shape(k.shape[2], k.shape[3], v.shape[3])
         if shape not in self._shapes.values():
             number = list(self._caches).index(shape) if shape in self._caches else len(self._caches)
             self._caches[shape] = self._client.create_cache(
