@@ -7,7 +7,7 @@
 
 int main(void)
 {
-    float queries[] = {1, 0}, keys[] = {1, 0, 0, 1}, values[] = {1, 2, 3, 4}, output[2];
+    float queries[] = {1, 0}, keys[] = {1, 0, 0, 1}, values[] = {1, 2, 3, 4}, output[2] = {0};
     attn_tensor q = {.data = queries, .dtype = ATTN_F32, .rank = 2, .shape = {1, 2}};
     attn_tensor k = {.data = keys, .dtype = ATTN_F32, .rank = 2, .shape = {2, 2}};
     attn_tensor v = {.data = values, .dtype = ATTN_F32, .rank = 2, .shape = {2, 2}};
