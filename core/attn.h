@@ -155,7 +155,8 @@ typedef struct attn_cache_geometry {
 attn_status attn_cache_create(attn_engine *engine, const attn_cache_geometry *geometry,
                               attn_cache **created, attn_error *error);
 
-/* The same by keys: {"layers", "32", "kv_heads", "8", "head_dim", "128", "dtype", "bf16", NULL}. */
+/* The same by keys: {"layers", "32", "kv_heads", "8", "head_dim", "128", "dtype", "bf16", NULL}.
+ * The key "sketch" makes a cache that option sparse=sketch can read. */
 attn_status attn_cache_open(attn_engine *engine, const char *const fields[], attn_cache **cache,
                             attn_error *error);
 void attn_cache_destroy(attn_cache *cache);
@@ -198,7 +199,7 @@ attn_status attn_cache_import(attn_cache *cache, int64_t id, const attn_sequence
 typedef enum { ATTN_BHLD, ATTN_BLHD } attn_layout;
 typedef enum { ATTN_ALIGN_UNSET, ATTN_TOP_LEFT, ATTN_BOTTOM_RIGHT } attn_align;
 typedef enum { ATTN_ACCURATE, ATTN_FAST } attn_softmax;
-typedef enum { ATTN_DENSE, ATTN_XATTENTION } attn_sparse;
+typedef enum { ATTN_DENSE, ATTN_XATTENTION, ATTN_SKETCH } attn_sparse;
 typedef enum { ATTN_VERIFY_DEFAULT, ATTN_SAMPLE, ATTN_FULL, ATTN_UNVERIFIED } attn_verify;
 
 #define ATTN_NO_POSITION INT64_MIN

@@ -1,5 +1,6 @@
 #include "caches.h"
 
+#include "core/cache/cache.h"
 #include "values.h"
 
 #include <inttypes.h>
@@ -21,11 +22,22 @@ static attn_status read_member(const json_t *object, const char *key, bool requi
                      key, describe_json(value).text);
 }
 
-static attn_status read_cache(json_t *root, attn_cache_geometry *geometry, double *ttl_s,
+static attn_status read_switch(const json_t *object, const char *key, bool *flag, attn_error *error)
+{
+    const json_t *value = json_member(object, key);
+    *flag = json_is_true(value);
+    if (!value || json_is_boolean(value))
+        return ATTN_OK;
+    return attn_fail(error, ATTN_INVALID, key, "%s is %s, but must be true or false", key,
+                     describe_json(value).text);
+}
+
+static attn_status read_cache(json_t *root, struct cache_design *design, double *ttl_s,
                               attn_error *error)
 {
     static const char *const keys[] = {"layers", "kv_heads", "head_dim", "value_dim",
-                                       "dtype",  "ttl_s",    NULL};
+                                       "dtype",  "ttl_s", "sketch", NULL};
+    attn_cache_geometry *geometry = &design->geometry;
     TRY(check_keys(root, keys, "the body", error));
     TRY(read_member(root, "layers", true, &geometry->layers, error));
     TRY(read_member(root, "kv_heads", true, &geometry->kv_heads, error));
@@ -39,6 +51,7 @@ static attn_status read_cache(json_t *root, attn_cache_geometry *geometry, doubl
         return attn_fail(error, ATTN_INVALID, "dtype",
                          "dtype is %s, but must be f32, f16, bf16 or int8",
                          describe_json(dtype).text);
+    TRY(read_switch(root, "sketch", &design->sketch, error));
     *ttl_s = json_number_value(ttl);
     if (ttl && *ttl_s <= 0)
         return attn_fail(error, ATTN_INVALID, "ttl_s",
@@ -47,12 +60,12 @@ static attn_status read_cache(json_t *root, attn_cache_geometry *geometry, doubl
     return ATTN_OK;
 }
 
-attn_status decode_cache(struct bytes body, attn_cache_geometry *geometry, double *ttl_s,
+attn_status decode_cache(struct bytes body, struct cache_design *design, double *ttl_s,
                          attn_error *error)
 {
     json_t *root;
     TRY(parse_json(body.data, body.size, "the body", &root, error));
-    attn_status status = read_cache(root, geometry, ttl_s, error);
+    attn_status status = read_cache(root, design, ttl_s, error);
     json_decref(root);
     return status;
 }
@@ -61,11 +74,7 @@ static attn_status read_fork(json_t *root, attn_fork *fork, attn_error *error)
 {
     static const char *const keys[] = {"to", "length", "replace", NULL};
     TRY(check_keys(root, keys, "the body", error));
-    const json_t *replace = json_member(root, "replace");
-    if (replace && !json_is_boolean(replace))
-        return attn_fail(error, ATTN_INVALID, "replace", "replace is %s, but must be true or false",
-                         describe_json(replace).text);
-    fork->replace = json_is_true(replace);
+    TRY(read_switch(root, "replace", &fork->replace, error));
     fork->length = -1;
     TRY(read_member(root, "to", true, &fork->to, error));
     return read_member(root, "length", false, &fork->length, error);
@@ -85,9 +94,9 @@ void print_cache_start(FILE *out, const char *name, const attn_cache *cache, dou
     attn_cache_geometry geometry = attn_cache_describe(cache);
     fprintf(out,
             "{\"name\":\"%s\",\"layers\":%" PRId64 ",\"kv_heads\":%" PRId64 ",\"head_dim\":%" PRId64
-            ",\"value_dim\":%" PRId64 ",\"dtype\":\"%s\",\"ttl_s\":",
+            ",\"value_dim\":%" PRId64 ",\"dtype\":\"%s\",\"sketch\":%s,\"ttl_s\":",
             name, geometry.layers, geometry.kv_heads, geometry.head_dim, geometry.value_dim,
-            arithmetic_name(geometry.dtype));
+            arithmetic_name(geometry.dtype), cache_design(cache).sketch ? "true" : "false");
     if (ttl_s)
         fprintf(out, ttl_s == trunc(ttl_s) && ttl_s < 1e15 ? "%.1f" : "%.15g", ttl_s);
     else

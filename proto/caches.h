@@ -2,10 +2,11 @@
 #ifndef PROTO_CACHES_H
 #define PROTO_CACHES_H
 
+#include "core/cache/design.h"
 #include "reply.h"
 
 /* `ttl_s` is 0 if the cache never expires. */
-attn_status decode_cache(struct bytes body, attn_cache_geometry *geometry, double *ttl_s,
+attn_status decode_cache(struct bytes body, struct cache_design *design, double *ttl_s,
                          attn_error *error);
 
 /* Fills all of `fork` but `from`. */

@@ -42,8 +42,8 @@ void report_metrics(struct metrics_text *out, const struct metrics *metrics, dou
         per_second(metrics, metrics->kv_bytes * 1e-9));
     text += sprintf(text,
                     "\"sparsity\":{\"method\":\"%s\",\"blocks_total\":%" PRId64
-                    ",\"blocks_computed\":%" PRId64 "},\"rows_redone\":%" PRId64,
-                    sparse_name(metrics->sparse), metrics->blocks_total, metrics->blocks_computed,
+                    ",\"blocks_computed\":%" PRId64 ",\"keys_total\":%" PRId64 ",\"keys_computed\":%" PRId64 "},\"rows_redone\":%" PRId64,
+                    sparse_name(metrics->sparse), metrics->blocks_total, metrics->blocks_computed, metrics->keys_total, metrics->keys_computed,
                     metrics->rows_redone);
     const attn_accuracy *accuracy = &metrics->accuracy;
     if (metrics->verified)

@@ -24,6 +24,7 @@ class CacheInfo:
     ttl_s: float | None
     bytes: int
     lengths: dict[int, list[int]]  # by sequence id, then by layer
+    sketch: bool = False
 
     @staticmethod
     def parse(values: dict[str, Any]) -> CacheInfo:

@@ -122,6 +122,7 @@ class Client:
         dtype: object,
         value_dim: int | None = None,
         ttl_s: float | None = None,
+        sketch: bool = False,
     ) -> Cache:
         """Creates the cache, or joins it if it exists with this geometry."""
         cache = self.cache(name)
@@ -131,9 +132,8 @@ class Client:
             "head_dim": head_dim,
             "value_dim": value_dim,
         }
-        call_json(
-            self._transport, "PUT", cache.path, sizes | {"dtype": dtype_name(dtype), "ttl_s": ttl_s}
-        )
+        fields = {"dtype": dtype_name(dtype), "ttl_s": ttl_s} | ({"sketch": sketch} if sketch else {})
+        call_json(self._transport, "PUT", cache.path, sizes | fields)
         return cache
 
     def cache(self, name: str) -> Cache:

@@ -44,6 +44,8 @@ class Sparsity:
     method: str
     blocks_total: int
     blocks_computed: int
+    keys_total: int = 0
+    keys_computed: int = 0
 
 
 @dataclass(slots=True)

@@ -1,4 +1,5 @@
 /* The interface by keys. Its handles are opaque, so it can gain keys without breaking anyone. */
+#include "engine.h"
 #include "plan.h"
 
 #include <stdio.h>
@@ -42,6 +43,7 @@ attn_status attn_cache_open(attn_engine *engine, const char *const fields[], att
     struct given {
         int64_t layers, kv_heads, head_dim, value_dim;
         const char *dtype;
+        bool sketch;
     } given = {.value_dim = -1, .dtype = ""};
     static const struct option_field table[] = {
         FIELD(struct given, layers, OPTION_INTEGER, ANY_CALL, NULL),
@@ -49,12 +51,13 @@ attn_status attn_cache_open(attn_engine *engine, const char *const fields[], att
         FIELD(struct given, head_dim, OPTION_INTEGER, ANY_CALL, NULL),
         FIELD(struct given, value_dim, OPTION_INTEGER, ANY_CALL, NULL),
         FIELD(struct given, dtype, OPTION_TEXT, ANY_CALL, NULL),
+        FIELD(struct given, sketch, OPTION_FLAG, ANY_CALL, NULL),
         {0}};
     TRY(set_all(&given, table, fields, error));
     attn_cache_geometry geometry = {given.layers, given.kv_heads, given.head_dim,
                                     given.value_dim == -1 ? given.head_dim : given.value_dim,
                                     dtype_from_name(given.dtype)};
-    return attn_cache_create(engine, &geometry, cache, error);
+    return cache_create(&engine->store, &(struct cache_design){geometry, given.sketch}, cache, error);
 }
 
 struct attn_call {
@@ -151,6 +154,8 @@ double attn_plan_number(const attn_plan *plan, const char *name)
                {"throughput.kv_gb_per_s", per_second(m, m->kv_bytes * 1e-9)},
                {"sparsity.blocks_total", (double)m->blocks_total},
                {"sparsity.blocks_computed", (double)m->blocks_computed},
+               {"sparsity.keys_total", (double)m->keys_total},
+               {"sparsity.keys_computed", (double)m->keys_computed},
                {"rows_redone", (double)m->rows_redone},
                {"accuracy.rows_checked", (double)a->rows_checked},
                {"accuracy.rows_total", (double)a->rows_total},

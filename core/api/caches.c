@@ -5,7 +5,7 @@
 attn_status attn_cache_create(attn_engine *engine, const attn_cache_geometry *geometry,
                               attn_cache **created, attn_error *error)
 {
-    return cache_create(&engine->store, geometry, created, error);
+    return cache_create(&engine->store, &(struct cache_design){*geometry, false}, created, error);
 }
 
 attn_status attn_cache_fork(attn_cache *cache, const attn_fork *fork, attn_error *error)

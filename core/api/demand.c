@@ -1,5 +1,6 @@
 /* What a plan will take, as far as that is known before it runs. */
 #include "core/problem/run.h"
+#include "core/sparse/sift.h"
 #include "engine.h"
 #include "plan.h"
 
@@ -28,7 +29,9 @@ attn_demand attn_plan_demand(const attn_plan *plan)
     demand.bytes += diagnosis ? keys_in_use * (width + 4) * sizeof(double) : 0;
     demand.bytes +=
         cache && cache->paging.format->rotate ? rows * problem->head_dim * sizeof(float) : 0;
-    if (options->sparse)
+    if (options->sparse == ATTN_SKETCH)
+        demand.bytes += sift_bytes(problem);
+    if (options->sparse == ATTN_XATTENTION)
         demand.bytes += (double)attn_tensor_bytes(&blocks) +
                         keys_in_use * (4096 / (double)problem->block_size + 32);
     return demand;

@@ -4,6 +4,7 @@
 #include "core/attend/loop.h"
 #include "core/reference/verify.h"
 #include "core/sparse/select.h"
+#include "core/sparse/sift.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -24,6 +25,7 @@ struct ladder {
     const struct options *options;
     struct metrics *metrics;
     attn_tensor blocks; /* chosen */
+    struct sieve *sieves;
     struct level levels[MOST_LEVELS];
     int level;
     struct verification verification;
@@ -38,6 +40,7 @@ static attn_status attend(struct ladder *ladder)
     struct level *level = &ladder->levels[ladder->level];
     ladder->attempt.fast = level->fast;
     ladder->attempt.precision = level->precision;
+    ladder->attempt.sieves = level->sparse ? ladder->sieves : NULL;
     ladder->run->problem = &ladder->attempt;
     TRY(loop_run(ladder->run));
     level->precision = ladder->run->tally.precision;
@@ -48,7 +51,7 @@ static attn_status attend(struct ladder *ladder)
 
 static attn_status verify(struct ladder *ladder)
 {
-    struct problem exact = *ladder->asked; /* without the chosen blocks, so that their cost shows */
+    struct problem exact = *ladder->asked; /* without the choice, so that its cost shows */
     exact.heads = ladder->attempt.heads;
     struct run run = {.problem = &exact,
                       .backend = ladder->run->backend,
@@ -137,22 +140,24 @@ static bool plan_rerun(struct ladder *ladder)
     return true;
 }
 
-static attn_status choose_blocks(struct ladder *ladder)
+/* Chooses the blocks or the keys of a sparse first pass. */
+static attn_status choose(struct ladder *ladder)
 {
     int64_t start = busy_ns(ladder->run->control);
-    TRY(select_blocks(ladder->run, &ladder->blocks));
-    if (ladder->blocks.data) {
+    TRY(ladder->options->sparse == ATTN_SKETCH ? sift_keys(ladder->run, &ladder->sieves)
+                                               : select_blocks(ladder->run, &ladder->blocks));
+    if (ladder->blocks.data)
         ladder->attempt.block_mask = view_of(&ladder->blocks, ATTN_BHLD);
-        ladder->levels[0].sparse = true;
+    ladder->levels[0].sparse = ladder->blocks.data || ladder->sieves;
+    if (ladder->levels[0].sparse)
         ladder->metrics->select_ms = (double)(busy_ns(ladder->run->control) - start) * 1e-6;
-    }
     return ATTN_OK;
 }
 
 static attn_status run_passes(struct ladder *ladder)
 {
-    if (ladder->options->sparse == ATTN_XATTENTION)
-        TRY(choose_blocks(ladder));
+    if (ladder->options->sparse)
+        TRY(choose(ladder));
     do {
         TRY(attend(ladder));
         if (ladder->metrics->verified)
@@ -170,7 +175,7 @@ static void report(const struct ladder *ladder, struct metrics *metrics)
     metrics->precision = ladder->levels[lowest].precision;
     metrics->kernel = ladder->levels[lowest].kernel;
     metrics->softmax = ladder->levels[lowest].fast ? ATTN_FAST : ATTN_ACCURATE;
-    metrics->sparse = ladder->levels[lowest].sparse ? ATTN_XATTENTION : ATTN_DENSE;
+    metrics->sparse = ladder->levels[lowest].sparse ? ladder->options->sparse : ATTN_DENSE;
     metrics->rows_redone = ladder->run->tally.rows_redone;
 
     const struct verification *verification = &ladder->verification;
@@ -215,6 +220,7 @@ attn_status ladder_run(struct run *run, const struct options *options,
         report(&ladder, metrics);
     run->problem = asked;
     free(ladder.blocks.data);
+    sieves_free(ladder.sieves, asked->batch);
     free(ladder.head_levels);
     free(ladder.redo);
     free(ladder.verification.heads);

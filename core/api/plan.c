@@ -6,6 +6,7 @@
 #include "core/problem/mask.h"
 #include "core/runtime/float_mode.h"
 #include "core/sparse/select.h"
+#include "core/sparse/sift.h"
 #include "engine.h"
 #include "ladder.h"
 
@@ -34,6 +35,8 @@ static attn_status prepare(attn_plan *plan, attn_error *error)
     TRY(problem_complete(problem, request, &plan->outputs, error));
     if (request->q.dtype && options->sparse == ATTN_XATTENTION)
         TRY(select_check(problem, error));
+    if (request->q.dtype && options->sparse == ATTN_SKETCH)
+        TRY(sift_check(problem, error));
     if (request->most_flops)
         control_spend(&plan->control, attn_plan_demand(plan).flops);
     return plan->control.status;

@@ -73,7 +73,7 @@ static double allowed_error(attn_dtype precision)
 static attn_status check_kernels(attn_engine *engine, struct tensors *tensors, attn_error *error)
 {
     const struct backend offered = engine->backend;
-    struct backend passed = {offered.name, offered.simd, offered.ops, {NULL}};
+    struct backend passed = {offered.name, offered.simd, offered.ops, offered.sketching, {NULL}};
     for (int i = MOST_KERNELS - 1; i >= 0; i--) {
         const struct kernel *kernel = offered.kernels[i];
         if (!kernel)

@@ -88,8 +88,15 @@ attn_status coverage_count(const struct run *run, struct metrics *metrics,
             continue;
         struct span keys = problem_union(problem, b, 0, q_len);
         metrics->tokens += q_len;
-        metrics->kv_bytes +=
-            (double)((keys.end - keys.first) * problem->kv_heads) * (double)token_bytes;
+        int64_t total = (keys.end - keys.first) * problem->kv_heads, computed = total;
+        const struct sieve *sieve = problem_sieve(problem, b);
+        if (sieve) {
+            computed -= sieve->keys_skipped;
+            metrics->kv_bytes += (double)(sieve->tiles_scanned * sketch_layout_of(problem->head_dim, problem->value_dim).bytes);
+        }
+        metrics->keys_total += total;
+        metrics->keys_computed += computed;
+        metrics->kv_bytes += (double)computed * (double)token_bytes;
         if (!count_blocks(run, b, &used, &unchecked, metrics))
             break;
     }

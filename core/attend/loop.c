@@ -4,7 +4,8 @@
  * fetches and packs each once, and steps every query tile that sees it. Hidden tiles are never
  * touched, and wholly visible ones pay nothing for masking. Memory is read fastest forwards. But
  * near keys weigh most, so a fast softmax that can drop far ones is walked backwards, to meet the
- * near ones first.
+ * near ones first. Where a sieve has thinned tiles out, their chosen keys come last, gathered into
+ * tiles of their own.
  *
  * The walk is optimistic: a matrix product turns a hidden NaN into 0 * NaN, and f32 can overflow.
  * Either shows as a row that is not finite. The task then walks again with non-finite values
@@ -13,6 +14,7 @@
 #include "loop.h"
 
 #include "core/problem/visibility.h"
+#include "gather.h"
 #include "output.h"
 #include "schedule.h"
 
@@ -59,6 +61,7 @@ struct walk {
     struct run *run;
     const struct problem *problem;
     const struct panel *panel;
+    const struct sieve *sieve; /* or NULL */
     struct player players[ROLES];
     int roles;
     struct worker *worker;
@@ -89,6 +92,7 @@ static struct walk *open_walk(struct run *run, const struct panel *panel, struct
     walk->run = run;
     walk->problem = problem;
     walk->panel = panel;
+    walk->sieve = problem_sieve(problem, panel->segments->batch);
     walk->roles = panel->item->partner ? ROLES : 1;
     for (int role = MAIN; role < walk->roles; role++)
         walk->players[role] = (struct player){
@@ -182,9 +186,10 @@ static int64_t mask_step(struct walk *walk, struct query_tile *tile, int64_t fir
     return pairs;
 }
 
-/* Gives the step the present key tile in the player's form. */
-static void hand_over(struct walk *walk, struct player *player)
+/* Runs the step, on the present key tile in the player's form. */
+static void play(struct walk *walk, struct query_tile *tile, enum role role, int64_t pairs)
 {
+    struct player *player = &walk->players[role];
     if (!player->packed) {
         player->keys = walk->keys;
         player->values = walk->values;
@@ -194,6 +199,9 @@ static void hand_over(struct walk *walk, struct player *player)
     }
     walk->step.keys = player->keys;
     walk->step.values = player->values;
+    player->pairs += pairs;
+    tile->state.queries = tile->queries[role];
+    player->kernel->step(&tile->state, &walk->step);
 }
 
 static void step_tile(struct walk *walk, struct query_tile *tile, int64_t first)
@@ -215,12 +223,8 @@ static void step_tile(struct walk *walk, struct query_tile *tile, int64_t first)
     bool hides = pairs < (int64_t)tile->state.rows * walk->keys.count;
     /* The first keys are often sinks, beside whose weight 8 bits cannot hold the others'. */
     enum role role = walk->roles > 1 && (hides || step->biased || first == 0) ? PARTNER : MAIN;
-    struct player *player = &walk->players[role];
     walk->masked |= hides;
-    player->pairs += pairs;
-    hand_over(walk, player);
-    tile->state.queries = tile->queries[role];
-    player->kernel->step(&tile->state, step);
+    play(walk, tile, role, pairs);
 }
 
 /* Points `values` at a copy in which rows that are not finite are zero, and returns their bits.
@@ -250,7 +254,18 @@ static uint64_t blank_nonfinite(const struct row_ops *ops, struct rows *values, 
     return blanked;
 }
 
-/* Finds the next key tile from `first` on that some query tile sees, and has it prefetched.
+/* Whether some query tile sees the key tile, and it is to be read in full. */
+static bool is_wanted(const struct walk *walk, int64_t first)
+{
+    if (sieve_chosen(walk->sieve, walk->panel->kv_head, first / KEY_TILE) != ALL_KEYS)
+        return false;
+    for (const struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++)
+        if (visibility_survey(&tile->visibility, first) & SOME_VISIBLE)
+            return true;
+    return false;
+}
+
+/* Finds the next key tile from `first` on that is wanted, and has it prefetched.
  * Returns its first key, or -1. */
 static int64_t look_ahead(struct walk *walk, int64_t first, int direction)
 {
@@ -260,8 +275,7 @@ static int64_t look_ahead(struct walk *walk, int64_t first, int direction)
          first >= panel->item->keys.first && first < panel->item->keys.end &&
          (hidden % HIDDEN_TILES_PER_CHECK || control_proceed(walk->run->control, now_ns()));
          first += direction, hidden++)
-        for (const struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++)
-            if (visibility_survey(&tile->visibility, first) & SOME_VISIBLE) {
+        if (is_wanted(walk, first)) {
                 struct rows keys, values;
                 problem_fetch(walk->problem, panel->segments->batch, panel->kv_head,
                               (struct span){first, panel->item->keys.end}, &keys, &values);
@@ -292,6 +306,27 @@ static void visit_key_tile(struct walk *walk, int64_t first)
     for (struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++)
         step_tile(walk, tile, first);
     walk->missed |= step->dropped && !ops->finite(&walk->values);
+}
+
+/* Every row sees these keys, and they and their values are finite. */
+static void visit_chosen_keys(struct walk *walk)
+{
+    const struct panel *panel = walk->panel;
+    struct step *step = &walk->step;
+    struct gather *gather = gather_open(walk->problem, panel->segments->batch, panel->kv_head,
+                                        panel->item->keys, walk->worker);
+    step->masked = step->biased = false;
+    for (int steps = 1; (steps % STEPS_PER_CHECK || worker_proceed(walk->worker)) &&
+                        gather_next(gather, &walk->keys, &walk->values);
+         steps++) {
+        walk->players[MAIN].packed = false;
+        for (struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++) {
+            step->count = walk->keys.count;
+            tile->seeing = low_bits(tile->state.rows);
+            play(walk, tile, MAIN, (int64_t)tile->state.rows * step->count);
+        }
+    }
+    worker_release(walk->worker, gather);
 }
 
 /* No step comes before it that could. */
@@ -327,6 +362,8 @@ static bool walk_keys(struct walk *walk)
             proceed = worker_proceed(walk->worker);
         }
     }
+    if (proceed && walk->sieve)
+        visit_chosen_keys(walk);
     kernel_release(walk->panel->item->kernel);
     return walk->run->control->status == ATTN_OK;
 }

@@ -24,6 +24,36 @@ static void write_blind_row(const struct problem *problem, int64_t batch, struct
     write_lse(problem, batch, id, head_value(&problem->sinks, id.head, -INFINITY));
 }
 
+/* A row that is not yet divided. Its weights are exp(logit - peak). */
+struct result {
+    const float *output;
+    double peak;
+    float sum;
+};
+
+/* Adds what the sieve has estimated for the keys that were not read. */
+static struct result add_tail(const struct problem *problem, const struct sieve *sieve,
+                              struct row_id id, struct result read, float *output)
+{
+    int width = problem->value_dim;
+    int64_t kv_head = id.head / problem->group,
+            row = id.index * problem->group + id.head % problem->group;
+    double tail_peak = sieve_tail(sieve, kv_head, 0, row, width)[padded(width) + 1];
+    double peak = read.peak > tail_peak ? read.peak : tail_peak;
+    float own = (float)exp(read.peak - peak), other = (float)exp(tail_peak - peak), sum = read.sum * own;
+    for (int d = 0; d < width; d++)
+        output[d] = read.output[d] * own;
+    bool estimated = false;
+    for (int64_t chunk = 0; chunk < sieve->chunks; chunk++) {
+        const float *tail = sieve_tail(sieve, kv_head, chunk, row, width);
+        for (int d = 0; d < width; d++)
+            output[d] += tail[d] * other;
+        sum += tail[padded(width)] * other;
+        estimated |= tail[padded(width)] != 0;
+    }
+    return estimated ? (struct result){output, peak, sum} : read;
+}
+
 /* False if the row is not finite. */
 static bool write_row(const struct writer *writer, struct row_id id, const float *output, float max,
                       float sum)
@@ -34,15 +64,20 @@ static bool write_row(const struct writer *writer, struct row_id id, const float
         write_blind_row(problem, batch, id);
         return true;
     }
+    _Alignas(CACHE_LINE) float with_tail[ATTN_MAX_HEAD_DIM];
+    struct result row = {output, max * writer->unit, sum};
+    const struct sieve *sieve = problem_sieve(problem, batch);
+    if (sieve)
+        row = add_tail(problem, sieve, id, row, with_tail);
     if (problem->sinks.data || problem->lse.data) {
-        double lse = max * writer->unit + log((double)sum);
+        double lse = row.peak + log((double)row.sum);
         double sink_share = exp(head_value(&problem->sinks, id.head, -INFINITY) - lse);
         write_lse(problem, batch, id, lse + log1p(sink_share));
-        sum = (float)(sum * (1 + sink_share));
+        row.sum = (float)(row.sum * (1 + sink_share));
     }
-    return isfinite(sum) &&
+    return isfinite(row.sum) &&
            writer->run->backend->ops->store(output_row(problem, batch, id), problem->output.dtype,
-                                            output, sum, problem->value_dim);
+                                            row.output, row.sum, problem->value_dim);
 }
 
 static float *part_row(const struct writer *writer, int part, int r)

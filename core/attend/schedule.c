@@ -93,6 +93,8 @@ static void cut_sequence(const struct cutter *cutter, struct cut *cut, int64_t b
     cut->stream_rows = sequence->q_len * cut->fold;
     cut->own_keys =
         fmin(problem_mean_keys(problem, batch), (double)(sequence->kv_len - cut->own_first));
+    if (problem->sieves)
+        cut->own_keys = fmax(cut->own_keys - (double)problem->sieves[batch].keys_skipped / (double)problem->kv_heads, 0);
     cut->cost_ns = cut->model.kernel ? cost_ns(problem, cut->streams, rows, cut->own_keys)
                                      : (double)rows * reference_cost_ns(problem, cut->own_keys);
 }
@@ -270,7 +272,7 @@ static attn_status cut_all(struct cutter *cutter, int threads)
 {
     struct schedule *schedule = cutter->schedule;
     const struct problem *problem = cutter->problem;
-    if (!problem->heads && problem->precision != ATTN_F64)
+    if (!problem->heads && !problem->sieves && problem->precision != ATTN_F64)
         TRY(sharing_find(&cutter->sharing, problem, MOST_SHARING_ROWS));
     for (int64_t r = 0; r < cutter->sharing.count; r++)
         for (int64_t i = 0; i < cutter->sharing.runs[r].count; i++)

@@ -24,9 +24,10 @@ static attn_status check_geometry(const attn_cache_geometry *geometry, attn_erro
     return ATTN_OK;
 }
 
-attn_status cache_create(struct store *store, const attn_cache_geometry *geometry,
+attn_status cache_create(struct store *store, const struct cache_design *design,
                          attn_cache **created, attn_error *error)
 {
+    const attn_cache_geometry *geometry = &design->geometry;
     TRY(check_geometry(geometry, error));
     const struct kv_format *format = format_find(geometry->dtype, error);
     if (!format)
@@ -35,12 +36,17 @@ attn_status cache_create(struct store *store, const attn_cache_geometry *geometr
     attn_cache *cache;
     TRY(account_alloc((struct payer){&account, 0}, sizeof *cache + OWNER_BYTES, &cache, error));
     cache->geometry = *geometry;
-    cache->paging = paging_of(geometry, format);
+    cache->paging = paging_of(design, format);
     cache->account = account;
     pthread_mutex_init(&cache->lock, NULL);
     claims_init(&cache->claims);
     *created = cache;
     return ATTN_OK;
+}
+
+struct cache_design cache_design(const attn_cache *cache)
+{
+    return (struct cache_design){cache->geometry, cache->paging.sketch != 0};
 }
 
 void attn_cache_destroy(attn_cache *cache)

@@ -31,8 +31,8 @@ struct attn_cache {
     void *sequences; /* a tsearch tree */
 };
 
-attn_status cache_create(struct store *store, const attn_cache_geometry *geometry,
-                         attn_cache **created, attn_error *error);
+attn_status cache_create(struct store *store, const struct cache_design *design, attn_cache **created, attn_error *error);
+struct cache_design cache_design(const attn_cache *cache);
 
 /* Finds the sequence whose id follows `*id`, which may be -1, and gives its id and each layer's
  * length. False past the last. It needs no claim. */

@@ -121,11 +121,18 @@ static void fetch_from_page(const void *context, int64_t batch, int64_t kv_head,
         rows[side] = page_rows(&transaction->cache->paging, page, kv_head, side, count);
 }
 
+static const char *sketch_of_page(const void *context, int64_t batch, int64_t kv_head, int64_t tile)
+{
+    const struct transaction *transaction = context;
+    return page_sketch(&transaction->cache->paging, identify_page(context, batch, tile), kv_head);
+}
+
 static void redirect(const struct transaction *transaction, struct problem *problem)
 {
     attn_dtype dtype = transaction->cache->paging.format->dtype;
     problem->source =
-        (struct key_source){fetch_from_page, identify_page, transaction, {dtype, dtype}};
+        (struct key_source){fetch_from_page, identify_page, transaction, {dtype, dtype},
+ transaction->cache->paging.sketch ? sketch_of_page : NULL};
     problem->kv_rows = 1;
     for (int64_t b = 0; b < problem->batch; b++) {
         const struct draft *draft = &transaction->drafts[b];

@@ -1,10 +1,13 @@
 /* The layout of a page: KEY_TILE tokens of one layer, so that a key tile never spans two.
  *
  * For each head it holds the keys' rows, then the values', in the order that a kernel reads them.
- * A scaled format follows these with a bf16 scale for each key row, and one for each value row. */
+ * A scaled format follows these with a bf16 scale for each key row, and one for each value row.
+ * The head's sketch comes last, if the cache keeps them. */
 #ifndef ATTN_PAGING_H
 #define ATTN_PAGING_H
 
+#include "core/kernels/sketch.h"
+#include "design.h"
 #include "formats/format.h"
 #include "store.h"
 
@@ -12,13 +15,14 @@ struct paging {
     const struct kv_format *format;
     int width[2];                               /* by side */
     ptrdiff_t row_bytes[2], rows[2], scales[2]; /* the last two are offsets within a head */
+    ptrdiff_t sketch; /* likewise; 0 if there is none */
     ptrdiff_t head_bytes;
     int64_t heads;
 };
 
-static inline struct paging paging_of(const attn_cache_geometry *geometry,
-                                      const struct kv_format *format)
+static inline struct paging paging_of(const struct cache_design *design, const struct kv_format *format)
 {
+    const attn_cache_geometry *geometry = &design->geometry;
     struct paging paging = {
         format, {(int)geometry->head_dim, (int)geometry->value_dim}, .heads = geometry->kv_heads};
     for (enum side side = KEYS; side <= VALUES; side++) {
@@ -29,6 +33,10 @@ static inline struct paging paging_of(const attn_cache_geometry *geometry,
     for (enum side side = KEYS; side <= VALUES && format->scaled; side++) {
         paging.scales[side] = paging.head_bytes;
         paging.head_bytes += KEY_TILE * sizeof(uint16_t);
+    }
+    if (design->sketch) {
+        paging.sketch = paging.head_bytes;
+        paging.head_bytes += sketch_layout_of(paging.width[KEYS], paging.width[VALUES]).bytes;
     }
     return paging;
 }
@@ -52,6 +60,11 @@ static inline uint16_t *page_scales(const struct paging *paging, const struct pa
     return paging->format->scaled
                ? (uint16_t *)(page->data + head * paging->head_bytes + paging->scales[side])
                : NULL;
+}
+
+static inline char *page_sketch(const struct paging *paging, const struct page *page, int64_t head)
+{
+    return page->data + head * paging->head_bytes + paging->sketch;
 }
 
 static inline struct rows page_rows(const struct paging *paging, const struct page *page,

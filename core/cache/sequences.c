@@ -1,6 +1,7 @@
 #include "sequences.h"
 
 #include "core/problem/checks.h"
+#include "summary.h"
 #include "transaction.h"
 
 #include <inttypes.h>
@@ -145,6 +146,8 @@ static void transfer_token(const struct paging *paging, const struct page *page,
         if (paging->format->scaled)
             copy(page_scales(paging, page, i / 2, side) + slot, &cursor->scales[side],
                  sizeof(uint16_t), cursor->exporting);
+        if (!cursor->exporting && slot == KEY_TILE - 1)
+            page_summarise(paging, page, i / 2, side);
     }
 }
 

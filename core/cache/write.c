@@ -1,5 +1,7 @@
 #include "write.h"
 
+#include "summary.h"
+
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -67,6 +69,8 @@ static void write_head(void *context, int64_t task, struct worker *worker)
                                      scales ? scales + slot : NULL) &&
             !fits(writing, row, side))
             writing->overflowed = side == KEYS ? "k" : "v";
+        if (slot == KEY_TILE - 1)
+            page_summarise(paging, page, head, side);
     }
 }
 
@@ -134,9 +138,12 @@ attn_status cached_call_write(struct cached_call *call, struct problem *problem,
     const struct paging *paging = &transaction->cache->paging;
     struct writing writing = {call, paging->format, problem, .ops = run->backend->ops};
     struct job job = {write_head, &writing, 2 * paging->heads * transaction->claim.writes.count, 0};
-    for (int64_t b = 0; b < transaction->count; b++)
-        job.cost_ns += 0.5 * (double)(transaction->drafts[b].rows * paging->heads *
-                                      (problem->head_dim + problem->value_dim));
+    for (int64_t b = 0; b < transaction->count; b++) {
+        const struct draft *draft = &transaction->drafts[b];
+        int64_t filled = paging->sketch ? (draft->position % KEY_TILE + draft->rows) / KEY_TILE : 0;
+        job.cost_ns += (0.5 * (double)draft->rows + 2.0 * KEY_TILE * (double)filled) *
+                       (double)(paging->heads * (problem->head_dim + problem->value_dim));
+    }
     TRY(pool_run(run->pool, &job, run->control));
     const char *overflowed = writing.overflowed;
     if (overflowed)

@@ -22,21 +22,22 @@ static const struct level {
     enum family family;
     unsigned features;
     const struct row_ops *ops;
+    const struct sketch_ops *sketching;
 } levels[] = {
 #if defined(__x86_64__)
-    {"amx", "amx", FUSED_512, AMX, &row_ops_avx512},
-    {"avx512", "avx512_bf16", FUSED_512, AVX512_BF16, &row_ops_avx512},
-    {"avx512", "avx512_vnni", FUSED_512, AVX512_VNNI, &row_ops_avx512},
-    {"avx512", "avx512", FUSED_512, CPU_AVX512, &row_ops_avx512},
-    {"avx2", "avx2_vnni", FUSED_256, AVX2_VNNI, &row_ops_avx2},
-    {"avx2", "avx2", FUSED_256, CPU_AVX2, &row_ops_avx2},
-    {"openblas", "avx512", BLAS_512, CPU_AVX512, &row_ops_avx512},
-    {"openblas", "avx2", BLAS_256, CPU_AVX2, &row_ops_avx2},
+    {"amx", "amx", FUSED_512, AMX, &row_ops_avx512, &sketch_ops_avx512_vnni},
+    {"avx512", "avx512_bf16", FUSED_512, AVX512_BF16, &row_ops_avx512, &sketch_ops_avx512_vnni},
+    {"avx512", "avx512_vnni", FUSED_512, AVX512_VNNI, &row_ops_avx512, &sketch_ops_avx512_vnni},
+    {"avx512", "avx512", FUSED_512, CPU_AVX512, &row_ops_avx512, &sketch_ops_avx512},
+    {"avx2", "avx2_vnni", FUSED_256, AVX2_VNNI, &row_ops_avx2, &sketch_ops_avx2},
+    {"avx2", "avx2", FUSED_256, CPU_AVX2, &row_ops_avx2, &sketch_ops_avx2},
+    {"openblas", "avx512", BLAS_512, CPU_AVX512, &row_ops_avx512, &sketch_ops_avx512},
+    {"openblas", "avx2", BLAS_256, CPU_AVX2, &row_ops_avx2, &sketch_ops_avx2},
 #elif defined(__aarch64__)
-    {"neon", "neon_dot", FUSED_128, CPU_NEON | CPU_NEON_DOT, &row_ops_neon},
-    {"neon", "neon", FUSED_128, CPU_NEON, &row_ops_neon},
+    {"neon", "neon_dot", FUSED_128, CPU_NEON | CPU_NEON_DOT, &row_ops_neon, &sketch_ops_neon_dot},
+    {"neon", "neon", FUSED_128, CPU_NEON, &row_ops_neon, &sketch_ops_portable},
 #endif
-    {"openblas", "portable", BLAS_128, 0, &row_ops_portable},
+    {"openblas", "portable", BLAS_128, 0, &row_ops_portable, &sketch_ops_portable},
 };
 
 static const struct entry {
@@ -71,7 +72,7 @@ static const struct entry {
 
 static void assemble(const struct level *level, unsigned slow, struct backend *backend)
 {
-    *backend = (struct backend){level->name, level->simd, level->ops, {NULL}};
+    *backend = (struct backend){level->name, level->simd, level->ops, level->sketching, {NULL}};
     const struct kernel **next = backend->kernels;
     for (const struct entry *entry = entries; entry < entries + COUNT(entries); entry++)
         if (entry->family == level->family && !(entry->multiplies_with & (~level->features | slow)))

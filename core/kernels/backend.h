@@ -3,13 +3,14 @@
 #define ATTN_BACKEND_H
 
 #include "core/runtime/cpu.h"
-#include "kernel.h"
+#include "sketch.h"
 
 enum { MOST_KERNELS = 12 };
 
 struct backend {
     const char *name, *simd;
     const struct row_ops *ops;
+    const struct sketch_ops *sketching;
     const struct kernel *kernels[MOST_KERNELS + 1]; /* ends with NULL */
 };
 

@@ -2,9 +2,12 @@
 #ifndef ATTN_CATALOGUE_H
 #define ATTN_CATALOGUE_H
 
-#include "kernel.h"
+#include "sketch.h"
 
 extern const struct row_ops row_ops_avx512, row_ops_avx2, row_ops_neon, row_ops_portable;
+
+extern const struct sketch_ops sketch_ops_avx512_vnni, sketch_ops_avx512, sketch_ops_avx2,
+    sketch_ops_neon_dot, sketch_ops_portable;
 
 extern const struct kernel wide_bf16_amx, wide_int8_amx;
 

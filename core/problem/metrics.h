@@ -13,7 +13,7 @@ struct metrics {
     double queue_ms, compute_ms, select_ms, verify_ms;
     int64_t tokens;
     double flops, kv_bytes;
-    int64_t blocks_total, blocks_computed, rows_redone;
+    int64_t blocks_total, blocks_computed, keys_total, keys_computed, rows_redone;
     bool verified;
     attn_accuracy accuracy;
 };
@@ -30,7 +30,7 @@ static inline const char *softmax_name(attn_softmax softmax)
 
 static inline const char *sparse_name(attn_sparse sparse)
 {
-    return sparse == ATTN_XATTENTION ? "xattention" : "none";
+    return sparse == ATTN_XATTENTION ? "xattention" : sparse == ATTN_SKETCH ? "sketch" : "none";
 }
 
 #endif

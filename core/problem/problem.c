@@ -79,7 +79,7 @@ static attn_status read_operands(struct problem *problem, const struct request *
         TRY(read_operand(&request->k, "k", layout, &problem->k, &k, error));
         TRY(read_operand(&request->v, "v", layout, &problem->v, &v, error));
         problem->source = (struct key_source){
-            fetch_from_tensors, NULL, problem, {request->k.dtype, request->v.dtype}};
+            fetch_from_tensors, NULL, problem, {request->k.dtype, request->v.dtype}, NULL};
     }
     TRY(match_axis("k", &k, BATCH, "q", q.size[BATCH], error));
     TRY(match_axis("k", &k, COLUMN, "q", q.size[COLUMN], error));
@@ -120,6 +120,7 @@ static void read_options(struct problem *problem, const struct options *options)
     problem->block_size = min64(options->block_size, UNLIMITED);
     problem->sparse_stride = (int)options->sparse_stride;
     problem->sparse_threshold = options->sparse_threshold;
+    problem->sparse_min_weight = options->sparse_min_weight;
     problem->fast = options->softmax == ATTN_FAST;
     attn_dtype keys = problem->source.dtypes[KEYS];
     bool all_bf16 = problem->q.dtype == ATTN_BF16 && keys == problem->source.dtypes[VALUES] &&

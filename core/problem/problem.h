@@ -4,6 +4,7 @@
 
 #include "key_source.h"
 #include "request.h"
+#include "sieve.h"
 
 struct sequence {
     int64_t q_len, kv_len;
@@ -25,7 +26,8 @@ struct problem {
     attn_dtype precision; /* the narrowest allowed */
     bool fast;
     int sparse_stride;
-    double sparse_threshold;
+    double sparse_threshold, sparse_min_weight;
+    const struct sieve *sieves; /* [batch], if a sketch has chosen keys */
     const bool *heads; /* [batch][q_heads]: those to compute; NULL for all */
 };
 
@@ -49,6 +51,12 @@ static inline void problem_fetch(const struct problem *problem, int64_t batch, i
                           (int)min64(keys.end - keys.first, KEY_TILE), rows);
     *key_rows = rows[KEYS];
     *value_rows = rows[VALUES];
+}
+
+/* NULL if the sequence is read in full. */
+static inline const struct sieve *problem_sieve(const struct problem *problem, int64_t batch)
+{
+    return problem->sieves && problem->sieves[batch].chosen ? &problem->sieves[batch] : NULL;
 }
 
 /* The mean number of keys that lengths, causal and the window leave to a query of the sequence. */

@@ -24,7 +24,7 @@ struct options {
     attn_dtype precision; /* ATTN_NO_DTYPE: auto */
     attn_softmax softmax;
     attn_sparse sparse;
-    double sparse_threshold;
+    double sparse_threshold, sparse_min_weight;
     int64_t sparse_stride;
     attn_verify verify;
     double min_pcc, max_rel_l2; /* NaN: off */

@@ -116,11 +116,11 @@ attn_status list_caches(struct exchange *exchange)
 attn_status create_cache(struct exchange *exchange)
 {
     struct service *service = exchange->service;
-    attn_cache_geometry geometry;
+    struct cache_design design;
     double ttl_s;
     struct listing listing;
-    TRY(decode_cache(exchange->in.body, &geometry, &ttl_s, &exchange->error));
-    TRY(registry_create(&service->registry, service->engine, exchange->in.parts[0], &geometry,
+    TRY(decode_cache(exchange->in.body, &design, &ttl_s, &exchange->error));
+    TRY(registry_create(&service->registry, service->engine, exchange->in.parts[0], &design,
                         ttl_s, &exchange->held.cache, &exchange->error));
     TRY(open_listing(&listing, exchange));
     return close_listing(&listing, describe(&listing, exchange->held.cache, -1));

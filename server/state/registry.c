@@ -1,5 +1,8 @@
 #include "registry.h"
 
+#include "core/api/engine.h"
+#include "core/cache/cache.h"
+
 #include "core/base/tree.h"
 #include "proto/values.h"
 
@@ -61,31 +64,32 @@ static attn_status check_name(const char *name, attn_error *error)
         MAX_NAME_LENGTH);
 }
 
-static attn_status check_same(const struct named_cache *entry, const attn_cache_geometry *asked,
+static attn_status check_same(const struct named_cache *entry, const struct cache_design *design,
                               attn_error *error)
 {
-    attn_cache_geometry has = attn_cache_describe(entry->cache);
+    const attn_cache_geometry has = attn_cache_describe(entry->cache), *asked = &design->geometry;
+    bool sketch = cache_design(entry->cache).sketch;
     if (has.layers == asked->layers && has.kv_heads == asked->kv_heads &&
         has.head_dim == asked->head_dim && has.value_dim == asked->value_dim &&
-        has.dtype == asked->dtype)
+        has.dtype == asked->dtype && sketch == design->sketch)
         return ATTN_OK;
     return attn_fail(error, ATTN_CONFLICT, "name",
                      "cache '%s' exists with another geometry: layers %" PRId64
                      ", kv_heads %" PRId64 ", head_dim %" PRId64 ", value_dim %" PRId64
-                     ", dtype %s",
+                     ", dtype %s, sketch %s",
                      entry->name, has.layers, has.kv_heads, has.head_dim, has.value_dim,
-                     attn_dtype_name(has.dtype));
+                     attn_dtype_name(has.dtype), sketch ? "true" : "false");
 }
 
 static attn_status add(struct registry *registry, attn_engine *engine, const char *name,
-                       const attn_cache_geometry *geometry, struct named_cache **added,
+                       const struct cache_design *design, struct named_cache **added,
                        attn_error *error)
 {
     struct named_cache *entry = calloc(1, sizeof *entry);
     if (!entry)
         return out_of_memory(error);
     memcpy(entry->name, name, strlen(name) + 1);
-    attn_status status = attn_cache_create(engine, geometry, &entry->cache, error);
+    attn_status status = cache_create(&engine->store, design, &entry->cache, error);
     if (status == ATTN_OK && !tsearch(entry, &registry->by_name, compare_names))
         status = out_of_memory(error);
     if (status != ATTN_OK) {
@@ -98,14 +102,14 @@ static attn_status add(struct registry *registry, attn_engine *engine, const cha
 }
 
 attn_status registry_create(struct registry *registry, attn_engine *engine, const char *name,
-                            const attn_cache_geometry *geometry, double ttl_s,
+                            const struct cache_design *design, double ttl_s,
                             struct named_cache **held, attn_error *error)
 {
     TRY(check_name(name, error));
     pthread_mutex_lock(&registry->lock);
     struct named_cache *entry = find(registry, name);
-    attn_status status = entry ? check_same(entry, geometry, error)
-                               : add(registry, engine, name, geometry, &entry, error);
+    attn_status status = entry ? check_same(entry, design, error)
+                               : add(registry, engine, name, design, &entry, error);
     if (status == ATTN_OK) {
         entry->ttl_s = ttl_s;
         entry->holders++;

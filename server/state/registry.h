@@ -2,7 +2,7 @@
 #ifndef SERVER_REGISTRY_H
 #define SERVER_REGISTRY_H
 
-#include "core/base/base.h"
+#include "core/cache/design.h"
 
 #include <pthread.h>
 #include <sys/queue.h>
@@ -32,7 +32,7 @@ struct registry {
 
 /* Each of these two holds the cache on success. The first makes it, unless it exists as asked. */
 attn_status registry_create(struct registry *registry, attn_engine *engine, const char *name,
-                            const attn_cache_geometry *geometry, double ttl_s,
+                            const struct cache_design *design, double ttl_s,
                             struct named_cache **held, attn_error *error);
 attn_status registry_hold(struct registry *registry, const char *name, struct named_cache **held,
                           attn_error *error);

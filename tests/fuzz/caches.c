@@ -1,6 +1,8 @@
 /* The cache's decoders and operations. The input is messages, separated by "\n\n". The first is a
  * geometry; each other is tried as a fork, as an exported sequence and as an attention call. */
 #include "proto/caches.h"
+#include "core/api/engine.h"
+#include "core/cache/cache.h"
 #include "harness.h"
 
 #include <assert.h>
@@ -27,12 +29,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     for (size_t at = 0; at < size;) {
         const uint8_t *end = memmem(data + at, size - at, "\n\n", 2);
         struct bytes message = fuzz_copy(data + at, end ? (size_t)(end - data) - at : size - at);
-        attn_cache_geometry geometry;
+        struct cache_design design;
         attn_error error;
         if (cache)
             apply(engine, cache, message);
-        else if (decode_cache(message, &geometry, &(double){0}, &error) == ATTN_OK)
-            attn_cache_create(engine, &geometry, &cache, &error);
+        else if (decode_cache(message, &design, &(double){0}, &error) == ATTN_OK)
+            cache_create(&engine->store, &design, &cache, &error);
         at += message.size + 2;
         free(message.data);
     }

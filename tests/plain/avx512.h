@@ -15,7 +15,8 @@ typedef float __m128 VECTOR_OF(16), __m256 VECTOR_OF(32), __m512 VECTOR_OF(64);
 typedef long long __m128i VECTOR_OF(16), __m256i VECTOR_OF(32), __m512i VECTOR_OF(64);
 typedef double __m512d VECTOR_OF(64);
 typedef uint16_t __m512bh VECTOR_OF(64), u16x16 VECTOR_OF(32), u16x32 VECTOR_OF(64);
-typedef int8_t i8x16 VECTOR_OF(16), i8x32 VECTOR_OF(32);
+typedef int8_t i8x16 VECTOR_OF(16), i8x32 VECTOR_OF(32), i8x64 VECTOR_OF(64);
+typedef uint8_t u8x64 VECTOR_OF(64);
 typedef int16_t i16x32 VECTOR_OF(64);
 typedef int32_t i32x16 VECTOR_OF(64);
 typedef uint32_t u32x16 VECTOR_OF(64);
@@ -103,6 +104,10 @@ LANEWISE(__m512, u32x16, add_word_dots(u32x16 sum, i16x32 a, i16x32 b),
 LANEWISE(__m512i, u32x16, _mm512_max_epu32(__m512i a, __m512i b),
          max64(((u32x16)a)[i], ((u32x16)b)[i]))
 #define add_dots_i16(sum, a, b) ((sum) = add_word_dots((u32x16)(sum), (i16x32)(a), (i16x32)(b)))
+LANEWISE(__m512i, i16x32, _mm512_maddubs_epi16(__m512i a, __m512i b),
+         clamp64(((u8x64)a)[2 * i] * ((i8x64)b)[2 * i] + ((u8x64)a)[2 * i + 1] * ((i8x64)b)[2 * i + 1], INT16_MIN, INT16_MAX))
+#define _mm512_madd_epi16(a, b) ((__m512i)add_word_dots((u32x16){0}, (i16x32)(a), (i16x32)(b)))
+#define _mm512_add_epi16(a, b)  ((__m512i)((u16x32)(a) + (u16x32)(b)))
 #define _mm512_sub_epi16(a, b)  ((__m512i)((u16x32)(a) - (u16x32)(b)))
 #define _mm512_slli_epi16(a, n) ((__m512i)((u16x32)(a) << (n)))
 #define _mm512_srli_epi16(a, n) ((__m512i)((u16x32)(a) >> (n)))

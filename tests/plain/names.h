@@ -11,6 +11,8 @@
 #define narrow_int16_avx512 plain_narrow_int16_avx512
 #define narrow_sgemm_avx512 plain_narrow_sgemm_avx512
 #define row_ops_avx512      plain_row_ops_avx512
+#define sketch_ops_avx512 plain_sketch_ops_avx512
+#define sketch_ops_avx512_vnni plain_sketch_ops_avx512_vnni
 #define wide_bf16_amx       plain_wide_bf16_amx
 #define wide_bf16_avx512    plain_wide_bf16_avx512
 #define wide_f32_avx512     plain_wide_f32_avx512

@@ -61,10 +61,11 @@ class RemoteCache(Cache):
 
     `dtype` is f32, f16, bf16 or int8, and by default the model's. `close()`, or leaving a
     `with` block, frees the server's memory. Failing that, it expires after `ttl_s` idle seconds.
+    With `sketch`, a decode step reads only the keys that matter.
     """
 
     def __init__(
-        self, model: Any, dtype: object = None, name: str | None = None, ttl_s: float | None = 3600
+        self, model: Any, dtype: object = None, name: str | None = None, ttl_s: float | None = 3600, *, sketch: bool = False,
     ) -> None:
         config = model.config.get_text_config(decoder=True)
         attention = AttentionInterface().get(config._attn_implementation)
@@ -85,7 +86,8 @@ class RemoteCache(Cache):
         for module in model.modules():
             if hasattr(module, "expand_kv") and hasattr(module, "kv_b_proj"):
                 defer_expansion(module.__class__)
-        self._sequences = Sequences(attention.client, name, len(layers), dtype, ttl_s)
+        fields = {"dtype": dtype, "ttl_s": ttl_s, "sketch": sketch}
+        self._sequences = Sequences(attention.client, name, len(layers), fields)
         self.remote = self._sequences.first
         self._windows = {
             i: old.sliding_window for i, old in enumerate(layers) if self.layers[i] is not old

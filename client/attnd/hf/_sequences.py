@@ -31,12 +31,13 @@ class Sequences:
         client: attnd.Client,
         name: str | None,
         layers: int,
-        dtype: object,
-        ttl_s: float | None,
+        fields: dict[str, Any],
     ) -> None:
+        """`fields` go to `create_cache`. If the dtype among them is None, the keys' is taken."""
         self.first = client.cache(name or f"hf-{uuid.uuid4().hex}")
         self.ids: list[int] = []
-        self._client, self._layers, self._dtype, self._ttl_s = client, layers, dtype, ttl_s
+        self._client, self._layers, self._fields = client, layers, fields
+        self._options = {"sparse": "sketch"} if fields["sketch"] else {}
         self._alone = not name
         self._caches: dict[Shape, attnd.Cache] = {}
         self._shapes: dict[int, Shape] = {}  # of the layers that have been written
@@ -60,18 +61,17 @@ class Sequences:
             self._caches[shape] = self._client.create_cache(
                 f"{self.first.name}.{number}" if number else self.first.name,
                 layers=self._layers,
-                dtype=self._dtype or k.dtype,
-                ttl_s=self._ttl_s,
+                **self._fields | {"dtype": self._fields["dtype"] or k.dtype},
                 **shape._asdict(),
             )
         place = {"layer": layer, "position": position, "seq_ids": self.ids, "layout": "blhd"}
-        result = self._caches[shape].attention(k=k, v=v, **arguments | place)
+        result = self._caches[shape].attention(k=k, v=v, **self._options | arguments | place)
         self._shapes[layer] = shape
         return result
 
     def attend(self, layer: int, arguments: dict[str, Any]) -> attnd.Result[Any]:
         cache = self._caches[self._shapes[layer]]
-        return cache.attention(layer=layer, seq_ids=self.ids, **arguments)
+        return cache.attention(layer=layer, seq_ids=self.ids, **self._options | arguments)
 
     def truncate(self, layer: int, length: int) -> None:
         if shape := self._shapes.get(layer):
@@ -88,7 +88,7 @@ class Sequences:
         return target
 
     def copy(self) -> Sequences:
-        twin = Sequences(self._client, self.first.name, self._layers, self._dtype, self._ttl_s)
+        twin = Sequences(self._client, self.first.name, self._layers, self._fields)
         self._alone = False
         twin._caches, twin._shapes = self._caches, dict(self._shapes)
         twin.ids = [self._fork(source) for source in self.ids]

@@ -88,7 +88,7 @@ INLINE void load_row(attn_dtype dtype, float *to, const char *from, int count, f
                   vec_load_part(dtype, from + i * size_of(dtype), count - i) * scale);
 }
 
-static void to_f32(float *to, const char *from, attn_dtype dtype, int count)
+static inline void to_f32(float *to, const char *from, attn_dtype dtype, int count)
 {
     BY_DTYPE(dtype, load_row, to, from, count, 1);
 }

@@ -1,0 +1,95 @@
+#include "summary.h"
+
+#include "core/kernels/catalogue.h"
+#include "formats/int8.h"
+
+#include <math.h>
+#include <string.h>
+
+/* Every backend uses these, and so makes the same sketch. */
+static const struct row_ops *const ops = &row_ops_portable;
+
+static void load(double *to, struct rows rows, ptrdiff_t j)
+{
+    rows.data += j * rows.stride;
+    rows.scales = rows.scales ? rows.scales + j : NULL;
+    rows.count = 1;
+    ops->to_f64(to, &rows);
+}
+
+/* Gives the mean as it is stored. False if it is not finite. */
+static bool store_mean(char *to, const struct rows *rows, float *mean)
+{
+    double row[ATTN_MAX_HEAD_DIM];
+    int width = rows->width;
+    memset(mean, 0, sizeof *mean * (size_t)padded(width));
+    for (int j = 0; j < KEY_TILE; j++) {
+        load(row, *rows, j);
+        for (int d = 0; d < width; d++)
+            mean[d] += (float)row[d] * (1.0f / KEY_TILE);
+    }
+    bool finite = ops->store(to, ATTN_BF16, mean, 1, padded(width));
+    ops->to_f32(mean, to, ATTN_BF16, width);
+    return finite;
+}
+
+static float sum_of_squares(const float *row, int width)
+{
+    float parts[8] = {0}, sum = 0;
+    for (int d = 0; d < width; d += 8)
+        for (int i = 0; i < 8; i++)
+            parts[i] += row[d + i] * row[d + i];
+    for (int i = 0; i < 8; i++)
+        sum += parts[i];
+    return sum;
+}
+
+/* Codes what the mean leaves of key `j`, and returns its scale.
+ *
+ * For normal numbers, four even levels do best one deviation apart. The scale then keeps the key's
+ * length. Scores so keep their spread, on which the sum of their exponentials depends. */
+static float code_key(uint8_t *codes, const struct rows *keys, const float *mean, int j)
+{
+    double key[ATTN_MAX_HEAD_DIM];
+    float rest[ATTN_MAX_HEAD_DIM];
+    uint8_t coded[ATTN_MAX_HEAD_DIM];
+    int width = keys->width, outer = 0;
+    load(key, *keys, j);
+    memset(rest, 0, sizeof *rest * (size_t)padded(width));
+    memset(coded, 0, (size_t)padded(width));
+    for (int d = 0; d < width; d++)
+        rest[d] = (float)key[d] - mean[d];
+    rotate(rest, width);
+    float squares = sum_of_squares(rest, width), deviation = sqrtf(squares / (float)width);
+    for (int d = 0; d < width; d++) {
+        int code = (rest[d] > -deviation) + (rest[d] > 0) + (rest[d] > deviation);
+        coded[d] = (uint8_t)(code << j / SKETCH_LANES * 2);
+        outer += code == 0 || code == 3;
+    }
+    for (ptrdiff_t d = 0; d < width; d += 4) {
+        uint8_t *word = codes + d * SKETCH_LANES + (ptrdiff_t)(j % SKETCH_LANES) * 4;
+        for (int i = 0; i < 4; i++)
+            word[i] |= coded[d + i];
+    }
+    return sqrtf(squares / (0.25f * (float)width + 2 * (float)outer));
+}
+
+void page_summarise(const struct paging *paging, const struct page *page, int64_t head,
+                    enum side side)
+{
+    if (!paging->sketch)
+        return;
+    struct sketch_layout layout = sketch_layout_of(paging->width[KEYS], paging->width[VALUES]);
+    struct rows rows = page_rows(paging, page, head, side, KEY_TILE);
+    char *sketch = page_sketch(paging, page, head);
+    _Alignas(CACHE_LINE) float mean[ATTN_MAX_HEAD_DIM], scales[KEY_TILE];
+    bool finite = store_mean(sketch + layout.means[side], &rows, mean);
+    if (side == KEYS) {
+        memset(sketch, 0, (size_t)layout.scales);
+        for (int j = 0; j < KEY_TILE; j++)
+            scales[j] = code_key((uint8_t *)sketch, &rows, mean, j);
+        finite &= ops->store(sketch + layout.scales, ATTN_BF16, scales, 1, KEY_TILE);
+    }
+    if (!finite)
+        attn_store(sketch + layout.means[side], ATTN_BF16, 0, NAN);
+}

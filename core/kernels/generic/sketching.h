@@ -1,0 +1,239 @@
+/* The kernels that read sketches. Include an instruction set's header first, and define:
+ *
+ *   add_dots(sum, codes, query)   adds the products of each lane's four bytes to `sum`, in any
+ *                                 form that holds RUN_WORDS such steps
+ *   total_dots(sum)               that form as one whole number in each lane */
+#ifndef ATTN_SKETCHING_H
+#define ATTN_SKETCHING_H
+
+#include "core/kernels/sketch.h"
+#include "rows.h"
+
+enum {
+    TILE_VECTORS = KEY_TILE / LANES,
+    WORD_VECTORS = SKETCH_LANES / LANES,
+    BLOCK_ROWS = REGISTERS / 8, /* each takes CODES_PER_BYTE registers */
+    RUN_WORDS = 32,
+};
+
+typedef vec tile_scores[TILE_VECTORS];
+
+INLINE vec load_bf16_vector(const void *from, ptrdiff_t index)
+{
+    return vec_load_bf16((const uint16_t *)from + index * LANES);
+}
+
+/* Adds the products of one run of words, for one vector of the lanes. */
+INLINE void multiply_codes(int count, const struct scan_row *rows, const uvec *codes, int first,
+                           int end, int part, tile_scores scores[], struct prefetch *next)
+{
+    uvec sums[BLOCK_ROWS][CODES_PER_BYTE] = {0};
+    NO_UNROLL
+    for (ptrdiff_t word = first; word < end; word++) {
+        uvec packed = codes[word * WORD_VECTORS + part];
+        if (next->lines > 0) {
+            prefetch_line(next->at, TO_L2);
+            next->at += CACHE_LINE;
+            next->lines--;
+        }
+        UNROLL
+        for (int pair = 0; pair < CODES_PER_BYTE; pair++) {
+            uvec unpacked = packed >> 2 * pair & 0x03030303;
+            UNROLL
+            for (int r = 0; r < count; r++) {
+                uint32_t query;
+                memcpy(&query, rows[r].rotated + 4 * word, sizeof query);
+                sums[r][pair] = add_dots(sums[r][pair], unpacked, (uvec){0} + query);
+            }
+        }
+    }
+    UNROLL
+    for (int r = 0; r < count; r++) {
+        UNROLL
+        for (int pair = 0; pair < CODES_PER_BYTE; pair++) {
+            vec *score = &scores[r][pair * WORD_VECTORS + part];
+            *score = __builtin_convertvector(total_dots(sums[r][pair]), vec) +
+                     (first ? *score : vec_splat(-rows[r].middle));
+        }
+    }
+}
+
+/* The products of up to four queries with one row, which is padded with zeros. */
+INLINE quad multiply_row(attn_dtype dtype, int count, const struct scan_row *rows, const void *row,
+                         int width)
+{
+    vec sums[4] = {0};
+    for (ptrdiff_t i = 0; i < width; i += LANES) {
+        vec x = vec_load(dtype, (const char *)row + i * size_of(dtype));
+        UNROLL
+        for (int r = 0; r < count; r++)
+            sums[r] = vec_fma(vec_load(ATTN_F32, rows[r].query + i), x, sums[r]);
+    }
+    return vec_sum4(sums[0], sums[1], sums[2], sums[3]);
+}
+
+INLINE vec logits_of(const struct scan *scan, vec scores)
+{
+    scores *= scan->scale;
+    if (scan->softcap != 0)
+        scores = vec_tanh(scores / scan->softcap) * scan->softcap;
+    return scores;
+}
+
+/* Turns logits into weights, and adds them to the row's sums. */
+INLINE void absorb(struct scan_row *row, tile_scores logits)
+{
+    vec max = vec_splat(row->max), peak = logits[0], sum = *(vec *)row->sums,
+        squares = *(vec *)row->squares;
+    UNROLL
+    for (int v = 1; v < TILE_VECTORS; v++)
+        peak = vec_max(logits[v], peak);
+    if (any_sign((uvec)(max - peak))) {
+        vec raised = vec_largest(vec_max(peak, max)), decay = vec_decay(max, raised, 1);
+        sum *= decay;
+        squares *= decay * decay;
+        max = raised;
+        row->max = max[0];
+    }
+    UNROLL
+    for (int v = 0; v < TILE_VECTORS; v += 4)
+        vec_weights(logits + v, 4, max, 1, COARSE_DEGREE);
+    UNROLL
+    for (int v = 0; v < TILE_VECTORS; v++) {
+        sum += logits[v];
+        squares = vec_fma(logits[v], logits[v], squares);
+    }
+    *(vec *)row->sums = sum;
+    *(vec *)row->squares = squares;
+}
+
+INLINE void guess_block(int count, const struct scan *scan, struct scan_row *rows,
+                        const char *sketch, struct prefetch *next, struct guess guesses[])
+{
+    const struct sketch_layout *layout = &scan->layout;
+    tile_scores scores[BLOCK_ROWS];
+    int first = 0;
+    do {
+        int end = (int)min64(first + RUN_WORDS, layout->words);
+        for (int part = 0; part < WORD_VECTORS; part++)
+            multiply_codes(count, rows, (const uvec *)sketch, first, end, part, scores, next);
+        first = end;
+    } while (first < layout->words);
+    quad means = multiply_row(ATTN_BF16, count, rows, sketch + layout->means[0], layout->widths[0]);
+    UNROLL
+    for (int r = 0; r < count; r++) {
+        prefetch_lines(next, 3, TO_L2);
+        UNROLL
+        for (int v = 0; v < TILE_VECTORS; v++) {
+            vec scales = load_bf16_vector(sketch + layout->scales, v) * rows[r].unit;
+            scores[r][v] = logits_of(scan, vec_fma(scores[r][v], scales, vec_splat(means[r])));
+        }
+        absorb(&rows[r], scores[r]);
+        guesses[r].max = rows[r].max;
+        UNROLL
+        for (ptrdiff_t v = 0; v < TILE_VECTORS; v++) {
+            half_vec halves = __builtin_convertvector(((uvec)scores[r][v] + 0x8000) >> 16, half_vec);
+            memcpy(guesses[r].weights + v * LANES, &halves, sizeof halves);
+        }
+    }
+}
+
+static void sketch_guess(const struct scan *scan, const char *sketch, const char *next,
+                         struct guess guesses[])
+{
+    struct prefetch ahead = {(uintptr_t)next, (uintptr_t)next + (uintptr_t)scan->layout.bytes,
+                             .lines = (int)(scan->layout.bytes / CACHE_LINE)};
+    int r = 0;
+    for (; r + BLOCK_ROWS <= scan->count; r += BLOCK_ROWS)
+        guess_block(BLOCK_ROWS, scan, scan->rows + r, sketch, &ahead, guesses + r);
+    for (; BLOCK_ROWS > 2 && r + 2 <= scan->count; r += 2)
+        guess_block(2, scan, scan->rows + r, sketch, &ahead, guesses + r);
+    if (r < scan->count)
+        guess_block(1, scan, scan->rows + r, sketch, &ahead, guesses + r);
+    prefetch_lines(&ahead, ahead.lines, TO_L2);
+}
+
+INLINE void load_key(attn_dtype dtype, float *to, const struct rows *keys, ptrdiff_t j)
+{
+    load_row(dtype, to, keys->data + j * keys->stride, keys->width, row_scale(dtype, keys, j));
+}
+
+static void sketch_weigh(const struct scan *scan, const struct rows *keys, const uint64_t visible[])
+{
+    _Alignas(CACHE_LINE) float key[ATTN_MAX_HEAD_DIM];
+    for (int first = 0; first < scan->count; first += 4) {
+        struct scan_row *rows = scan->rows + first;
+        tile_scores scores[4] = {0};
+        for (int j = 0; j < keys->count; j++) {
+            BY_STORED_DTYPE(keys->dtype, load_key, key, keys, j);
+            quad products = multiply_row(ATTN_F32, 4, rows, key, keys->width);
+            UNROLL
+            for (int r = 0; r < 4; r++)
+                ((float *)scores[r])[j] = products[r];
+        }
+        for (int r = 0; r < 4 && first + r < scan->count; r++) {
+            for (int v = 0; v < TILE_VECTORS; v++)
+                scores[r][v] = vec_keep(logits_of(scan, scores[r][v]),
+                                        (uvec){0} + (uint32_t)(visible[first + r] >> v * LANES),
+                                        ((uvec){0} + 1) << lane_numbers());
+            absorb(&rows[r], scores[r]);
+        }
+    }
+}
+
+INLINE uint64_t bits_of(const ivec hits[TILE_VECTORS])
+{
+    uint64_t bits = 0;
+    UNROLL
+    for (int half = 0; half < 2; half++) {
+        uvec lanes = {0};
+        UNROLL
+        for (int v = 0; v < TILE_VECTORS / 2; v++)
+            lanes |= (uvec)hits[half * TILE_VECTORS / 2 + v] &
+                     ((uvec){0} + 1) << (lane_numbers() + (uint32_t)v * LANES);
+        UNROLL
+        for (int count = LANES; count > 1; count /= 2)
+            lanes = (uvec)vec_zip_low((vec)lanes, (vec)lanes) |
+                    (uvec)vec_zip_high((vec)lanes, (vec)lanes);
+        bits |= (uint64_t)lanes[0] << 32 * half;
+    }
+    return bits;
+}
+
+static uint64_t sketch_sift(const struct sketch_layout *layout, const char *sketch,
+                            const struct guess guesses[], struct sift_row rows[], int count,
+                            int most)
+{
+    ivec hits[TILE_VECTORS] = {0};
+    for (int r = 0; r < count; r++) {
+        if (rows[r].known_max != guesses[r].max) {
+            rows[r].known_max = guesses[r].max;
+            rows[r].factor = expf(guesses[r].max - rows[r].max);
+        }
+        UNROLL
+        for (int v = 0; v < TILE_VECTORS; v++)
+            hits[v] |= load_bf16_vector(guesses[r].weights, v) * rows[r].factor >= rows[r].floor;
+    }
+    uint64_t chosen = bits_of(hits);
+    if (__builtin_popcountll(chosen) > most)
+        return UINT64_MAX;
+    int vectors = padded(layout->widths[1]) / LANES;
+    for (int r = 0; r < count; r++) {
+        vec rest = {0}, *tail = (vec *)rows[r].tail;
+        UNROLL
+        for (int v = 0; v < TILE_VECTORS; v++)
+            rest += (vec)((ivec)load_bf16_vector(guesses[r].weights, v) & ~hits[v]);
+        rest = vec_total(rest) * rows[r].factor;
+        for (int v = 0; v < vectors; v++)
+            tail[v] = vec_fma(load_bf16_vector(sketch + layout->means[1], v), rest, tail[v]);
+        tail[vectors][0] += rest[0];
+    }
+    return chosen;
+}
+
+#define SKETCH_OPS                                                                                 \
+    {                                                                                              \
+        sketch_guess, sketch_weigh, sketch_sift                                                    \
+    }
+
+#endif

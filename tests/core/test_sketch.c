@@ -1,0 +1,109 @@
+/* sparse=sketch on every backend, against dense attention over the same cache. */
+#include "caches.h"
+#include "files.h"
+
+#include <stdio.h>
+
+enum { BATCH = 2, KV_HEADS = 2, KEYS = 1100, NEEDLES = 24 };
+
+static attn_cache *sketched_cache(attn_engine *engine, const char *dtype, int64_t width)
+{
+    char text[16];
+    snprintf(text, sizeof text, "%d", (int)width);
+    const char *const fields[] = {"layers", "1",   "kv_heads", "2",    "head_dim", text,
+                                  "dtype",  dtype, "sketch",   "true", NULL};
+    attn_cache *cache;
+    attn_error error;
+    ck_assert_msg(attn_cache_open(engine, fields, &cache, &error) == ATTN_OK, "%s", error.message);
+    return cache;
+}
+
+/* The queries of a sequence are alike, and a few keys, anywhere, get a logit of about 8 from them.
+ * The others get about 0, and so hold 3% of the weight. */
+static void plant_needles(attn_request *request, struct random *random)
+{
+    size_t width = (size_t)request->q.shape[3];
+    attn_tensor direction = normal(TENSOR(ATTN_F32, (int64_t)width), random);
+    double squares = 0;
+    for (size_t d = 0; d < width; d++)
+        squares += tensor_get(direction, d) * tensor_get(direction, d);
+    for (size_t i = 0; i < tensor_count(request->q); i++)
+        tensor_set(request->q, i,
+                   0.05 * tensor_get(request->q, i) + tensor_get(direction, i % width));
+    for (size_t head = 0; head < BATCH * KV_HEADS; head++)
+        for (int i = 0; i < NEEDLES; i++) {
+            size_t key = head * KEYS + (size_t)random_between(random, 0, KEYS - 1);
+            for (size_t d = 0; d < width; d++)
+                tensor_set(request->k, key * width + d,
+                           tensor_get(direction, d) * 8 * sqrt((double)width) / squares);
+        }
+}
+
+static attn_request random_step(struct random *random)
+{
+    static const int64_t groups[] = {1, 3, 4, 7}, tokens[] = {1, 1, 5}, widths[] = {40, 64, 136};
+    int64_t heads = KV_HEADS * RANDOM_PICK(random, groups), width = RANDOM_PICK(random, widths);
+    attn_request request = request_of(
+        normal(TENSOR(ATTN_BF16, BATCH, heads, RANDOM_PICK(random, tokens), width), random),
+        normal(TENSOR(ATTN_BF16, BATCH, KV_HEADS, KEYS, width), random),
+        normal(TENSOR(ATTN_BF16, BATCH, KV_HEADS, KEYS, width), random));
+    plant_needles(&request, random);
+    request.kv_lens = VECTOR(ATTN_I64, KEYS, (double)random_between(random, 900, KEYS));
+    request.options.scale = NAN;
+    request.options.position = 0;
+    request.options.out_dtype = ATTN_F32;
+    request.options.causal = true;
+    request.options.window_left = random_chance(random, 0.3) ? 800 : -1;
+    request.options.softcap = random_chance(random, 0.3) ? 30 : 0;
+    if (random_chance(random, 0.3))
+        request.sinks = filled(TENSOR(ATTN_F32, heads), 9);
+    if (random_chance(random, 0.3)) {
+        request.mask = filled(TENSOR(ATTN_BOOL, KEYS), 1);
+        for (int64_t j = random_between(random, 0, 300); j < 400; j++)
+            tensor_set(request.mask, (size_t)j, 0);
+    }
+    return request;
+}
+
+static double worst_row(attn_tensor got, attn_tensor expected)
+{
+    double worst = 0;
+    for (size_t at = 0, width = (size_t)got.shape[3]; at < tensor_count(got); at += width) {
+        double error = 0, norm = 0;
+        for (size_t i = at; i < at + width; i++) {
+            error += pow(tensor_get(got, i) - tensor_get(expected, i), 2);
+            norm += pow(tensor_get(expected, i), 2);
+        }
+        worst = error / norm <= worst ? worst : error / norm;
+    }
+    return sqrt(worst);
+}
+
+/* Missing one of 24 equal needles would cost 20% of the output and 4% of the sum. */
+START_TEST(every_needle_is_found_and_the_rest_is_estimated)
+{
+    static const char *const dtypes[] = {"f32", "f16", "bf16", "int8"};
+    attn_engine *engine = engine_new(_i, 2);
+    for (long seed = 0; seed < seed_count() / 12; seed++, tensors_release()) {
+        struct random random = random_seeded((uint64_t)(_i * 1000L + seed));
+        attn_request request = random_step(&random);
+        request.cache = sketched_cache(engine, dtypes[seed % COUNT(dtypes)], request.q.shape[3]);
+        struct result dense = run_request(engine, &request);
+        request.options.sparse = ATTN_SKETCH;
+        request.options.softmax = random_chance(&random, 0.3) ? ATTN_FAST : ATTN_ACCURATE;
+        struct result sketched = run_request(engine, &request);
+        double error = worst_row(sketched.outputs.output, dense.outputs.output);
+        double lse_error = measure(sketched.outputs.lse, dense.outputs.lse).max_abs;
+        ck_assert_msg(sketched.metrics.sparse == ATTN_SKETCH && error > 0 && error < 0.02 &&
+                          lse_error < 0.01,
+                      "%s, seed %ld: output %g, lse %g", backend_label(_i), seed, error, lse_error);
+        attn_cache_destroy(request.cache);
+    }
+    attn_engine_destroy(engine);
+}
+END_TEST
+
+void sketch_tests(TCase *tests)
+{
+    tcase_add_loop_test(tests, every_needle_is_found_and_the_rest_is_estimated, 0, backend_count());
+}
