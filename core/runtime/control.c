@@ -2,8 +2,6 @@
 
 #include <math.h>
 
-#include <math.h>
-
 void control_start(struct control *control, double timeout_ms, bool (*cancelled)(void *context),
                    void *context)
 {

@@ -8,20 +8,31 @@
 
 #ifdef __x86_64__
 
+#include <fpu_control.h>
 #include <xmmintrin.h>
 
-typedef unsigned float_mode;
+typedef struct {
+    unsigned vectors;
+    fpu_control_t x87; /* for long double */
+} float_mode;
 
 static inline float_mode float_mode_enter(bool task)
 {
-    float_mode callers = _mm_getcsr();
+    float_mode callers = {.vectors = _mm_getcsr()};
+    fpu_control_t own = _FPU_DEFAULT;
+    _FPU_GETCW(callers.x87);
+    _FPU_SETCW(own);
     _mm_setcsr(_MM_MASK_MASK | (task ? _MM_FLUSH_ZERO_ON : 0));
     return callers;
 }
 
 static inline void float_mode_leave(const float_mode *callers)
 {
-    _mm_setcsr(*callers);
+    if (callers->x87 != _FPU_DEFAULT) { /* a flag that we raised would otherwise trap */
+        __asm__ volatile("fnclex");
+        _FPU_SETCW(callers->x87);
+    }
+    _mm_setcsr(callers->vectors);
 }
 
 #else

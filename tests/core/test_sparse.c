@@ -75,7 +75,7 @@ END_TEST
 
 START_TEST(with_a_full_check_a_budget_is_a_guarantee)
 {
-    static const double budgets[] = {0.1, 1e-2, 1e-3, 1e-5, 1e-7, 1e-12};
+    static const double budgets[] = {1e-12, 1e-2, 1e-7, 0.1, 1e-5, 1e-3};
     attn_engine *engine = engine_new(_i, 3);
     int retries = 0;
     for (long i = 0; i < seed_count() / 8; i++) {
@@ -84,7 +84,7 @@ START_TEST(with_a_full_check_a_budget_is_a_guarantee)
         plain.options.sparse = ATTN_DENSE;
         plain.options.precision = plain.options.out_dtype = request.options.out_dtype = ATTN_F64;
         request.options.verify = ATTN_FULL;
-        request.options.max_rel_l2 = RANDOM_PICK(&random, budgets);
+        request.options.max_rel_l2 = budgets[i % COUNT(budgets)];
         struct result result = run_request(engine, &request);
         double error =
             measure(result.outputs.output, run_request(engine, &plain).outputs.output).rel_l2;
