@@ -6,8 +6,8 @@ WORKDIR /src
 # hadolint ignore=DL3008
 RUN apt-get update \
  && apt-get install -y --no-install-recommends \
-        gcc libc6-dev libhwloc-dev libjansson-dev libmicrohttpd-dev libopenblas-dev make \
-        nettle-dev pkg-config \
+        gcc libc6-dev libcurl4-gnutls-dev libhwloc-dev libjansson-dev libmicrohttpd-dev \
+        libopenblas-dev libsqlite3-dev libxxhash-dev make nettle-dev pkg-config \
  && rm -rf /var/lib/apt/lists/*
 COPY . .
 RUN make -j"$(nproc)" LDFLAGS=-s build/attnd
@@ -16,8 +16,10 @@ FROM $BASE
 # hadolint ignore=DL3008
 RUN apt-get update \
  && apt-get install -y --no-install-recommends \
-        libhwloc15 libjansson4 libmicrohttpd12t64 libopenblas0-pthread wget \
- && rm -rf /var/lib/apt/lists/*
+        ca-certificates libcurl3t64-gnutls libhwloc15 libjansson4 libmicrohttpd12t64 \
+        libopenblas0-pthread libsqlite3-0 libxxhash0 wget \
+ && rm -rf /var/lib/apt/lists/* \
+ && install -d -o 65532 -g 65532 -m 700 /var/lib/attnd
 COPY --from=build /src/build/attnd /usr/local/bin/
 
 # attnd calls OpenBLAS from threads of its own, so OpenBLAS need start none.

@@ -25,6 +25,13 @@ class Exchange:
         self._end = 0
 
     def __call__(self) -> Exchange:
+        self.send()
+        if not self._head.startswith(b"HTTP/1.1 20"):
+            raise RuntimeError(self.body.decode())
+        return self
+
+    def send(self) -> None:
+        """Takes a refusal as well as a success."""
         self._socket.sendall(self._request)
         size = 0
         while (split := self._buffer.find(b"\r\n\r\n", 0, size)) < 0:
@@ -34,9 +41,6 @@ class Exchange:
         self._buffer.extend(bytes(max(self._end - len(self._buffer), 0)))
         while size < self._end:
             size += self._receive(size)
-        if not self._head.startswith(b"HTTP/1.1 20"):
-            raise RuntimeError(self.body.decode())
-        return self
 
     def _receive(self, offset: int) -> int:
         size = self._socket.recv_into(memoryview(self._buffer)[offset:])

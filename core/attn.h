@@ -51,6 +51,7 @@ typedef enum attn_status {
     ATTN_DENIED,
     ATTN_BUSY,
     ATTN_DRAINING,
+    ATTN_DAMAGED, /* what is stored of a sequence fails its checks */
 } attn_status;
 
 typedef struct attn_error {
@@ -76,6 +77,7 @@ typedef enum attn_dtype {
     ATTN_I32,
     ATTN_I64,
     ATTN_I8,
+    ATTN_I4, /* of caches, and never of tensors */
 } attn_dtype;
 
 /* Dense, row-major and of any alignment. A tensor whose dtype is ATTN_NO_DTYPE is absent.
@@ -149,18 +151,18 @@ typedef struct attn_cache attn_cache;
 
 typedef struct attn_cache_geometry {
     int64_t layers, kv_heads, head_dim, value_dim;
-    attn_dtype dtype; /* ATTN_F32, ATTN_F16, ATTN_BF16 or ATTN_I8 */
+    attn_dtype dtype; /* ATTN_F32, ATTN_F16, ATTN_BF16, ATTN_I8 or ATTN_I4 */
 } attn_cache_geometry;
 
 attn_status attn_cache_create(attn_engine *engine, const attn_cache_geometry *geometry,
                               attn_cache **created, attn_error *error);
 
 /* The same by keys: {"layers", "32", "kv_heads", "8", "head_dim", "128", "dtype", "bf16", NULL}.
- * The key "sketch" makes a cache that option sparse=sketch can read. */
+ * It takes every field but ttl_s. A list has commas between its entries: "window", "512,null". */
 attn_status attn_cache_open(attn_engine *engine, const char *const fields[], attn_cache **cache,
                             attn_error *error);
 void attn_cache_destroy(attn_cache *cache);
-attn_cache_geometry attn_cache_describe(const attn_cache *cache);
+attn_cache_geometry attn_cache_describe(const attn_cache *cache); /* by its first layer */
 int64_t attn_cache_bytes(const attn_cache *cache);
 
 /* Visits sequences in order of id, with each layer's length. `visit` must not use the cache. */
@@ -176,7 +178,21 @@ typedef struct attn_fork {
 attn_status attn_cache_fork(attn_cache *cache, const attn_fork *fork, attn_error *error);
 attn_status attn_cache_erase(attn_cache *cache, int64_t id, attn_error *error);
 
-/* A sequence in portable form. Its layers follow each other along the first axis. */
+/* Makes an empty sequence with an unused id. */
+attn_status attn_cache_begin(attn_cache *cache, int64_t *id, attn_error *error);
+
+/* Offers a sequence's first `count` tokens for reuse. `salt` may be NULL. */
+attn_status attn_cache_publish(attn_cache *cache, int64_t id, const int64_t *tokens, int64_t count, const char *salt, attn_error *error);
+
+/* Starts a sequence from the longest published prefix of the tokens, and gives its length. */
+attn_status attn_cache_match(attn_cache *cache, int64_t id, const int64_t *tokens, int64_t count, const char *salt, bool replace,
+                             int64_t *length, attn_error *error);
+
+/* Frees the sequences that have been idle for the cache's sequence_ttl_s. Call it now and then. */
+void attn_cache_expire(attn_cache *cache);
+
+/* A sequence in portable form. Its layers follow each other along the first axis. Where a cache
+ * needs format version 2, `lengths` has two axes, and `k` and `v` are the file's `rows` and `design`. */
 typedef struct attn_sequence_data {
     attn_tensor lengths;            /* [layers], i64 */
     attn_tensor k, v;               /* [tokens, kv_heads, width], in the cache's dtype */

@@ -1,15 +1,12 @@
 #include "caches.h"
 
-#include "core/cache/cache.h"
+#include "report.h"
 #include "values.h"
 
 #include <inttypes.h>
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
-
-/* Every later release must read what an earlier one wrote: add a version, never change one. */
-#define FORMAT         "attnd-kv"
-#define FORMAT_VERSION "1"
 
 /* Leaves `*integer` alone if the member is absent and not required. */
 static attn_status read_member(const json_t *object, const char *key, bool required,
@@ -32,42 +29,140 @@ static attn_status read_switch(const json_t *object, const char *key, bool *flag
                      describe_json(value).text);
 }
 
-static attn_status read_cache(json_t *root, struct cache_design *design, double *ttl_s,
-                              attn_error *error)
+static attn_status read_text(const json_t *object, const char *key, const char **text, attn_error *error)
 {
-    static const char *const keys[] = {"layers", "kv_heads", "head_dim", "value_dim",
-                                       "dtype",  "ttl_s", "sketch", NULL};
-    attn_cache_geometry *geometry = &design->geometry;
-    TRY(check_keys(root, keys, "the body", error));
-    TRY(read_member(root, "layers", true, &geometry->layers, error));
-    TRY(read_member(root, "kv_heads", true, &geometry->kv_heads, error));
-    TRY(read_member(root, "head_dim", true, &geometry->head_dim, error));
-    geometry->value_dim = geometry->head_dim;
-    TRY(read_member(root, "value_dim", false, &geometry->value_dim, error));
-    const json_t *dtype = json_member(root, "dtype"), *ttl = json_member(root, "ttl_s");
-    geometry->dtype =
-        json_is_string(dtype) ? dtype_from_name(json_string_value(dtype)) : ATTN_NO_DTYPE;
-    if (!geometry->dtype)
-        return attn_fail(error, ATTN_INVALID, "dtype",
-                         "dtype is %s, but must be f32, f16, bf16 or int8",
-                         describe_json(dtype).text);
-    TRY(read_switch(root, "sketch", &design->sketch, error));
+    const json_t *value = json_member(object, key);
+    *text = json_string_value(value);
+    if (!value || *text)
+        return ATTN_OK;
+    return attn_fail(error, ATTN_INVALID, key, "%s is %s, but must be a string", key, describe_json(value).text);
+}
+
+static attn_status read_ttl(const json_t *object, const char *key, double *ttl_s, attn_error *error)
+{
+    const json_t *ttl = json_member(object, key);
     *ttl_s = json_number_value(ttl);
-    if (ttl && *ttl_s <= 0)
-        return attn_fail(error, ATTN_INVALID, "ttl_s",
-                         "ttl_s is %s, but must be a positive number, or absent for no expiry",
-                         describe_json(ttl).text);
+    if (!ttl || *ttl_s > 0)
+        return ATTN_OK;
+    return attn_fail(error, ATTN_INVALID, key, "%s is %s, but must be a positive number, or absent for no expiry", key, describe_json(ttl).text);
+}
+
+/* The fields of a cache as the core takes them: keys and values by turns. */
+struct cache_fields {
+    const char *pairs[32], **next;
+    char layers[24], sizes[DIMENSIONS][MOST_LAYERS * 18];
+};
+
+static void add_field(struct cache_fields *fields, const char *key, const char *text)
+{
+    *fields->next++ = key;
+    *fields->next++ = text;
+}
+
+/* A whole number, or a list of them with one for each layer. */
+static attn_status read_sizes(const json_t *root, enum dimension dimension, int64_t layers, struct cache_fields *fields, attn_error *error)
+{
+    const char *key = dimension_names[dimension];
+    const json_t *value = json_member(root, key);
+    size_t count = json_is_array(value) ? json_array_size(value) : 1;
+    char *text = fields->sizes[dimension];
+    if (!value && dimension >= SIZE_VALUE_DIM)
+        return ATTN_OK;
+    if (json_is_array(value) && ((int64_t)count != layers || count > MOST_LAYERS))
+        return attn_fail(error, ATTN_INVALID, key, "%s lists %zu sizes, but layers is %" PRId64 " (of at most %d)", key, count, layers, MOST_LAYERS);
+    *text = '\0';
+    add_field(fields, key, text);
+    for (size_t i = 0; i < count; i++) {
+        const json_t *entry = json_is_array(value) ? json_array_get(value, i) : value;
+        int64_t size;
+        if (dimension == SIZE_WINDOW && json_is_null(entry))
+            text += sprintf(text, "%snull", i ? "," : "");
+        else if (read_integer(entry, &size) && size >= 0)
+            text += sprintf(text, "%s%" PRId64, i ? "," : "", size);
+        else
+            return attn_fail(error, ATTN_INVALID, key, "%s is %s, but must be a whole number, not negative, or a list of them", key, describe_json(entry).text);
+    }
     return ATTN_OK;
 }
 
-attn_status decode_cache(struct bytes body, struct cache_design *design, double *ttl_s,
-                         attn_error *error)
+static attn_status read_cache(json_t *root, struct cache_fields *fields, struct cache_request *request, attn_error *error)
+{
+    static const char *const keys[] = {"layers", "kv_heads", "head_dim", "value_dim", "dtype", "ttl_s", "window", "model",
+                                       "sequence_ttl_s", "sketch", "center_keys", "value_from_key", NULL};
+    int64_t layers;
+    const char *model;
+    fields->next = fields->pairs;
+    TRY(check_keys(root, keys, "the body", error));
+    TRY(read_member(root, "layers", true, &layers, error));
+    sprintf(fields->layers, "%" PRId64, layers);
+    add_field(fields, "layers", fields->layers);
+    for (enum dimension dimension = 0; dimension < DIMENSIONS; dimension++)
+        TRY(read_sizes(root, dimension, layers, fields, error));
+    const json_t *dtype = json_member(root, "dtype");
+    if (!json_is_string(dtype))
+        return attn_fail(error, ATTN_INVALID, "dtype", "dtype is %s, but must be f32, f16, bf16, int8 or int4", describe_json(dtype).text);
+    add_field(fields, "dtype", json_string_value(dtype));
+    TRY(read_text(root, "model", &model, error));
+    add_field(fields, "model", model ? model : "");
+    for (const char *const *key = keys + COUNT(keys) - 4; *key; key++) {
+        bool set;
+        TRY(read_switch(root, *key, &set, error));
+        if (json_member(root, *key))
+            add_field(fields, *key, set ? "true" : "false");
+    }
+    add_field(fields, NULL, NULL);
+    TRY(read_ttl(root, "ttl_s", &request->ttl_s, error));
+    TRY(read_ttl(root, "sequence_ttl_s", &request->sequence_ttl_s, error));
+    return design_read(fields->pairs, &request->design, &(double){0}, error);
+}
+
+attn_status decode_cache(struct bytes body, struct cache_request *request, attn_error *error)
 {
     json_t *root;
     TRY(parse_json(body.data, body.size, "the body", &root, error));
-    attn_status status = read_cache(root, design, ttl_s, error);
+    struct cache_fields *fields = malloc(sizeof *fields);
+    attn_status status = fields ? read_cache(root, fields, request, error) : out_of_memory(error);
+    free(fields);
     json_decref(root);
     return status;
+}
+
+static attn_status read_prompt(json_t *root, bool matching, struct prompt_request *request, attn_error *error)
+{
+    const char *const keys[] = {"tokens", "salt", matching ? "replace" : NULL, NULL};
+    TRY(check_keys(root, keys, "the body", error));
+    TRY(read_switch(root, "replace", &request->replace, error));
+    const char *salt;
+    TRY(read_text(root, "salt", &salt, error));
+    const json_t *list = json_member(root, "tokens");
+    if (!json_is_array(list))
+        return attn_fail(error, ATTN_INVALID, "tokens", "tokens is %s, but must be a list of whole numbers", describe_json(list).text);
+    if (json_array_size(list) == 1 && json_is_array(json_array_get(list, 0))) /* a tokenizer's batch of one */
+        list = json_array_get(list, 0);
+    size_t count = json_array_size(list), salt_bytes = salt ? strlen(salt) + 1 : 0;
+    int64_t *tokens = malloc(count * sizeof *tokens + salt_bytes + 1);
+    if (!tokens)
+        return out_of_memory(error);
+    request->prompt = (struct prompt){tokens, (int64_t)count, salt ? memcpy(tokens + count, salt, salt_bytes) : NULL};
+    for (size_t i = 0; i < count; i++) /* two larger numbers could be read as the same */
+        if (!read_integer(json_array_get(list, i), &tokens[i]) || llabs(tokens[i]) >= INT64_C(1) << 53)
+            return attn_fail(error, ATTN_INVALID, "tokens", "tokens[%zu] is %s, but must be a whole number below 2^53", i, describe_json(json_array_get(list, i)).text);
+    return ATTN_OK;
+}
+
+attn_status decode_prompt(struct bytes body, bool matching, struct prompt_request *request, attn_error *error)
+{
+    json_t *root;
+    *request = (struct prompt_request){0};
+    TRY(parse_json(body.data, body.size, "the body", &root, error));
+    attn_status status = read_prompt(root, matching, request, error);
+    json_decref(root);
+    return status;
+}
+
+void prompt_request_free(struct prompt_request *request)
+{
+    free((void *)request->prompt.tokens);
 }
 
 static attn_status read_fork(json_t *root, attn_fork *fork, attn_error *error)
@@ -89,19 +184,50 @@ attn_status decode_fork(struct bytes body, attn_fork *fork, attn_error *error)
     return status;
 }
 
-void print_cache_start(FILE *out, const char *name, const attn_cache *cache, double ttl_s)
+static void print_sizes(FILE *out, const struct cache_design *design, enum dimension dimension)
 {
-    attn_cache_geometry geometry = attn_cache_describe(cache);
-    fprintf(out,
-            "{\"name\":\"%s\",\"layers\":%" PRId64 ",\"kv_heads\":%" PRId64 ",\"head_dim\":%" PRId64
-            ",\"value_dim\":%" PRId64 ",\"dtype\":\"%s\",\"sketch\":%s,\"ttl_s\":",
-            name, geometry.layers, geometry.kv_heads, geometry.head_dim, geometry.value_dim,
-            arithmetic_name(geometry.dtype), cache_design(cache).sketch ? "true" : "false");
+    bool uniform = design_is_uniform(design, dimension);
+    fprintf(out, ",\"%s\":%s", dimension_names[dimension], uniform ? "" : "[");
+    for (int64_t layer = 0; layer < (uniform ? 1 : design->layers); layer++) {
+        int64_t size = design->sizes[layer][dimension];
+        fputs(layer ? "," : "", out);
+        if (size == NO_WINDOW)
+            fputs("null", out);
+        else
+            fprintf(out, "%" PRId64, size);
+    }
+    fputs(uniform ? "" : "]", out);
+}
+
+static void print_ttl(FILE *out, const char *key, double ttl_s)
+{
+    fprintf(out, ",\"%s\":", key);
     if (ttl_s)
         fprintf(out, ttl_s == trunc(ttl_s) && ttl_s < 1e15 ? "%.1f" : "%.15g", ttl_s);
     else
         fputs("null", out);
+}
+
+static const char *json_bool(bool value)
+{
+    return value ? "true" : "false";
+}
+
+bool print_cache_start(FILE *out, const char *name, const attn_cache *cache, double ttl_s)
+{
+    const struct cache_design *design = cache->design;
+    fprintf(out, "{\"name\":\"%s\",\"layers\":%" PRId64, name, design->layers);
+    for (enum dimension dimension = 0; dimension < DIMENSIONS; dimension++)
+        print_sizes(out, design, dimension);
+    fprintf(out, ",\"dtype\":\"%s\",\"center_keys\":%s,\"sketch\":%s,\"value_from_key\":%s,\"model\":",
+            arithmetic_name(design->format->dtype), json_bool(design->center_keys), json_bool(design->sketch), json_bool(design->value_from_key));
+    json_t *model = *design->model ? json_client_text(design->model) : json_null();
+    bool printed = json_dumpf(model, out, JSON_ENCODE_ANY) == 0;
+    json_decref(model);
+    print_ttl(out, "ttl_s", ttl_s);
+    print_ttl(out, "sequence_ttl_s", cache->sequence_ttl_s);
     fprintf(out, ",\"bytes\":%" PRId64 ",\"sequences\":[", attn_cache_bytes(cache));
+    return printed;
 }
 
 void print_sequence(FILE *out, bool first, int64_t id, const int64_t *lengths, int64_t layers)
@@ -118,96 +244,4 @@ void print_cache_end(FILE *out, int64_t next)
         fputs("]}", out);
     else
         fprintf(out, "],\"next\":%" PRId64 "}", next);
-}
-
-/* In the order of the file: widest elements first. */
-static const struct {
-    const char *name;
-    size_t offset;
-} parts[] = {
-    {"lengths", offsetof(attn_sequence_data, lengths)},
-    {"k_scales", offsetof(attn_sequence_data, k_scales)},
-    {"v_scales", offsetof(attn_sequence_data, v_scales)},
-    {"k", offsetof(attn_sequence_data, k)},
-    {"v", offsetof(attn_sequence_data, v)},
-};
-
-static attn_tensor *part(const attn_sequence_data *data, size_t index)
-{
-    return (attn_tensor *)((char *)data + parts[index].offset);
-}
-
-size_t sequence_file_bytes(const attn_sequence_data *data)
-{
-    size_t bytes = REPLY_HEADER_ROOM;
-    for (size_t i = 0; i < COUNT(parts); i++)
-        bytes += attn_tensor_bytes(part(data, i));
-    return bytes;
-}
-
-void sequence_file_place(attn_sequence_data *data, char *buffer)
-{
-    buffer += REPLY_HEADER_ROOM;
-    for (size_t i = 0; i < COUNT(parts); buffer += attn_tensor_bytes(part(data, i++)))
-        part(data, i)->data = buffer;
-}
-
-struct bytes sequence_file_finish(const attn_sequence_data *data, char *buffer)
-{
-    struct named_tensor tensors[COUNT(parts)];
-    int count = 0;
-    for (size_t i = 0; i < COUNT(parts); i++)
-        if (part(data, i)->dtype)
-            tensors[count++] = (struct named_tensor){parts[i].name, *part(data, i)};
-    const char *metadata[] = {"format", FORMAT, "format_version", FORMAT_VERSION, NULL};
-    char *start =
-        safetensors_seal(buffer + REPLY_HEADER_ROOM, tensors, count, metadata, REPLY_HEADER_ROOM);
-    return (struct bytes){start, (size_t)(buffer + sequence_file_bytes(data) - start)};
-}
-
-static attn_status check_format(const struct safetensors *file, attn_error *error)
-{
-    const char *format = json_string_value(safetensors_metadata(file, "format"));
-    const json_t *version = safetensors_metadata(file, "format_version");
-    if (!format || strcmp(format, FORMAT) != 0)
-        return attn_fail(error, ATTN_INVALID, "format",
-                         "the file is not an exported sequence: its metadata lacks format " FORMAT);
-    if (!json_is_string(version) || strcmp(json_string_value(version), FORMAT_VERSION) != 0)
-        return attn_fail(error, ATTN_INVALID, "format_version",
-                         "format_version is %s, but this server reads version " FORMAT_VERSION,
-                         describe_json(version).text);
-    return ATTN_OK;
-}
-
-static size_t find_part(const char *name)
-{
-    size_t i = 0;
-    while (i < COUNT(parts) && strcmp(parts[i].name, name) != 0)
-        i++;
-    return i;
-}
-
-/* A later version's tensors are best explained by its version. */
-static attn_status check_name(const void *file, const char *name, attn_error *error)
-{
-    if (find_part(name) < COUNT(parts))
-        return ATTN_OK;
-    TRY(check_format(file, error));
-    return attn_fail(error, ATTN_INVALID, name,
-                     "unknown tensor '%.64s'; a sequence has: lengths, k, v, k_scales, v_scales",
-                     name);
-}
-
-attn_status sequence_file_read(struct bytes file, attn_sequence_data *data, attn_error *error)
-{
-    struct safetensors opened = {0};
-    attn_status status =
-        safetensors_open(&opened, file.data, file.size, check_name, &opened, error);
-    if (status == ATTN_OK)
-        status = check_format(&opened, error);
-    *data = (attn_sequence_data){0};
-    for (int i = 0; status == ATTN_OK && i < opened.count; i++)
-        *part(data, find_part(opened.tensors[i].name)) = opened.tensors[i].tensor;
-    safetensors_close(&opened);
-    return status;
 }

@@ -90,17 +90,18 @@ int main(int argc, char **argv)
                                .log = &log,
                                .buffers =
                                    BUFFERS_INIT(min64(settings.max_in_flight / 4, MOST_IDLE_BYTES)),
-                               .registry = REGISTRY_INIT,
                                .admission = ADMISSION_INIT(&settings),
                                .connections = CONNECTIONS_INIT,
                                .telemetry = TELEMETRY_INIT};
     attn_engine_config config = {.threads = (int)settings.threads,
                                  .backend = settings.backend,
                                  .cache_memory = settings.cache_memory};
+    struct shelf_settings folder = {settings.data_dir, settings.store_url, settings.data_limit};
     static struct http http;
     attn_error error;
     if (access_load(&service.access, &settings, &error) != ATTN_OK ||
         attn_engine_create(&config, &service.engine, &error) != ATTN_OK ||
+        registry_open(&service.registry, service.engine, folder.folder ? &folder : NULL, &error) != ATTN_OK ||
         log_start(&log, &error) != ATTN_OK || http_start(&http, &service, &error) != ATTN_OK)
         errx(error.status == ATTN_INVALID ? USAGE_ERROR : 1, "%s", error.message);
     if (!http.loopback && !service.access.has_key)
@@ -116,8 +117,10 @@ int main(int argc, char **argv)
     http_stop(&http);
     log_stop(&log);
     buffers_trim(&service.buffers, 0);
-    registry_clear(&service.registry);
+    bool saved = registry_close(&service.registry, &error) == ATTN_OK;
+    if (!saved)
+        warnx("some caches could not be saved: %s", error.message);
     access_free(&service.access);
     attn_engine_destroy(service.engine);
-    return 0;
+    return saved ? 0 : 1;
 }

@@ -69,6 +69,10 @@ class AsyncCache:
 
     attention = _awaitable(Cache.attention)
     write = _awaitable(Cache.write)
+    new_sequence = _awaitable(Cache.new_sequence)
+    publish = _awaitable(Cache.publish)
+    match = _awaitable(Cache.match)
+    save = _awaitable(Cache.save)
     fork = _awaitable(Cache.fork)
     export_sequence = _awaitable(Cache.export_sequence)
     import_sequence = _awaitable(Cache.import_sequence)

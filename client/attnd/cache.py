@@ -17,19 +17,28 @@ from attnd.results import Metrics, Result, Tensor, record
 class CacheInfo:
     name: str
     layers: int
-    kv_heads: int
-    head_dim: int
-    value_dim: int
+    kv_heads: Any  # an int, or a list of them where the layers differ
+    head_dim: Any
+    value_dim: Any
     dtype: str
     ttl_s: float | None
     bytes: int
     lengths: dict[int, list[int]]  # by sequence id, then by layer
     sketch: bool = False
+    center_keys: bool = False
+    value_from_key: bool = False
+    window: Any = None
+    model: str | None = None
+    sequence_ttl_s: float | None = None
 
     @staticmethod
     def parse(values: dict[str, Any]) -> CacheInfo:
         lengths = {each["id"]: each["lengths"] for each in values["sequences"]}
         return record(CacheInfo, values | {"lengths": lengths})
+
+
+def _listed(tokens: Any) -> Any:
+    return tokens.tolist() if hasattr(tokens, "tolist") else tokens
 
 
 class Cache:
@@ -58,11 +67,29 @@ class Cache:
             self._transport, f"{self.path}/attention", {"q": q, "k": k, "v": v, **arguments}
         )
 
-    def write(self, /, k: Tensor, v: Tensor, **arguments: Any) -> Metrics:
+    def write(self, /, k: Tensor, v: Tensor | None = None, **arguments: Any) -> Metrics:
         """Writes without attending."""
         return attend(
             self._transport, f"{self.path}/attention", {"k": k, "v": v, **arguments}
         ).metrics
+
+    def new_sequence(self) -> int:
+        """Makes an empty sequence, and gives its id."""
+        return int(call_json(self._transport, "POST", f"{self.path}/sequences")["id"])
+
+    def publish(self, sequence: int, tokens: Any, salt: str | None = None) -> None:
+        """Offers the sequence's first `len(tokens)` tokens for reuse."""
+        message = {"tokens": _listed(tokens), "salt": salt}
+        call_json(self._transport, "POST", f"{self._sequence(sequence)}/publish", message)
+
+    def match(self, sequence: int, tokens: Any, salt: str | None = None, replace: bool = False) -> int:
+        """Starts the sequence from the longest published prefix of `tokens`, and gives its length."""
+        message = {"tokens": _listed(tokens), "salt": salt, "replace": replace}
+        return int(call_json(self._transport, "POST", f"{self._sequence(sequence)}/match", message)["length"])
+
+    def save(self, sequence: int) -> None:
+        """Returns once the sequence would survive a power cut."""
+        self._transport.request("POST", f"{self._sequence(sequence)}/save")
 
     def fork(self, source: int, to: int, length: int | None = None, replace: bool = False) -> None:
         """Makes sequence `to` share the first `length` tokens of `source`, or all of them."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import ssl
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
@@ -117,23 +118,22 @@ class Client:
         name: str,
         *,
         layers: int,
-        kv_heads: int,
-        head_dim: int,
+        kv_heads: int | Sequence[int],
+        head_dim: int | Sequence[int],
         dtype: object,
-        value_dim: int | None = None,
+        value_dim: int | Sequence[int] | None = None,
         ttl_s: float | None = None,
-        sketch: bool = False,
+        **fields: Any,
     ) -> Cache:
-        """Creates the cache, or joins it if it exists with this geometry."""
+        """Creates the cache, or joins it if it exists with this geometry.
+
+        Further keywords are the other fields of docs/caches.md, such as `window` and `sketch`.
+        """
         cache = self.cache(name)
-        sizes = {
-            "layers": layers,
-            "kv_heads": kv_heads,
-            "head_dim": head_dim,
-            "value_dim": value_dim,
-        }
-        fields = {"dtype": dtype_name(dtype), "ttl_s": ttl_s} | ({"sketch": sketch} if sketch else {})
-        call_json(self._transport, "PUT", cache.path, sizes | fields)
+        fields |= {"layers": layers, "kv_heads": kv_heads, "head_dim": head_dim}
+        fields |= {"value_dim": value_dim, "dtype": dtype_name(dtype), "ttl_s": ttl_s}
+        given = {field: value for field, value in fields.items() if value is not None}
+        call_json(self._transport, "PUT", cache.path, given)
         return cache
 
     def cache(self, name: str) -> Cache:

@@ -25,6 +25,10 @@ class Conflict(AttndError):
     """409: the request does not fit what the cache holds."""
 
 
+class Damaged(Conflict):
+    """409: what is stored of the sequence fails its checks."""
+
+
 class Unavailable(AttndError):
     """503, still, after every retry."""
 
@@ -47,6 +51,7 @@ def from_reply(status: int, body: bytes) -> AttndError:
     kind = _BY_STATUS.get(status, AttndError)
     try:
         error = json.loads(body)["error"]
+        kind = Damaged if error["code"] == "damaged" else kind
         return kind(error["message"], status, error["code"], error["field"])
     except (ValueError, KeyError, TypeError):  # a proxy's own page
         return kind(f"HTTP {status}: {body[:200].decode(errors='replace')}", status)

@@ -49,6 +49,12 @@ class Sparsity:
 
 
 @dataclass(slots=True)
+class Quantisation:
+    k_rel_l2: float
+    v_rel_l2: float
+
+
+@dataclass(slots=True)
 class Accuracy:
     rows_checked: int
     rows_total: int
@@ -75,6 +81,7 @@ class Metrics:
     rows_redone: int
     accuracy: Accuracy | None = None
     kernel: str = ""
+    quantisation: Quantisation | None = None
 
     @staticmethod
     def parse(values: dict[str, Any]) -> Metrics:
@@ -89,6 +96,7 @@ _GROUPS = (
     ("throughput", Throughput),
     ("sparsity", Sparsity),
     ("accuracy", Accuracy),
+    ("quantisation", Quantisation),
 )
 
 

@@ -37,29 +37,6 @@ attn_status attn_engine_open(const char *const settings[], attn_engine **engine,
     return attn_engine_create(&config, engine, error);
 }
 
-attn_status attn_cache_open(attn_engine *engine, const char *const fields[], attn_cache **cache,
-                            attn_error *error)
-{
-    struct given {
-        int64_t layers, kv_heads, head_dim, value_dim;
-        const char *dtype;
-        bool sketch;
-    } given = {.value_dim = -1, .dtype = ""};
-    static const struct option_field table[] = {
-        FIELD(struct given, layers, OPTION_INTEGER, ANY_CALL, NULL),
-        FIELD(struct given, kv_heads, OPTION_INTEGER, ANY_CALL, NULL),
-        FIELD(struct given, head_dim, OPTION_INTEGER, ANY_CALL, NULL),
-        FIELD(struct given, value_dim, OPTION_INTEGER, ANY_CALL, NULL),
-        FIELD(struct given, dtype, OPTION_TEXT, ANY_CALL, NULL),
-        FIELD(struct given, sketch, OPTION_FLAG, ANY_CALL, NULL),
-        {0}};
-    TRY(set_all(&given, table, fields, error));
-    attn_cache_geometry geometry = {given.layers, given.kv_heads, given.head_dim,
-                                    given.value_dim == -1 ? given.head_dim : given.value_dim,
-                                    dtype_from_name(given.dtype)};
-    return cache_create(&engine->store, &(struct cache_design){geometry, given.sketch}, cache, error);
-}
-
 struct attn_call {
     struct request request;
 };
@@ -156,6 +133,8 @@ double attn_plan_number(const attn_plan *plan, const char *name)
                {"sparsity.blocks_computed", (double)m->blocks_computed},
                {"sparsity.keys_total", (double)m->keys_total},
                {"sparsity.keys_computed", (double)m->keys_computed},
+               {"quantisation.k_rel_l2", m->quantised ? loss_rel_l2(m->losses[KEYS]) : NAN},
+               {"quantisation.v_rel_l2", m->quantised ? loss_rel_l2(m->losses[VALUES]) : NAN},
                {"rows_redone", (double)m->rows_redone},
                {"accuracy.rows_checked", (double)a->rows_checked},
                {"accuracy.rows_total", (double)a->rows_total},

@@ -19,7 +19,7 @@ attn_demand attn_plan_demand(const attn_plan *plan)
            rows = heads * (double)problem->q_rows;
     /* The drafts and the work items. */
     attn_demand demand = {pairs * pair_flops(problem, exact),
-                          256 * (double)(problem->batch * (1 + problem->kv_heads)) + 2 * rows};
+                          384 * (double)(problem->batch * (1 + problem->kv_heads)) + 2 * rows};
 
     double keys_in_use = (double)problem->kv_rows * plan->engine->threads;
     attn_tensor blocks = problem_blocks(problem);
@@ -28,7 +28,7 @@ attn_demand attn_plan_demand(const attn_plan *plan)
         (double)attn_tensor_bytes(&plan->request.mask) / 16 + (problem->mask.data ? rows : 0);
     demand.bytes += diagnosis ? keys_in_use * (width + 4) * sizeof(double) : 0;
     demand.bytes +=
-        cache && cache->paging.format->rotate ? rows * problem->head_dim * sizeof(float) : 0;
+        cache && plan->cached.pagings[0]->rotated ? rows * problem->head_dim * sizeof(float) : 0;
     if (options->sparse == ATTN_SKETCH)
         demand.bytes += sift_bytes(problem);
     if (options->sparse == ATTN_XATTENTION)

@@ -25,7 +25,10 @@ static attn_status prepare(attn_plan *plan, attn_error *error)
     struct options *options = &request->options;
     struct problem *problem = &plan->problem;
     control_start(&plan->control, options->timeout_ms, request->cancelled, request->context);
-    TRY(problem_begin(problem, request, request->cache ? &request->cache->geometry : NULL, error));
+    attn_cache_geometry geometry;
+    if (request->cache)
+        TRY(cached_call_geometry(request, &geometry, error));
+    TRY(problem_begin(problem, request, request->cache ? &geometry : NULL, error));
     plan->control.step = is_step(problem, request);
     plan->control.most_flops = request->most_flops;
     if (!options->verify)
@@ -33,6 +36,7 @@ static attn_status prepare(attn_plan *plan, attn_error *error)
     if (request->cache)
         TRY(cached_call_open(&plan->cached, request, problem, &plan->control, error));
     TRY(problem_complete(problem, request, &plan->outputs, error));
+    TRY(cached_call_check_reach(&plan->cached, problem, error));
     if (request->q.dtype && options->sparse == ATTN_XATTENTION)
         TRY(select_check(problem, error));
     if (request->q.dtype && options->sparse == ATTN_SKETCH)
@@ -87,7 +91,7 @@ static attn_status run_stages(attn_plan *plan, struct run *run, attn_error *erro
 {
     int64_t start = busy_ns(run->control);
     if (plan->request.cache)
-        TRY(cached_call_write(&plan->cached, &plan->problem, run, error));
+        TRY(cached_call_write(&plan->cached, &plan->problem, run, &plan->metrics, error));
     TRY(mask_summarise(run->problem, run->pool, run->control, &run->summary));
     TRY(ladder_run(run, &plan->request.options, &plan->outputs.block_mask, &plan->metrics));
     plan->metrics.compute_ms =

@@ -39,7 +39,7 @@ static attn_status measure(attn_engine *engine, struct tensors *tensors, double 
                            attn_error *error)
 {
     const struct kernel *kernel = engine->backend.kernels[0];
-    struct work work = {WIDE_ROWS, WIDTH, WIDTH, ATTN_BF16, ATTN_BF16, kernel->precision};
+    struct work work = {WIDE_ROWS, WIDTH, WIDTH, ATTN_BF16, ATTN_BF16, kernel->precision, false};
     work.rows = kernel->accepts(&work) ? WIDE_ROWS : FEW_ROWS;
     attn_request request = {.q = {tensors->q, ATTN_BF16, 2, {work.rows, WIDTH}},
                             .k = {tensors->k, ATTN_BF16, 2, {KEYS, WIDTH}},

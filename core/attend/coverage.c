@@ -77,9 +77,8 @@ attn_status coverage_count(const struct run *run, struct metrics *metrics,
     struct view used = view_of(block_mask, ATTN_BHLD);
     if (used.data)
         memset(used.data, false, attn_tensor_bytes(block_mask));
-    size_t token_bytes =
-        (size_t)problem->head_dim * attn_dtype_size(problem->source.dtypes[KEYS]) +
-        (size_t)problem->value_dim * attn_dtype_size(problem->source.dtypes[VALUES]);
+    ptrdiff_t token_bytes = row_bytes(problem->source.dtypes[KEYS], problem->head_dim) +
+                            row_bytes(problem->source.dtypes[VALUES], problem->value_dim);
     metrics->flops = 2.0 * (problem->head_dim + problem->value_dim) * (double)run->tally.pairs;
     int64_t unchecked = 0;
     for (int64_t b = 0; b < problem->batch; b++) {

@@ -34,40 +34,51 @@ static void prefetch_key(struct gather *gather)
     }
 }
 
-struct gather *gather_open(const struct problem *problem, int64_t batch, int64_t kv_head,
-                           struct span keys, struct worker *worker)
+struct gather *gather_open(const struct run *run, int64_t batch, int64_t kv_head, struct span keys,
+                           struct worker *worker)
 {
+    const struct problem *problem = run->problem;
     struct gather *gather = worker_scratch(worker, sizeof *gather);
     struct picker start = {.tile = keys.first / KEY_TILE - 1};
+    size_t bytes = sizeof(float) * (KEY_TILE + 1) * (size_t)padded((int)max64(problem->head_dim, problem->value_dim));
     *gather = (struct gather){
-        problem, problem_sieve(problem, batch), batch, kv_head, keys.end / KEY_TILE, start, start,
-        .buffers = {worker_scratch(worker, sizeof(float) * KEY_TILE * (size_t)problem->head_dim),
-                    worker_scratch(worker, sizeof(float) * KEY_TILE * (size_t)problem->value_dim)}};
+        problem, run->backend->ops, problem_sieve(problem, batch), batch, kv_head, keys.end / KEY_TILE, start, start,
+        .buffers = {worker_scratch(worker, bytes), worker_scratch(worker, bytes)}};
     for (int i = 0; i < KEYS_AHEAD; i++)
         prefetch_key(gather);
     return gather;
 }
 
+/* Rows of mixed pages have neither a dtype nor a centre in common, so they are decoded. */
+static struct rows gathered(const struct gather *gather, enum side side, int count)
+{
+    struct rows rows = gather->copying.rows[side];
+    if (gather->problem->source.mixed)
+        return plain_rows(gather->buffers[side], padded(rows.width) * (ptrdiff_t)sizeof(float), ATTN_F32, count, rows.width);
+    rows.data = gather->buffers[side];
+    rows.count = count;
+    rows.scales = rows.scales ? gather->scales[side] : NULL;
+    return rows;
+}
+
 bool gather_next(struct gather *gather, struct rows *keys, struct rows *values)
 {
-    const struct rows *from = gather->copying.rows; /* a page's, which have no gaps */
+    const struct rows *from = gather->copying.rows;
     int count = 0;
     for (int slot; count < KEY_TILE && (slot = pick(gather, &gather->copying)) >= 0; count++) {
         prefetch_key(gather);
         for (enum side side = KEYS; side <= VALUES; side++) {
             ptrdiff_t bytes = from[side].stride;
-            memcpy(gather->buffers[side] + count * bytes, from[side].data + slot * bytes,
-                   (size_t)bytes);
+            if (gather->problem->source.mixed) {
+                gather->ops->decode((float *)gather->buffers[side] + (ptrdiff_t)count * padded(from[side].width), &from[side], slot);
+                continue;
+            }
+            memcpy(gather->buffers[side] + count * bytes, from[side].data + slot * bytes, (size_t)bytes);
             if (from[side].scales)
                 gather->scales[side][count] = from[side].scales[slot];
         }
     }
-    for (enum side side = KEYS; side <= VALUES; side++) {
-        struct rows *to = side == KEYS ? keys : values;
-        *to = from[side];
-        to->data = gather->buffers[side];
-        to->count = count;
-        to->scales = to->scales ? gather->scales[side] : NULL;
-    }
+    *keys = gathered(gather, KEYS, count);
+    *values = gathered(gather, VALUES, count);
     return count > 0;
 }

@@ -13,6 +13,7 @@ struct picker {
 
 struct gather {
     const struct problem *problem;
+    const struct row_ops *ops;
     const struct sieve *sieve;
     int64_t batch, kv_head, end_tile;
     struct picker copying, prefetching;
@@ -21,7 +22,7 @@ struct gather {
 };
 
 /* Takes its memory from the worker. The sequence must have a sieve. */
-struct gather *gather_open(const struct problem *problem, int64_t batch, int64_t kv_head,
+struct gather *gather_open(const struct run *run, int64_t batch, int64_t kv_head,
                            struct span keys, struct worker *worker);
 
 /* Gives up to KEY_TILE keys and values. False if none are left. */

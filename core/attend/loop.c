@@ -228,13 +228,12 @@ static void step_tile(struct walk *walk, struct query_tile *tile, int64_t first)
 }
 
 /* Points `values` at a copy in which rows that are not finite are zero, and returns their bits.
- * Of int8 rows, only the scales can be at fault. */
+ * Of quantised rows, only the scales can be at fault. */
 static uint64_t blank_nonfinite(const struct row_ops *ops, struct rows *values, char *copy)
 {
     struct rows one = *values;
     if (values->scales) {
-        one = (struct rows){
-            (const char *)values->scales, sizeof *values->scales, ATTN_BF16, 1, 1, NULL};
+        one = plain_rows(values->scales, sizeof *values->scales, ATTN_BF16, 1, 1);
         values->scales = (const uint16_t *)copy;
     } else {
         values->data = copy;
@@ -286,6 +285,8 @@ static int64_t look_ahead(struct walk *walk, int64_t first, int direction)
                     __builtin_prefetch(keys.scales + j);
                     __builtin_prefetch(values.scales + j);
                 }
+                for (int at = 0; keys.centre && at <= 2 * padded(keys.width); at += CACHE_LINE)
+                    __builtin_prefetch((const char *)keys.centre + at);
                 return first;
             }
     step->next_keys.lines = step->next_values.lines = 0;
@@ -313,7 +314,7 @@ static void visit_chosen_keys(struct walk *walk)
 {
     const struct panel *panel = walk->panel;
     struct step *step = &walk->step;
-    struct gather *gather = gather_open(walk->problem, panel->segments->batch, panel->kv_head,
+    struct gather *gather = gather_open(walk->run, panel->segments->batch, panel->kv_head,
                                         panel->item->keys, walk->worker);
     step->masked = step->biased = false;
     for (int steps = 1; (steps % STEPS_PER_CHECK || worker_proceed(walk->worker)) &&

@@ -1,4 +1,7 @@
-/* A KV cache: sequences, each with a list of pages for every layer.
+/* A KV cache: sequences, each with a list of pages for every track.
+ *
+ * A track is a layer's pages in one format. An int4 cache has a second track for each layer, with
+ * wide copies of the first page and the latest ones.
  *
  * Whoever reads or changes a sequence holds a claim on it, and changes go through a transaction.
  * The cache's own lock is held only briefly: it guards the tree of sequences, and their lengths. */
@@ -8,31 +11,68 @@
 #include "claims.h"
 #include "paging.h"
 
-enum { MOST_LAYERS = 4096 };
+enum { ROLLBACK_MARGIN = 128 }; /* tokens that a layer keeps beyond its window */
+
+struct track {
+    struct paging paging;
+    int64_t keep; /* pages before the last `keep` tokens are freed; INT64_MAX keeps all */
+    bool wide;    /* it also keeps its first page */
+};
 
 struct history {
     int64_t length; /* tokens */
+    int64_t start;  /* a multiple of KEY_TILE; the pages before it are NULL, but for a wide first one */
     int64_t capacity;
-    struct page **pages;
+    struct page **pages; /* NULL while the sequence is not resident */
+};
+
+enum { BLOCK_ID = -1 };
+
+/* A published prefix is a chain of blocks. Each is a sequence of one page, which never changes. */
+struct sequence_name {
+    int64_t id;
+    uint8_t digest[DIGEST_BYTES]; /* of a block: its tokens, and all before them */
 };
 
 struct stored_sequence {
-    int64_t id;
+    struct sequence_name name;
+    attn_cache *cache;
     bool committed; /* false while the request that makes it is under way */
-    struct history layers[];
+    bool resident;  /* its pages are in memory */
+    _Atomic int64_t used_ns;
+
+    /* The residents' lock guards these. */
+    bool listed, unsaved;
+    int64_t unsaved_ns;
+    TAILQ_ENTRY(stored_sequence) by_use, by_change;
+
+    struct keeping {
+        atomic_bool shelved; /* the data folder may have it */
+        bool diverged; /* it has changed since it came from the bucket or went there */
+        uint64_t version; /* of that copy in the bucket, or 0 */
+    } keeping;
+
+    struct history tracks[];
 };
 
 struct attn_cache {
-    attn_cache_geometry geometry;
-    struct paging paging;
+    struct cache_design *design;
+    char *text;                   /* the design's */
+    uint8_t digest[DIGEST_BYTES]; /* of that text */
+    _Atomic double sequence_ttl_s; /* 0: sequences never expire */
+    _Atomic int64_t next_expiry_ns;
     struct account account;
     struct claims claims;
     pthread_mutex_t lock;
-    void *sequences; /* a tsearch tree */
+    void *sequences, *blocks; /* tsearch trees; the residents' lock guards the second */
+    struct kept_cache *kept;  /* the keeper's */
+    int64_t track_count;
+    struct track tracks[]; /* the layers, and then their wide tracks */
 };
 
 attn_status cache_create(struct store *store, const struct cache_design *design, attn_cache **created, attn_error *error);
-struct cache_design cache_design(const attn_cache *cache);
+
+attn_cache_geometry cache_layer_geometry(const attn_cache *cache, int64_t layer);
 
 /* Finds the sequence whose id follows `*id`, which may be -1, and gives its id and each layer's
  * length. False past the last. It needs no claim. */
@@ -45,6 +85,19 @@ static inline int64_t pages_for(int64_t tokens)
     return ceil_div(tokens, KEY_TILE);
 }
 
+/* Whether a history that starts at `start` has this page. */
+static inline bool track_holds(const struct track *track, int64_t start, int64_t page)
+{
+    return page * KEY_TILE >= start || (track->wide && page == 0);
+}
+
+/* Whether a history can have this length and start. */
+static inline bool track_allows(const struct track *track, int64_t length, int64_t start)
+{
+    return length >= 0 && length <= INT64_C(1) << 32 && start >= 0 && start % KEY_TILE == 0 &&
+           start <= (track->wide ? round_up(length, KEY_TILE) : track->keep == INT64_MAX ? 0 : length);
+}
+
 /* The rest need a claim on the sequence, and those that change it an exclusive one. */
 
 attn_status check_sequence_id(int64_t id, const char *field, attn_error *error);
@@ -53,22 +106,38 @@ attn_status no_such_sequence(int64_t id, const char *field, attn_error *error);
 struct stored_sequence *cache_find(attn_cache *cache, int64_t id); /* NULL if there is none */
 
 /* An empty sequence, not yet committed and not in the tree. */
-attn_status sequence_create(attn_cache *cache, int64_t id, int64_t credit,
+attn_status sequence_create(attn_cache *cache, int64_t id, struct payer payer,
                             struct stored_sequence **sequence, attn_error *error);
-void sequence_destroy(attn_cache *cache, struct stored_sequence *sequence);
+void sequence_destroy(struct stored_sequence *sequence);
+
+/* Frees its pages, and keeps its lengths. */
+void sequence_unload(struct stored_sequence *sequence);
+
+/* Exchanges the contents of a sequence in the tree with those of one that is not. */
+void sequence_exchange(struct stored_sequence *sequence, struct stored_sequence *other);
 
 /* Puts a sequence in the tree, which has none of its id. */
-attn_status cache_insert(attn_cache *cache, struct stored_sequence *sequence, attn_error *error);
+attn_status cache_insert(struct stored_sequence *sequence, attn_error *error);
 
 /* Takes it out of the tree, and destroys it. */
-void cache_remove(attn_cache *cache, struct stored_sequence *sequence);
+void cache_remove(struct stored_sequence *sequence);
 
-/* What freeing the history's pages from `first` on would give back. Shared ones give nothing. */
-int64_t history_own_bytes(const attn_cache *cache, const struct history *history, int64_t first);
+/* What freeing a track's pages from `first` on would give back. Shared ones give nothing. */
+int64_t history_own_bytes(const struct stored_sequence *sequence, int64_t track, int64_t first);
 
-/* Gives an empty history a table for this many pages. */
-attn_status history_reserve(attn_cache *cache, struct history *history, int64_t pages,
-                            int64_t credit, attn_error *error);
+/* Gives an empty history, or any other, a table for this many pages. New entries are NULL. */
+attn_status history_reserve(struct history *history, int64_t pages, struct payer payer, attn_error *error);
+attn_status history_grow(attn_cache *cache, struct history *history, int64_t pages, struct payer payer, attn_error *error);
 void history_free_table(attn_cache *cache, struct history *history);
+
+/* Makes an empty history share the first `length` tokens of another. */
+attn_status history_share(struct history *to, const struct history *from, int64_t length, struct payer payer, attn_error *error);
+
+static inline struct page *page_shared(struct page *page)
+{
+    if (page)
+        page->owners++;
+    return page;
+}
 
 #endif

@@ -23,7 +23,7 @@ static bool overlap(struct ids a, struct ids b)
 static bool conflict(const struct claim *a, const struct claim *b)
 {
     return overlap(a->writes, b->writes) || overlap(a->writes, b->reads) ||
-           overlap(a->reads, b->writes);
+           overlap(a->reads, b->writes) || ((a->exclusive || b->exclusive) && overlap(a->reads, b->reads));
 }
 
 static bool waits_for_earlier(const struct claims *claims, const struct claim *claim)
@@ -68,6 +68,17 @@ attn_status claim_take(struct claims *claims, struct claim *claim, struct contro
         withdraw(claims, claim);
     pthread_mutex_unlock(&claims->lock);
     return proceed ? ATTN_OK : control->status;
+}
+
+bool claim_try(struct claims *claims, struct claim *claim)
+{
+    pthread_mutex_lock(&claims->lock);
+    TAILQ_INSERT_TAIL(&claims->queue, claim, link);
+    claim->granted = !must_wait(claims, claim);
+    if (!claim->granted)
+        TAILQ_REMOVE(&claims->queue, claim, link);
+    pthread_mutex_unlock(&claims->lock);
+    return claim->granted;
 }
 
 void claim_release(struct claims *claims, struct claim *claim)

@@ -17,6 +17,7 @@ struct ids {
 struct claim {
     struct ids reads, writes;
     bool patient; /* while it waits for earlier claims, later readers may pass it */
+    bool exclusive; /* it shares nothing, not even what it reads */
     bool granted;
     TAILQ_ENTRY(claim) link;
 };
@@ -32,6 +33,9 @@ void claims_free(struct claims *claims);
 
 /* Waits for the claim's turn. Fails, holding nothing, only if `control` says stop. */
 attn_status claim_take(struct claims *claims, struct claim *claim, struct control *control);
+
+/* False, holding nothing, if it would have to wait. */
+bool claim_try(struct claims *claims, struct claim *claim);
 
 /* Does nothing if the claim is not held. */
 void claim_release(struct claims *claims, struct claim *claim);

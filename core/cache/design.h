@@ -2,11 +2,35 @@
 #ifndef ATTN_DESIGN_H
 #define ATTN_DESIGN_H
 
-#include "core/base/base.h"
+#include "formats/format.h"
+
+enum { MOST_LAYERS = 4096, MOST_MODEL_BYTES = 1024, DIGEST_BYTES = 32, NO_WINDOW = -1 };
+
+enum dimension { SIZE_KV_HEADS, SIZE_HEAD_DIM, SIZE_VALUE_DIM, SIZE_WINDOW, DIMENSIONS };
+extern const char *const dimension_names[DIMENSIONS];
 
 struct cache_design {
-    attn_cache_geometry geometry;
-    bool sketch; /* full pages keep one */
+    const struct kv_format *format;
+    bool center_keys, sketch, value_from_key;
+    char model[MOST_MODEL_BYTES + 1];
+    int64_t layers;
+    int64_t sizes[][DIMENSIONS];
 };
+
+/* Reads fields by key, as attn_cache_open takes them. Free the design afterwards. `sequence_ttl_s`
+ * is no part of it, since it may change. */
+attn_status design_read(const char *const fields[], struct cache_design **design,
+                        double *sequence_ttl_s, attn_error *error);
+
+/* "layers 2, kv_heads 4,2, ...", which is the same just for equal designs. Exports and data folders
+ * hold it, so fields are only ever added, and only where they are in use. NULL if memory ran out. */
+char *design_to_text(const struct cache_design *design);
+attn_status design_from_text(const char *text, struct cache_design **design, attn_error *error);
+
+/* The part of that text on which stored rows depend. */
+const char *design_text_of_rows(const char *text);
+
+size_t design_bytes(const struct cache_design *design);
+bool design_is_uniform(const struct cache_design *design, enum dimension dimension);
 
 #endif

@@ -5,14 +5,10 @@
 
 #include "cache.h"
 
+attn_status sequence_begin(attn_cache *cache, int64_t *id, struct control *control, attn_error *error);
 attn_status sequence_fork(attn_cache *cache, const attn_fork *fork, struct control *control,
                           attn_error *error);
 attn_status sequence_erase(attn_cache *cache, int64_t id, struct control *control,
                            attn_error *error);
-attn_status sequence_export(attn_cache *cache, int64_t id, attn_sequence_data *data,
-                            attn_sequence_allocator *allocate, void *context,
-                            struct control *control, attn_error *error);
-attn_status sequence_import(attn_cache *cache, int64_t id, const attn_sequence_data *data,
-                            struct control *control, attn_error *error);
 
 #endif

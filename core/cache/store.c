@@ -4,9 +4,12 @@
  * When the budget runs out, free pages go back to the system, so that any geometry can use them. */
 #include "store.h"
 
+#include "core/base/tree.h"
 #include "core/runtime/numa.h"
+#include "residence.h"
 
 #include <inttypes.h>
+#include <search.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -34,7 +37,9 @@ struct slab {
 
 void store_init(struct store *store, int64_t limit)
 {
-    *store = (struct store){.lock = PTHREAD_MUTEX_INITIALIZER, .limit = limit};
+    *store = (struct store){.lock = PTHREAD_MUTEX_INITIALIZER, .limit = limit, .residents.lock = PTHREAD_MUTEX_INITIALIZER};
+    TAILQ_INIT(&store->residents.by_use);
+    TAILQ_INIT(&store->residents.unsaved);
 }
 
 static bool is_huge(const struct slab *slab)
@@ -129,21 +134,39 @@ static void book(struct account *account, int64_t bytes)
     account->store->used += bytes;
 }
 
-attn_status account_alloc(struct payer payer, size_t bytes, void *pointer, attn_error *error)
+typedef attn_status taker(struct store *store, int64_t bytes, int64_t credit, void *result, attn_error *error);
+
+/* Tries for as long as room can be made. */
+static attn_status take(taker *attempt, struct payer payer, int64_t bytes, void *result, attn_error *error)
 {
     struct store *store = payer.account->store;
-    int64_t cost = (int64_t)bytes + MALLOC_OVERHEAD;
-    pthread_mutex_lock(&store->lock);
-    attn_status status = charge(store, cost, payer.credit, error);
-    void *memory = status == ATTN_OK ? calloc(1, bytes) : NULL;
-    if (status == ATTN_OK && !memory) {
-        store->charged -= cost;
-        status = out_of_memory(error);
-    }
-    pthread_mutex_unlock(&store->lock);
-    book(payer.account, memory ? cost : 0);
-    memcpy(pointer, &memory, sizeof memory);
+    attn_error refusal;
+    attn_status status;
+    do {
+        pthread_mutex_lock(&store->lock);
+        status = attempt(store, bytes, payer.credit, result, &refusal);
+        pthread_mutex_unlock(&store->lock);
+    } while (status == ATTN_CACHE_FULL && (status = make_room(store, payer.control, &refusal)) == ATTN_OK);
+    if (status == ATTN_OK)
+        book(payer.account, bytes);
+    else
+        *error = refusal;
     return status;
+}
+
+static attn_status take_memory(struct store *store, int64_t cost, int64_t credit, void *pointer, attn_error *error)
+{
+    TRY(charge(store, cost, credit, error));
+    void *memory = calloc(1, (size_t)cost - MALLOC_OVERHEAD);
+    memcpy(pointer, &memory, sizeof memory);
+    store->charged -= memory ? 0 : cost;
+    return memory ? ATTN_OK : out_of_memory(error);
+}
+
+attn_status account_alloc(struct payer payer, size_t bytes, void *pointer, attn_error *error)
+{
+    memset(pointer, 0, sizeof(void *));
+    return take(take_memory, payer, (int64_t)bytes + MALLOC_OVERHEAD, pointer, error);
 }
 
 void account_free(struct account *account, void *memory, size_t bytes)
@@ -215,6 +238,7 @@ static attn_status take_from(struct store *store, struct slab *slab, int64_t cre
         slab->touched += untouched;
         slab->returned -= page->returned;
         page->returned = 0;
+        store->unplaced += slab->page_bytes;
         *taken = page;
     } else if (untouched) {
         slab->live--;
@@ -225,8 +249,7 @@ static attn_status take_from(struct store *store, struct slab *slab, int64_t cre
     return status;
 }
 
-static attn_status take_locked(struct store *store, int64_t bytes, int64_t credit,
-                               struct page **page, attn_error *error)
+static attn_status take_page(struct store *store, int64_t bytes, int64_t credit, void *page, attn_error *error)
 {
     struct slab *chosen = NULL;
     int64_t pages = 0;
@@ -245,12 +268,81 @@ static attn_status take_locked(struct store *store, int64_t bytes, int64_t credi
 
 attn_status page_take(struct payer payer, size_t bytes, struct page **page, attn_error *error)
 {
-    struct store *store = payer.account->store;
+    return take(take_page, payer, (int64_t)bytes, page, error);
+}
+
+static int compare_places(const void *left, const void *right)
+{
+    const struct place *a = left, *b = right;
+    if (a->segment != b->segment)
+        return a->segment < b->segment ? -1 : 1;
+    return (a->offset > b->offset) - (a->offset < b->offset);
+}
+
+static void unplace(struct store *store, struct page *page)
+{
+    if (!page->placed)
+        return;
+    tdelete(page, &store->by_place, compare_places);
+    page->place = (struct place){0};
+    page->placed = false;
+    store->unplaced += page->slab->page_bytes;
+}
+
+bool page_open_for_writing(struct store *store, struct page *page)
+{
+    /* Only a placed page can gain an owner unasked, and only another owner can place one. */
+    if (page->owners > 1)
+        return false;
+    if (!page->placed)
+        return page->owners == 1;
     pthread_mutex_lock(&store->lock);
-    attn_status status = take_locked(store, (int64_t)bytes, payer.credit, page, error);
+    bool alone = page->owners == 1;
+    if (alone)
+        unplace(store, page);
     pthread_mutex_unlock(&store->lock);
-    book(payer.account, status == ATTN_OK ? (int64_t)bytes : 0);
-    return status;
+    return alone;
+}
+
+struct page *page_find(struct store *store, struct place place)
+{
+    pthread_mutex_lock(&store->lock);
+    struct page **node = tfind(&place, &store->by_place, compare_places), *page = node ? *node : NULL;
+    if (page)
+        page->owners++;
+    pthread_mutex_unlock(&store->lock);
+    return page;
+}
+
+struct place page_place(struct store *store, const struct page *page)
+{
+    pthread_mutex_lock(&store->lock);
+    struct place place = page->place;
+    pthread_mutex_unlock(&store->lock);
+    return place;
+}
+
+/* If another page has the place already, or memory runs out, this one will be written once more. */
+void page_set_place(struct store *store, struct page *page, struct place place)
+{
+    pthread_mutex_lock(&store->lock);
+    unplace(store, page);
+    page->place = place;
+    struct page **node = tsearch(page, &store->by_place, compare_places);
+    page->placed = node && *node == page;
+    if (page->placed)
+        store->unplaced -= page->slab->page_bytes;
+    else
+        page->place = (struct place){0};
+    pthread_mutex_unlock(&store->lock);
+}
+
+void store_forget_segment(struct store *store, uint64_t segment)
+{
+    pthread_mutex_lock(&store->lock);
+    for (struct page *page; (page = tree_next(&store->by_place, &(struct place){segment, -1, 0}, compare_places)) && page->place.segment == segment;)
+        unplace(store, page);
+    pthread_mutex_unlock(&store->lock);
 }
 
 void pages_release(struct account *account, struct page *const pages[], int64_t count)
@@ -259,8 +351,10 @@ void pages_release(struct account *account, struct page *const pages[], int64_t 
         return;
     pthread_mutex_lock(&account->store->lock);
     for (int64_t i = 0; i < count; i++) {
-        if (--pages[i]->owners > 0)
+        if (!pages[i] || --pages[i]->owners > 0)
             continue;
+        unplace(account->store, pages[i]);
+        account->store->unplaced -= pages[i]->slab->page_bytes;
         put_back(pages[i]);
         book(account, -pages[i]->slab->page_bytes);
     }

@@ -2,25 +2,48 @@
 #ifndef ATTN_STORE_H
 #define ATTN_STORE_H
 
-#include "core/base/base.h"
+#include "core/runtime/control.h"
 
-#include <pthread.h>
-#include <stdatomic.h>
+#include <sys/queue.h>
+
+/* Where a copy of a page lies on disk. */
+struct place {
+    uint64_t segment; /* 0: nowhere */
+    int64_t offset;
+    uint64_t checksum;
+};
 
 struct page {
+    struct place place; /* first, as a key; the store's lock guards it */
+    atomic_bool placed;
+    atomic_int owners; /* a page with several is never written */
     char *data;
-    atomic_int owners; /* sequences; a page with several is never written */
-    int64_t returned;  /* bytes of a free page that the system has been given back */
+    int64_t returned; /* bytes of a free page that the system has been given back */
     struct slab *slab;
     struct page *next_free;
+};
+
+TAILQ_HEAD(sequence_queue, stored_sequence);
+
+/* What may leave memory when that is full. residence.h has the rules. */
+struct residents {
+    pthread_mutex_t lock;
+    struct sequence_queue by_use;  /* least recently used first */
+    struct sequence_queue unsaved; /* by their first change */
+    struct keeper *keeper;         /* or NULL */
+    atomic_int active, starved;    /* transactions, and those that wait for memory */
+    _Atomic int64_t matches, hits, hit_tokens, evictions;
 };
 
 struct store {
     pthread_mutex_t lock;
     int64_t limit;
-    _Atomic int64_t charged; /* bytes; it also counts free pages that the system has not got back */
-    _Atomic int64_t used;    /* the sum of the accounts */
-    struct slab *slabs;      /* newest first */
+    _Atomic int64_t charged;  /* bytes; it also counts free pages that the system has not got back */
+    _Atomic int64_t used;     /* the sum of the accounts */
+    _Atomic int64_t unplaced; /* bytes of live pages that have no copy on disk */
+    struct slab *slabs;       /* newest first */
+    void *by_place;           /* a tsearch tree of the others */
+    struct residents residents;
 };
 
 /* A cache's share of the store. */
@@ -38,6 +61,7 @@ void store_trim(struct store *store);
 struct payer {
     struct account *account;
     int64_t credit;
+    struct control *control; /* for the time that making room takes */
 };
 
 #define UNLIMITED_CREDIT (INT64_C(1) << 60)
@@ -49,7 +73,19 @@ void account_free(struct account *account, void *memory, size_t bytes);
 /* A page with one owner and stale contents. */
 attn_status page_take(struct payer payer, size_t bytes, struct page **page, attn_error *error);
 
-/* Each page loses an owner, and is free once it has none. */
+/* Each page that is not NULL loses an owner, and is free once it has none. */
 void pages_release(struct account *account, struct page *const pages[], int64_t count);
+
+/* Whether the page may be written, which needs a sole owner. Its copy on disk is then forgotten. */
+bool page_open_for_writing(struct store *store, struct page *page);
+
+/* The page that mirrors this place, with one more owner; or NULL. */
+struct page *page_find(struct store *store, struct place place);
+
+/* For a page that the caller owns. */
+struct place page_place(struct store *store, const struct page *page);
+void page_set_place(struct store *store, struct page *page, struct place place);
+
+void store_forget_segment(struct store *store, uint64_t segment);
 
 #endif

@@ -9,39 +9,20 @@
 /* Every backend uses these, and so makes the same sketch. */
 static const struct row_ops *const ops = &row_ops_portable;
 
-static void load(double *to, struct rows rows, ptrdiff_t j)
-{
-    rows.data += j * rows.stride;
-    rows.scales = rows.scales ? rows.scales + j : NULL;
-    rows.count = 1;
-    ops->to_f64(to, &rows);
-}
-
 /* Gives the mean as it is stored. False if it is not finite. */
 static bool store_mean(char *to, const struct rows *rows, float *mean)
 {
-    double row[ATTN_MAX_HEAD_DIM];
+    _Alignas(CACHE_LINE) float row[ATTN_MAX_HEAD_DIM];
     int width = rows->width;
     memset(mean, 0, sizeof *mean * (size_t)padded(width));
     for (int j = 0; j < KEY_TILE; j++) {
-        load(row, *rows, j);
+        ops->decode(row, rows, j);
         for (int d = 0; d < width; d++)
-            mean[d] += (float)row[d] * (1.0f / KEY_TILE);
+            mean[d] += row[d] * (1.0f / KEY_TILE);
     }
     bool finite = ops->store(to, ATTN_BF16, mean, 1, padded(width));
     ops->to_f32(mean, to, ATTN_BF16, width);
     return finite;
-}
-
-static float sum_of_squares(const float *row, int width)
-{
-    float parts[8] = {0}, sum = 0;
-    for (int d = 0; d < width; d += 8)
-        for (int i = 0; i < 8; i++)
-            parts[i] += row[d + i] * row[d + i];
-    for (int i = 0; i < 8; i++)
-        sum += parts[i];
-    return sum;
 }
 
 /* Codes what the mean leaves of key `j`, and returns its scale.
@@ -50,17 +31,16 @@ static float sum_of_squares(const float *row, int width)
  * length. Scores so keep their spread, on which the sum of their exponentials depends. */
 static float code_key(uint8_t *codes, const struct rows *keys, const float *mean, int j)
 {
-    double key[ATTN_MAX_HEAD_DIM];
     float rest[ATTN_MAX_HEAD_DIM];
     uint8_t coded[ATTN_MAX_HEAD_DIM];
     int width = keys->width, outer = 0;
-    load(key, *keys, j);
     memset(rest, 0, sizeof *rest * (size_t)padded(width));
+    ops->decode(rest, keys, j);
     memset(coded, 0, (size_t)padded(width));
     for (int d = 0; d < width; d++)
-        rest[d] = (float)key[d] - mean[d];
+        rest[d] -= mean[d];
     rotate(rest, width);
-    float squares = sum_of_squares(rest, width), deviation = sqrtf(squares / (float)width);
+    float squares = dot_product(rest, rest, width), deviation = sqrtf(squares / (float)width);
     for (int d = 0; d < width; d++) {
         int code = (rest[d] > -deviation) + (rest[d] > 0) + (rest[d] > deviation);
         coded[d] = (uint8_t)(code << j / SKETCH_LANES * 2);

@@ -1,4 +1,4 @@
-/* The one way to change a cache.
+/* The one way to use or change a cache's sequences.
  *
  * A transaction claims its sequences, and then drafts each change where no reader looks: past the
  * end of a page that the sequence alone owns, in fresh pages, or in a whole replacement. Only the
@@ -7,19 +7,27 @@
 #ifndef ATTN_TRANSACTION_H
 #define ATTN_TRANSACTION_H
 
-#include "cache.h"
+#include "residence.h"
 
 enum change { NO_CHANGE, APPEND, REPLACE, ERASE };
 
+/* One track of a layer, as a call sees it. */
+struct extension {
+    struct page_list pages;
+    int64_t start;         /* of those pages. The commit may then free some more. */
+    struct history larger; /* a page table for the commit, if the present one is too small */
+};
+
 struct draft {
     int64_t id;
+    enum need need;
+    bool may_be_new;                  /* it goes ahead even if other servers cannot be asked */
     struct stored_sequence *sequence; /* NULL if there is none yet */
     enum change change;
 
     /* To append: `rows` new tokens stand in one layer from `position` on. */
     int64_t layer, position, rows;
-    struct page_list pages;
-    struct history larger; /* a page table for the commit, if the present one is too small */
+    struct extension extensions[2]; /* for the layer's track, and its wide one */
 
     struct stored_sequence *replacement; /* after the commit, it holds what was replaced */
 };
@@ -29,30 +37,44 @@ struct transaction {
     struct claim claim;
     struct draft *drafts; /* the caller's */
     int64_t count;
-    int64_t credit; /* see struct payer */
+    struct payer payer;
     bool committed;
 };
 
+static inline int extension_count(const attn_cache *cache)
+{
+    return (int)(cache->track_count / cache->design->layers);
+}
+
+static inline int64_t track_of(const attn_cache *cache, int64_t layer, int extension)
+{
+    return layer + extension * cache->design->layers;
+}
+
 /* Waits for the claim, and finds each draft's sequence. Call transaction_close afterwards, whatever
  * it returns. */
-attn_status transaction_begin(struct transaction *transaction, struct control *control);
+attn_status transaction_begin(struct transaction *transaction, struct control *control, attn_error *error);
 
 /* Says how many bytes of pages the drafts need, and how many their commit will free. A full cache
  * then takes whatever does not leave it fuller. */
-void transaction_expect(struct transaction *transaction, int64_t needed, int64_t freed);
+attn_status transaction_expect(struct transaction *transaction, int64_t needed, int64_t freed, attn_error *error);
 
-/* Where the draft's first fresh page stands in the history. */
-int64_t draft_first_fresh(const struct draft *draft);
+/* Once the drafts have their pages: fails if those could not all be kept on disk. */
+attn_status transaction_admit(const struct transaction *transaction, attn_error *error);
 
-/* Sets pages aside for the draft's layer, position and rows. */
-attn_status transaction_append(struct transaction *transaction, struct draft *draft,
-                               attn_error *error);
+/* Sets pages aside for each draft's layer, position and rows. A call that `attends` gets wide copies
+ * of all its new tokens. */
+attn_status transaction_append(struct transaction *transaction, bool attends, attn_error *error);
 
-/* Gives the draft an empty replacement, for the caller to fill. */
-attn_status transaction_replace(struct transaction *transaction, struct draft *draft,
-                                attn_error *error);
+/* Gives the draft an empty replacement, for the caller to fill, which needs this many bytes. */
+attn_status transaction_replace(struct transaction *transaction, struct draft *draft, int64_t needed, attn_error *error);
 
 void transaction_commit(struct transaction *transaction);
 void transaction_close(struct transaction *transaction);
+
+/* Runs a transaction on one or two sequences, of which the first is written if `writes`. */
+typedef attn_status drafter(struct transaction *transaction, void *context, attn_error *error);
+attn_status transact(attn_cache *cache, struct draft drafts[], int count, bool writes, drafter *make, void *context,
+                     struct control *control, attn_error *error);
 
 #endif

@@ -14,14 +14,39 @@ enum {
     PAD = 32,         /* rows in scratch memory are padded to a multiple of this many elements */
 };
 
-/* Equally spaced rows of keys or values. */
+/* An offset that the keys of a tile share. */
+struct centre {
+    uint64_t keys;       /* bit j is set if it was taken out of key j */
+    uint16_t elements[]; /* [padded(width)] finite bf16 numbers */
+};
+
+/* Equally spaced rows of keys or values. A row stands for its elements times its scale, plus any
+ * centre. An int4 element is its four bits less NIBBLE_MIDDLE, and the low bits of a byte come first. */
 struct rows {
     const char *data;
     ptrdiff_t stride; /* bytes */
     attn_dtype dtype;
     int count, width;
-    const uint16_t *scales; /* of int8 rows: KEY_TILE bf16 factors, of which `count` are in use */
+    const uint16_t *scales; /* of int8 and int4 rows: KEY_TILE bf16 factors; `count` are in use */
+    const struct centre *centre; /* of some keys */
 };
+
+static inline struct rows plain_rows(const void *data, ptrdiff_t stride, attn_dtype dtype, int count, int width)
+{
+    return (struct rows){data, stride, dtype, count, width, NULL, NULL};
+}
+
+static inline const uint16_t *centre_of(const struct rows *rows, ptrdiff_t j)
+{
+    return rows->centre && rows->centre->keys >> j & 1 ? rows->centre->elements : NULL;
+}
+
+#define NIBBLE_MIDDLE 7.5f
+
+static inline ptrdiff_t row_bytes(attn_dtype dtype, int width)
+{
+    return dtype == ATTN_I4 ? (width + 1) / 2 : width * (ptrdiff_t)attn_dtype_size(dtype);
+}
 
 /* Walks the cache lines of rows that will be needed next. */
 struct prefetch {
@@ -32,7 +57,7 @@ struct prefetch {
 
 static inline struct prefetch prefetch_of(const struct rows *rows)
 {
-    ptrdiff_t bytes = rows->width * (ptrdiff_t)attn_dtype_size(rows->dtype);
+    ptrdiff_t bytes = row_bytes(rows->dtype, rows->width);
     int count = rows->count;
     if (bytes == rows->stride) {
         bytes *= count;
@@ -118,6 +143,8 @@ struct work {
     int head_dim, value_dim;
     attn_dtype keys, values;
     attn_dtype precision; /* the narrowest allowed */
+    /* Keys may have a centre, and a tile may be of a float dtype instead of the above. */
+    bool mixed;
 };
 
 struct kernel {
@@ -155,6 +182,8 @@ static inline void kernel_release(const struct kernel *kernel)
 /* Vectorised conversions of `count` elements between a float dtype and f32 or f64. */
 struct row_ops {
     void (*to_f32)(float *to, const char *from, attn_dtype dtype, int count);
+    /* Writes what row `j` stands for, padded with zeros to a whole vector. */
+    void (*decode)(float *to, const struct rows *rows, ptrdiff_t j);
     /* Writes [count][width]. False if some element may not be finite. */
     bool (*to_f64)(double *to, const struct rows *rows);
     /* Stores from[i] / divisor. False if a result is not finite in `dtype`. */
@@ -167,10 +196,10 @@ static inline int padded(int width)
     return (width + PAD - 1) / PAD * PAD;
 }
 
-/* Room for a tile's queries as floats, and beside them as bytes with a scale. */
+/* Room for a tile's queries as floats, and beside them as whole numbers with a scale. */
 static inline size_t query_bytes(const struct kernel *kernel, int head_dim)
 {
-    int words = padded(head_dim) + (kernel->precision == ATTN_I8 ? padded(head_dim) / 4 + PAD : 0);
+    int words = padded(head_dim) + (kernel->precision == ATTN_F32 ? 0 : padded(head_dim) / 2 + PAD);
     return sizeof(float) * (size_t)kernel->tile_rows * (size_t)words;
 }
 

@@ -2,7 +2,7 @@
  *
  * It holds the mean key and the mean value. What is left of each key is rotated, so that its
  * channels are alike, and kept as a code from 0 to 3 for each channel. The code stands for
- * (code - 1.5) times the key's scale. Sketches are never exported, so this form may change.
+ * (code - 1.5) times the key's scale. Data folders hold this form, so it must never change.
  *
  *   codes   [word][SKETCH_LANES][4]   Byte c of lane l holds channel 4 word + c. Its pairs of bits
  *                                     belong to keys l, l + 16, l + 32 and l + 48.

@@ -4,6 +4,18 @@
 
 #include "core/base/base.h"
 
+#include <math.h>
+
+/* What quantising has cost the rows of a write, as sums of squares. */
+struct loss {
+    double error, energy;
+};
+
+static inline double loss_rel_l2(struct loss loss)
+{
+    return loss.error == 0 ? 0 : sqrt(loss.error / fmax(loss.energy, loss.error));
+}
+
 struct metrics {
     const char *backend, *kernel;
     attn_dtype precision;
@@ -14,6 +26,8 @@ struct metrics {
     int64_t tokens;
     double flops, kv_bytes;
     int64_t blocks_total, blocks_computed, keys_total, keys_computed, rows_redone;
+    bool quantised;
+    struct loss losses[2]; /* of keys and values */
     bool verified;
     attn_accuracy accuracy;
 };

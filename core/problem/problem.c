@@ -79,7 +79,7 @@ static attn_status read_operands(struct problem *problem, const struct request *
         TRY(read_operand(&request->k, "k", layout, &problem->k, &k, error));
         TRY(read_operand(&request->v, "v", layout, &problem->v, &v, error));
         problem->source = (struct key_source){
-            fetch_from_tensors, NULL, problem, {request->k.dtype, request->v.dtype}, NULL};
+            fetch_from_tensors, NULL, problem, .dtypes = {request->k.dtype, request->v.dtype}};
     }
     TRY(match_axis("k", &k, BATCH, "q", q.size[BATCH], error));
     TRY(match_axis("k", &k, COLUMN, "q", q.size[COLUMN], error));
@@ -125,7 +125,8 @@ static void read_options(struct problem *problem, const struct options *options)
     attn_dtype keys = problem->source.dtypes[KEYS];
     bool all_bf16 = problem->q.dtype == ATTN_BF16 && keys == problem->source.dtypes[VALUES] &&
                     (keys == ATTN_BF16 || !attn_dtype_is_float(keys));
-    problem->precision = options->precision ? options->precision : all_bf16 ? ATTN_BF16 : ATTN_F32;
+    bool narrow = all_bf16 || keys == ATTN_I4; /* whose own error is a hundred times as large */
+    problem->precision = options->precision ? options->precision : narrow ? ATTN_BF16 : ATTN_F32;
 }
 
 static attn_status read_length(const attn_tensor *lengths, const char *name, int64_t batch,

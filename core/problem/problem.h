@@ -70,7 +70,7 @@ static inline struct work problem_work(const struct problem *problem, int64_t ro
                          problem->value_dim,
                          problem->source.dtypes[KEYS],
                          problem->source.dtypes[VALUES],
-                         problem->precision};
+                         problem->precision, problem->source.mixed};
 }
 
 /* The keys that lengths, causal and the window leave to query `index`. Both ends grow with

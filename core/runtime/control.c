@@ -36,8 +36,8 @@ bool control_confirm(struct control *control)
 
 bool control_spend(struct control *control, double flops)
 {
-    int64_t spent = control->spent_mflop += (int64_t)fmin(flops * 1e-6, 0x1p56);
-    if (control->most_flops && (double)spent * 1e6 > control->most_flops)
+    control->spent_mflop += (int64_t)fmin(flops * 1e-6, 0x1p56);
+    if (control->most_flops && (double)control->spent_mflop * 1e6 > control->most_flops)
         control->status = ATTN_TOO_LARGE;
     return control->status == ATTN_OK;
 }

@@ -145,19 +145,6 @@ static void look(struct estimate *estimate, int64_t first)
     }
 }
 
-static void stage_key(const struct estimate *estimate, const struct rows *keys, int j, float *to)
-{
-    const struct row_ops *ops = estimate->run->backend->ops;
-    const char *row = keys->data + j * keys->stride;
-    if (!keys->scales) {
-        ops->to_f32(to, row, keys->dtype, keys->width);
-        return;
-    }
-    float scale = (float)attn_load(keys->scales, ATTN_BF16, (size_t)j);
-    for (int d = 0; d < keys->width; d++)
-        to[d] = (float)(int8_t)row[d] * scale;
-}
-
 /* Lays one chunk of each cell's keys end to end, with zeros for those that no row sees. */
 static void stage_keys(struct estimate *estimate, int64_t first, int count, int chunk)
 {
@@ -177,10 +164,10 @@ static void stage_keys(struct estimate *estimate, int64_t first, int count, int 
                               (struct span){first + word * KEY_TILE, estimate->span.end}, &keys,
                               &values);
             fetched = word;
-            stage_key(estimate, &keys, offset % KEY_TILE, staged(estimate, cell, i));
+            estimate->run->backend->ops->decode(staged(estimate, cell, i), &keys, offset % KEY_TILE);
         }
-    estimate->step.keys = (struct rows){estimate->staging,          PACKED_STRIDE, ATTN_F32, count,
-                                        tokens * problem->head_dim, NULL};
+    estimate->step.keys = plain_rows(estimate->staging,          PACKED_STRIDE, ATTN_F32, count,
+                                        tokens * problem->head_dim);
     if (estimate->kernel->precision != ATTN_F32)
         estimate->kernel->pack_keys(&estimate->step.keys, estimate->staging);
 }

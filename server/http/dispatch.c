@@ -63,9 +63,12 @@ static attn_status handle(struct exchange *exchange)
         TRY(refuse_extras(exchange));
     if (exchange->in.body.size)
         TRY(exchange_charge(exchange, decode_bound(exchange->in.framing, exchange->in.body)));
-    if (exchange->in.route->traits & CACHED)
-        TRY(registry_hold(&exchange->service->registry, exchange->in.parts[0],
+    if (exchange->in.route->traits & CACHED) {
+        struct control control;
+        exchange_control(exchange, 0, &control);
+        TRY(registry_hold(&exchange->service->registry, exchange->in.parts[0], &control,
                           &exchange->held.cache, &exchange->error));
+    }
     return exchange->in.route->handle(exchange);
 }
 

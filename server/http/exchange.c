@@ -55,6 +55,11 @@ bool exchange_prefers(const struct exchange *exchange, const char *a, const char
     return rating(accept, a) > rating(accept, b);
 }
 
+void exchange_control(struct exchange *exchange, double timeout_ms, struct control *control)
+{
+    control_start(control, exchange_timeout_ms(exchange, timeout_ms), exchange_abandoned, exchange);
+}
+
 int exchange_socket(const struct exchange *exchange)
 {
     return exchange->peer->socket;

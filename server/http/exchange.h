@@ -35,8 +35,9 @@ struct holdings {
 
 /* What goes out. */
 struct outbound {
-    struct bytes body; /* within `buffer`, or static */
+    struct bytes body; /* within `buffer` or `short_text`, or static */
     struct buffer buffer;
+    char short_text[40];
     const char *media_type;
     char text_size[24];          /* for the length header of a binary v2 reply */
     struct metrics_text metrics; /* for the Attnd-Metrics header, if not empty */
@@ -90,6 +91,9 @@ attn_status exchange_reply_changed(struct exchange *exchange);
 
 /* The request's own timeout, or if that is 0 the server's. */
 double exchange_timeout_ms(const struct exchange *exchange, double asked);
+
+/* Starts the clock of a request that is no attention call. `timeout_ms` may be 0 likewise. */
+void exchange_control(struct exchange *exchange, double timeout_ms, struct control *control);
 
 int exchange_socket(const struct exchange *exchange);
 

@@ -4,6 +4,7 @@
 #include "routes.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum { CHARGE_BYTES = 64 << 10 };
@@ -71,9 +72,10 @@ static attn_status close_listing(struct listing *listing, attn_status status)
 static attn_status describe(struct listing *listing, const struct named_cache *entry, int64_t id)
 {
     int64_t lengths[MOST_LAYERS], count = 0;
-    print_cache_start(listing->out, entry->name, entry->cache, entry->ttl_s);
+    if (!print_cache_start(listing->out, entry->name, entry->cache, entry->ttl_s))
+        return out_of_memory(&listing->exchange->error);
     for (; count < listing->limit && cache_next(entry->cache, &id, lengths); count++) {
-        print_sequence(listing->out, count == 0, id, lengths, entry->cache->geometry.layers);
+        print_sequence(listing->out, count == 0, id, lengths, entry->cache->design->layers);
         TRY(keep_within_limits(listing));
     }
     bool more = count == listing->limit && cache_next(entry->cache, &(int64_t){id}, lengths);
@@ -116,12 +118,14 @@ attn_status list_caches(struct exchange *exchange)
 attn_status create_cache(struct exchange *exchange)
 {
     struct service *service = exchange->service;
-    struct cache_design design;
-    double ttl_s;
+    struct cache_request request;
     struct listing listing;
-    TRY(decode_cache(exchange->in.body, &design, &ttl_s, &exchange->error));
-    TRY(registry_create(&service->registry, service->engine, exchange->in.parts[0], &design,
-                        ttl_s, &exchange->held.cache, &exchange->error));
+    struct control control;
+    exchange_control(exchange, 0, &control);
+    TRY(decode_cache(exchange->in.body, &request, &exchange->error));
+    attn_status status = registry_create(&service->registry, exchange->in.parts[0], &request, &control, &exchange->held.cache, &exchange->error);
+    free(request.design);
+    TRY(status);
     TRY(open_listing(&listing, exchange));
     return close_listing(&listing, describe(&listing, exchange->held.cache, -1));
 }
@@ -134,8 +138,11 @@ static attn_status describe_named(struct listing *listing)
         return attn_fail(&exchange->error, ATTN_INVALID, "after",
                          "after is '%.64s', but must be a sequence id", after);
     struct named_cache *entry;
-    TRY(registry_hold(&exchange->service->registry, exchange->in.parts[0], &entry,
-                      &exchange->error));
+    struct control control;
+    exchange_control(exchange, 0, &control);
+    TRY(registry_hold(&exchange->service->registry, exchange->in.parts[0], &control, &entry, &exchange->error));
+    if (exchange->service->registry.shelf && !after)
+        shelf_discover(entry->cache, &control);
     attn_status status = describe(listing, entry, after ? strtoll(after, NULL, 10) : -1);
     registry_release(&exchange->service->registry, entry, false);
     return status;
@@ -150,6 +157,8 @@ attn_status show_cache(struct exchange *exchange)
 
 attn_status delete_cache(struct exchange *exchange)
 {
-    TRY(registry_delete(&exchange->service->registry, exchange->in.parts[0], &exchange->error));
+    struct control control;
+    exchange_control(exchange, 0, &control);
+    TRY(registry_delete(&exchange->service->registry, exchange->in.parts[0], &control, &exchange->error));
     return exchange_reply_changed(exchange);
 }

@@ -47,6 +47,35 @@ static void print_requests(FILE *out, const struct counters *counters)
                         statuses[status].code, counters->requests[route][status]);
 }
 
+static void print_storage(FILE *out, const struct service *service)
+{
+    static const struct shelf_counters none;
+    const struct residents *residents = &service->engine->store.residents;
+    const struct shelf *shelf = service->registry.shelf;
+    const struct shelf_counters *kept = shelf ? shelf_counters(shelf) : &none;
+    const struct {
+        const char *name;
+        int64_t value;
+        const char *help;
+    } all[] = {
+        {"prefix_matches_total", residents->matches, "Looks for a published prefix."},
+        {"prefix_hits_total", residents->hits, "Those that found one."},
+        {"prefix_hit_tokens_total", residents->hit_tokens, "Tokens that they found."},
+        {"prefix_evictions_total", residents->evictions + kept->evictions, "Published blocks of 64 tokens that were dropped to make room."},
+        {"spills_total", kept->spills, "Sequences that left memory for the data folder."},
+        {"loads_total", kept->loads, "Sequences that came from there."},
+        {"data_written_bytes_total", kept->bytes_written, "Bytes of pages written to the data folder."},
+        {"data_read_bytes_total", kept->bytes_read, "Bytes of pages read from it."},
+        {"data_bytes", shelf ? shelf_bytes(shelf) : 0, "Size of the data folder."},
+        {"data_damaged_total", kept->damaged, "Times that a stored sequence or prefix was found damaged."},
+        {"data_failures_total", kept->failures, "Failures of the data folder or the bucket that the log reports."},
+        {"store_uploads_total", kept->uploads, "Files of pages sent to the bucket."},
+        {"store_downloads_total", kept->downloads, "Files of pages fetched from it."},
+    };
+    for (size_t i = 0; i < COUNT(all); i++)
+        print_value(out, all[i].name, (double)all[i].value, all[i].help);
+}
+
 static void print_metrics(FILE *out, struct service *service, const struct counters *counters)
 {
     print_requests(out, counters);
@@ -80,6 +109,7 @@ static void print_metrics(FILE *out, struct service *service, const struct count
     print_value(out, "log_lines_dropped_total", (double)service->log->dropped,
                 "Log lines that were lost because nobody read them.");
     print_value(out, "cache_limit_bytes", (double)info.cache_memory, "Memory that caches may use.");
+    print_storage(out, service);
 }
 
 attn_status serve_metrics(struct exchange *exchange)

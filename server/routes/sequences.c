@@ -1,8 +1,11 @@
 /* The routes on one sequence of a cache. */
 #include "core/cache/sequences.h"
-#include "proto/caches.h"
+#include "core/cache/portable.h"
+#include "proto/sequence_file.h"
+#include "proto/values.h"
 #include "routes.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -35,9 +38,78 @@ static attn_status aim(struct exchange *exchange, struct target *target)
     struct options options = options_default();
     TRY(exchange_query(exchange, take_timeout, &options));
     *target = (struct target){exchange->held.cache->cache, .id = strtoll(text, NULL, 10)};
-    control_start(&target->control, exchange_timeout_ms(exchange, options.timeout_ms),
-                  exchange_abandoned, exchange);
+    exchange_control(exchange, options.timeout_ms, &target->control);
     return ATTN_OK;
+}
+
+/* For a route that takes nothing. Many clients send an empty object then. */
+static attn_status refuse_body(struct exchange *exchange)
+{
+    struct bytes body = exchange->in.body;
+    json_t *root = NULL;
+    if (body.size)
+        TRY(parse_json(body.data, body.size, "the body", &root, &exchange->error));
+    bool empty = !root || (json_is_object(root) && json_object_size(root) == 0);
+    json_decref(root);
+    return empty ? ATTN_OK : attn_fail(&exchange->error, ATTN_INVALID, NULL, "the body is not empty, but POST %s takes none", exchange->in.route->pattern);
+}
+
+/* It cannot fail, so it may follow a change. */
+static attn_status reply_number(struct exchange *exchange, const char *key, int64_t number)
+{
+    exchange_reply_changed(exchange);
+    int size = snprintf(exchange->out.short_text, sizeof exchange->out.short_text, "{\"%s\":%" PRId64 "}\n", key, number);
+    exchange->out.body = (struct bytes){exchange->out.short_text, (size_t)size};
+    return ATTN_OK;
+}
+
+attn_status begin_sequence(struct exchange *exchange)
+{
+    struct target target;
+    TRY(aim(exchange, &target));
+    TRY(refuse_body(exchange));
+    TRY(sequence_begin(target.cache, &target.id, &target.control, &exchange->error));
+    return reply_number(exchange, "id", target.id);
+}
+
+attn_status save_sequence(struct exchange *exchange)
+{
+    struct target target;
+    TRY(aim(exchange, &target));
+    TRY(refuse_body(exchange));
+    if (!target.cache->kept)
+        return attn_fail(&exchange->error, ATTN_CONFLICT, NULL, "this server keeps caches only in memory; start it with --data-dir to save them");
+    TRY(shelf_save(target.cache, target.id, &target.control, &exchange->error));
+    return exchange_reply_ok(exchange);
+}
+
+attn_status publish_prefix(struct exchange *exchange)
+{
+    struct target target;
+    struct prompt_request request;
+    TRY(aim(exchange, &target));
+    attn_status status = decode_prompt(exchange->in.body, false, &request, &exchange->error);
+    if (status == ATTN_OK)
+        status = prefix_publish(target.cache, target.id, &request.prompt, &target.control, &exchange->error);
+    if (status == ATTN_OK && target.cache->kept)
+        shelf_share_prefix(target.cache, &request.prompt, &target.control);
+    prompt_request_free(&request);
+    TRY(status);
+    return exchange_reply_changed(exchange);
+}
+
+attn_status match_prefix(struct exchange *exchange)
+{
+    struct target target;
+    struct prompt_request request;
+    int64_t length = 0;
+    TRY(aim(exchange, &target));
+    attn_status status = decode_prompt(exchange->in.body, true, &request, &exchange->error);
+    if (status == ATTN_OK)
+        status = prefix_match(target.cache, target.id, &request.prompt, request.replace, &length, &target.control, &exchange->error);
+    prompt_request_free(&request);
+    TRY(status);
+    return reply_number(exchange, "length", length);
 }
 
 attn_status fork_sequence(struct exchange *exchange)

@@ -1,9 +1,10 @@
 #include "access.h"
 
+#include "core/base/sha256.h"
+
 #include <ctype.h>
 #include <errno.h>
 #include <nettle/memops.h>
-#include <nettle/version.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -20,11 +21,7 @@ static size_t digest_key(const char *key, uint8_t digest[SHA256_DIGEST_SIZE])
     struct sha256_ctx hash;
     sha256_init(&hash);
     sha256_update(&hash, length, (const uint8_t *)key);
-#if NETTLE_VERSION_MAJOR >= 4
-    sha256_digest(&hash, digest);
-#else
-    sha256_digest(&hash, SHA256_DIGEST_SIZE, digest);
-#endif
+    sha256_finish(&hash, digest);
     return length;
 }
 

@@ -1,12 +1,9 @@
 #include "registry.h"
 
 #include "core/api/engine.h"
-#include "core/cache/cache.h"
-
 #include "core/base/tree.h"
 #include "proto/values.h"
 
-#include <inttypes.h>
 #include <search.h>
 #include <stdlib.h>
 #include <string.h>
@@ -26,32 +23,87 @@ static void destroy(struct named_cache *entry)
 static void withdraw(struct registry *registry, struct named_cache *entry)
 {
     tdelete(entry, &registry->by_name, compare_names);
-    LIST_REMOVE(entry, link);
     entry->deleted = true;
-    if (entry->holders == 0)
-        destroy(entry);
 }
 
-static bool has_expired(const struct named_cache *entry)
+static void set_aside(struct registry *registry, struct named_cache *entry)
 {
-    return entry->holders == 0 && entry->ttl_s &&
-           ms_since(entry->last_used_ns) > entry->ttl_s * 1e3;
+    withdraw(registry, entry);
+    entry->next_expired = registry->expired;
+    registry->expired = entry;
+}
+
+/* Sets an expired cache aside, and then gives NULL. */
+static struct named_cache *unless_expired(struct registry *registry, struct named_cache *entry)
+{
+    if (!entry || entry->holders > 0 || !entry->ttl_s || ms_since(entry->last_used_ns) <= entry->ttl_s * 1e3)
+        return entry;
+    set_aside(registry, entry);
+    return NULL;
 }
 
 static struct named_cache *find(struct registry *registry, const char *name)
 {
-    struct named_cache **node = tfind(name, &registry->by_name, compare_names),
-                       *entry = node ? *node : NULL;
-    if (!entry || !has_expired(entry))
-        return entry;
-    withdraw(registry, entry);
-    return NULL;
+    struct named_cache **node = tfind(name, &registry->by_name, compare_names);
+    return unless_expired(registry, node ? *node : NULL);
 }
 
-static attn_status not_found(const char *name, attn_error *error)
+/* Other servers may still use the bucket's copy. One that cannot be dropped expires again after a restart. */
+static void free_expired(struct registry *registry)
 {
-    return attn_fail(error, ATTN_NOT_FOUND, "name",
-                     "there is no cache '%s'; it may have expired, or the server restarted", name);
+    pthread_mutex_lock(&registry->lock);
+    struct named_cache *entry = registry->expired;
+    registry->expired = NULL;
+    pthread_mutex_unlock(&registry->lock);
+    for (struct named_cache *next; entry; entry = next) {
+        next = entry->next_expired;
+        if (registry->shelf)
+            shelf_drop(entry->cache, false, &(struct control){0}, &(attn_error){0});
+        destroy(entry);
+    }
+}
+
+static struct named_cache *hold_here(struct registry *registry, const char *name)
+{
+    pthread_mutex_lock(&registry->lock);
+    struct named_cache *entry = find(registry, name);
+    if (entry)
+        entry->holders++;
+    pthread_mutex_unlock(&registry->lock);
+    return entry;
+}
+
+/* Takes the cache, and holds it, or else the one that has got the name meanwhile. */
+static attn_status add(struct registry *registry, const char *name, attn_cache *cache, double ttl_s, struct named_cache **held, attn_error *error)
+{
+    struct named_cache *entry = malloc(sizeof *entry);
+    *held = NULL;
+    if (entry && (!registry->shelf || cache->kept || shelf_attach(registry->shelf, cache, name, ttl_s, &(attn_error){0}) == ATTN_OK)) {
+        *entry = (struct named_cache){.cache = cache, .ttl_s = ttl_s, .last_used_ns = now_ns()};
+        snprintf(entry->name, sizeof entry->name, "%s", name);
+        pthread_mutex_lock(&registry->lock);
+        struct named_cache **node = tsearch(entry, &registry->by_name, compare_names);
+        if ((*held = node ? *node : NULL))
+            (*held)->holders++;
+        pthread_mutex_unlock(&registry->lock);
+    }
+    if (!entry || *held != entry) {
+        attn_cache_destroy(cache);
+        free(entry);
+    }
+    return *held ? ATTN_OK : out_of_memory(error);
+}
+
+/* Gives NULL if neither this server nor the bucket has it. */
+static attn_status hold_anywhere(struct registry *registry, const char *name, bool needed, struct control *control,
+                                 struct named_cache **held, attn_error *error)
+{
+    if ((*held = hold_here(registry, name)) || !registry->shelf)
+        return ATTN_OK;
+    attn_cache *cache;
+    double ttl_s;
+    TRY(shelf_adopt(registry->shelf, name, needed, &cache, &ttl_s, control, error));
+    return cache ? add(registry, name, cache, ttl_s, held, error) : ATTN_OK;
 }
 
 static attn_status check_name(const char *name, attn_error *error)
@@ -64,70 +116,55 @@ static attn_status check_name(const char *name, attn_error *error)
         MAX_NAME_LENGTH);
 }
 
-static attn_status check_same(const struct named_cache *entry, const struct cache_design *design,
-                              attn_error *error)
+static attn_status settle(struct registry *registry, struct named_cache *entry, const struct cache_request *request, attn_error *error)
 {
-    const attn_cache_geometry has = attn_cache_describe(entry->cache), *asked = &design->geometry;
-    bool sketch = cache_design(entry->cache).sketch;
-    if (has.layers == asked->layers && has.kv_heads == asked->kv_heads &&
-        has.head_dim == asked->head_dim && has.value_dim == asked->value_dim &&
-        has.dtype == asked->dtype && sketch == design->sketch)
-        return ATTN_OK;
-    return attn_fail(error, ATTN_CONFLICT, "name",
-                     "cache '%s' exists with another geometry: layers %" PRId64
-                     ", kv_heads %" PRId64 ", head_dim %" PRId64 ", value_dim %" PRId64
-                     ", dtype %s, sketch %s",
-                     entry->name, has.layers, has.kv_heads, has.head_dim, has.value_dim,
-                     attn_dtype_name(has.dtype), sketch ? "true" : "false");
-}
-
-static attn_status add(struct registry *registry, attn_engine *engine, const char *name,
-                       const struct cache_design *design, struct named_cache **added,
-                       attn_error *error)
-{
-    struct named_cache *entry = calloc(1, sizeof *entry);
-    if (!entry)
+    attn_cache *cache = entry->cache;
+    char *text = design_to_text(request->design);
+    if (!text)
         return out_of_memory(error);
-    memcpy(entry->name, name, strlen(name) + 1);
-    attn_status status = cache_create(&engine->store, design, &entry->cache, error);
-    if (status == ATTN_OK && !tsearch(entry, &registry->by_name, compare_names))
-        status = out_of_memory(error);
-    if (status != ATTN_OK) {
-        destroy(entry);
-        return status;
-    }
-    LIST_INSERT_HEAD(&registry->all, entry, link);
-    *added = entry;
-    return ATTN_OK;
+    bool same = strcmp(text, cache->text) == 0, sketch = request->design->sketch && !cache->design->sketch;
+    free(text);
+    if (!same)
+        return attn_fail(error, ATTN_CONFLICT, "name", "cache '%s' exists with another geometry: %.400s%s", entry->name, cache->text, sketch ? ", and no sketch" : "");
+    entry->ttl_s = request->ttl_s;
+    cache->sequence_ttl_s = request->sequence_ttl_s;
+    cache->next_expiry_ns = 0;
+    return registry->shelf ? shelf_define(cache, request->ttl_s, error) : ATTN_OK;
 }
 
-attn_status registry_create(struct registry *registry, attn_engine *engine, const char *name,
-                            const struct cache_design *design, double ttl_s,
-                            struct named_cache **held, attn_error *error)
+static attn_status hold_or_make(struct registry *registry, const char *name, const struct cache_request *request,
+                                struct control *control, struct named_cache **held, attn_error *error)
 {
     TRY(check_name(name, error));
-    pthread_mutex_lock(&registry->lock);
-    struct named_cache *entry = find(registry, name);
-    attn_status status = entry ? check_same(entry, design, error)
-                               : add(registry, engine, name, design, &entry, error);
-    if (status == ATTN_OK) {
-        entry->ttl_s = ttl_s;
-        entry->holders++;
-        *held = entry;
+    TRY(hold_anywhere(registry, name, false, control, held, error));
+    if (*held)
+        return ATTN_OK;
+    attn_cache *cache;
+    free_expired(registry);
+    TRY(cache_create(registry->store, request->design, &cache, error));
+    return add(registry, name, cache, request->ttl_s, held, error);
+}
+
+attn_status registry_create(struct registry *registry, const char *name, const struct cache_request *request,
+                            struct control *control, struct named_cache **held, attn_error *error)
+{
+    TRY(hold_or_make(registry, name, request, control, held, error));
+    attn_status status = settle(registry, *held, request, error);
+    if (status != ATTN_OK) {
+        registry_release(registry, *held, false);
+        *held = NULL;
     }
-    pthread_mutex_unlock(&registry->lock);
     return status;
 }
 
-attn_status registry_hold(struct registry *registry, const char *name, struct named_cache **held,
+attn_status registry_hold(struct registry *registry, const char *name, struct control *control, struct named_cache **held,
                           attn_error *error)
 {
-    pthread_mutex_lock(&registry->lock);
-    *held = find(registry, name);
+    TRY(hold_anywhere(registry, name, true, control, held, error));
     if (*held)
-        (*held)->holders++;
-    pthread_mutex_unlock(&registry->lock);
-    return *held ? ATTN_OK : not_found(name, error);
+        return ATTN_OK;
+    return attn_fail(error, ATTN_NOT_FOUND, "name", "there is no cache '%s'; it may have expired%s", name,
+                     registry->shelf ? "" : ", or the server restarted");
 }
 
 void registry_release(struct registry *registry, struct named_cache *held, bool used)
@@ -141,47 +178,70 @@ void registry_release(struct registry *registry, struct named_cache *held, bool 
         destroy(held);
 }
 
-attn_status registry_delete(struct registry *registry, const char *name, attn_error *error)
+attn_status registry_delete(struct registry *registry, const char *name, struct control *control, attn_error *error)
 {
-    /* Holding it moves the freeing of its pages out from under the lock. */
     struct named_cache *entry;
-    TRY(registry_hold(registry, name, &entry, error));
+    TRY(registry_hold(registry, name, control, &entry, error));
+    attn_status status = registry->shelf ? shelf_drop(entry->cache, true, control, error) : ATTN_OK;
     pthread_mutex_lock(&registry->lock);
-    if (!entry->deleted)
+    if (status == ATTN_OK && !entry->deleted)
         withdraw(registry, entry);
     pthread_mutex_unlock(&registry->lock);
-    registry_release(registry, entry, false); // NOLINT(clang-analyzer-unix.Malloc): it is held
-    return ATTN_OK;
+    registry_release(registry, entry, false);
+    return status;
 }
 
 struct named_cache *registry_hold_next(struct registry *registry, const char *after)
 {
+    struct named_cache *entry;
     pthread_mutex_lock(&registry->lock);
-    struct named_cache *entry = tree_next(&registry->by_name, after, compare_names);
-    while (entry && has_expired(entry))
-        entry = tree_next(&registry->by_name, entry, compare_names);
+    while ((entry = tree_next(&registry->by_name, after, compare_names)) && !unless_expired(registry, entry))
+        continue;
     if (entry)
         entry->holders++;
     pthread_mutex_unlock(&registry->lock);
     return entry;
 }
 
-static void sweep(struct registry *registry, bool everything)
-{
-    pthread_mutex_lock(&registry->lock);
-    for (struct named_cache *entry = LIST_FIRST(&registry->all), *next; entry; entry = next) {
-        next = LIST_NEXT(entry, link);
-        if (everything || has_expired(entry))
-            withdraw(registry, entry);
-    }
-    pthread_mutex_unlock(&registry->lock);
-}
-
 void registry_expire(struct registry *registry)
 {
-    sweep(registry, false);
+    char last[MAX_NAME_LENGTH + 1] = "";
+    for (struct named_cache *entry; (entry = registry_hold_next(registry, last));) {
+        memcpy(last, entry->name, sizeof last);
+        attn_cache_expire(entry->cache);
+        registry_release(registry, entry, false);
+    }
+    free_expired(registry);
 }
-void registry_clear(struct registry *registry)
+
+/* Of two caches with one name, the earlier had expired. */
+static attn_status restore(void *context, const char *name, attn_cache *cache, double ttl_s, attn_error *error)
 {
-    sweep(registry, true);
+    struct registry *registry = context;
+    struct named_cache *entry = find(registry, name);
+    if (entry)
+        set_aside(registry, entry);
+    TRY(add(registry, name, cache, ttl_s, &entry, error));
+    entry->holders--;
+    return ATTN_OK;
+}
+
+attn_status registry_open(struct registry *registry, attn_engine *engine, const struct shelf_settings *folder, attn_error *error)
+{
+    *registry = (struct registry){PTHREAD_MUTEX_INITIALIZER, .store = &engine->store};
+    return folder ? shelf_open(folder, registry->store, restore, registry, &registry->shelf, error) : ATTN_OK;
+}
+
+static void destroy_node(void *entry)
+{
+    destroy(entry);
+}
+
+attn_status registry_close(struct registry *registry, attn_error *error)
+{
+    free_expired(registry);
+    attn_status status = registry->shelf ? shelf_finish(registry->shelf, error) : ATTN_OK;
+    tdestroy(registry->by_name, destroy_node);
+    shelf_close(registry->shelf);
+    return status;
 }

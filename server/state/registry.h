@@ -1,11 +1,11 @@
-/* The caches by name, and their expiry. */
+/* The caches by name, and their expiry. Its lock is never held while a cache is made or freed. */
 #ifndef SERVER_REGISTRY_H
 #define SERVER_REGISTRY_H
 
-#include "core/cache/design.h"
+#include "keep/shelf.h"
+#include "proto/caches.h"
 
 #include <pthread.h>
-#include <sys/queue.h>
 
 enum { MAX_NAME_LENGTH = 128 };
 
@@ -16,36 +16,38 @@ struct named_cache {
     int64_t last_used_ns;
     int holders; /* requests that use it; a deleted cache lives until the last is done */
     bool deleted;
-    LIST_ENTRY(named_cache) link;
+    struct named_cache *next_expired;
 };
 
 struct registry {
     pthread_mutex_t lock;
-    void *by_name; /* a tsearch tree */
-    LIST_HEAD(, named_cache) all;
+    void *by_name;               /* a tsearch tree */
+    struct named_cache *expired; /* out of the tree, and soon to be freed */
+    struct store *store;
+    struct shelf *shelf; /* or NULL */
 };
 
-#define REGISTRY_INIT                                                                              \
-    {                                                                                              \
-        .lock = PTHREAD_MUTEX_INITIALIZER                                                          \
-    }
+/* `folder` may be NULL. Its caches are back when this returns. */
+attn_status registry_open(struct registry *registry, attn_engine *engine, const struct shelf_settings *folder, attn_error *error);
+
+/* Once no request is left: saves the caches if there is a folder, and frees them. */
+attn_status registry_close(struct registry *registry, attn_error *error);
 
 /* Each of these two holds the cache on success. The first makes it, unless it exists as asked. */
-attn_status registry_create(struct registry *registry, attn_engine *engine, const char *name,
-                            const struct cache_design *design, double ttl_s,
-                            struct named_cache **held, attn_error *error);
-attn_status registry_hold(struct registry *registry, const char *name, struct named_cache **held,
+attn_status registry_create(struct registry *registry, const char *name, const struct cache_request *request,
+                            struct control *control, struct named_cache **held, attn_error *error);
+attn_status registry_hold(struct registry *registry, const char *name, struct control *control, struct named_cache **held,
                           attn_error *error);
 
 /* `used` restarts its idle time; a look at it does not. */
 void registry_release(struct registry *registry, struct named_cache *held, bool used);
 
-attn_status registry_delete(struct registry *registry, const char *name, attn_error *error);
+attn_status registry_delete(struct registry *registry, const char *name, struct control *control, attn_error *error);
 
 /* Holds the cache whose name follows `after`. NULL past the last. */
 struct named_cache *registry_hold_next(struct registry *registry, const char *after);
 
+/* Frees the caches and the sequences whose time is up. */
 void registry_expire(struct registry *registry);
-void registry_clear(struct registry *registry);
 
 #endif

@@ -10,7 +10,7 @@
 #include <string.h>
 #include <strings.h>
 
-enum type { TEXT, PATH, NUMBER, BYTES, LEVEL };
+enum type { TEXT, PATH, URL, NUMBER, BYTES, LEVEL };
 
 #define AT(member) offsetof(struct settings, member)
 #define ANY        (INT64_C(1) << 60)
@@ -34,6 +34,9 @@ static const struct setting {
     {"max-reply", AT(max_reply), BYTES, "32G", 1, ANY, "largest reply"},
     {"cache-memory", AT(cache_memory), BYTES, NULL, 1, ANY,
      "memory for all caches (default half of the container's)"},
+    {"data-dir", AT(data_dir), PATH, NULL, 0, 0, "keep caches in this folder, through restarts and beyond memory"},
+    {"data-limit", AT(data_limit), BYTES, NULL, 1 << 20, ANY, "most that the folder may hold"},
+    {"store-url", AT(store_url), URL, NULL, 0, 0, "share saved caches through this S3-compatible bucket"},
     {"max-in-flight", AT(max_in_flight), BYTES, NULL, 1, ANY,
      "memory for all requests (default a quarter of the container's)"},
     {"max-gflop", AT(max_gflop), NUMBER, "300000", 1, ANY, "most work for one request"},
@@ -83,7 +86,7 @@ static void assign(struct settings *settings, const struct setting *setting, con
                    const char *text)
 {
     void *place = (char *)settings + setting->offset;
-    if (setting->type == TEXT || setting->type == PATH) {
+    if (setting->type == TEXT || setting->type == PATH || setting->type == URL) {
         if (!*text)
             errx(USAGE_ERROR, "%s is empty", source);
         *(const char **)place = text;
@@ -107,7 +110,7 @@ static void assign(struct settings *settings, const struct setting *setting, con
 static void print_help(void)
 {
     static const char *const placeholders[] = {
-        [TEXT] = "TEXT", [PATH] = "PATH", [NUMBER] = "N", [BYTES] = "SIZE", [LEVEL] = "LEVEL"};
+        [TEXT] = "TEXT", [PATH] = "PATH", [URL] = "URL", [NUMBER] = "N", [BYTES] = "SIZE", [LEVEL] = "LEVEL"};
     puts("Usage: attnd [OPTION]...\n"
          "Serve scaled dot-product attention over HTTP, with measured accuracy.\n\n"
          "Options:");
@@ -177,4 +180,6 @@ void settings_read(struct settings *settings, int argc, char **argv)
         else
             read_environment(settings, &table[i]);
     }
+    if (!settings->data_dir && (settings->data_limit || settings->store_url))
+        errx(USAGE_ERROR, "%s needs --data-dir", settings->store_url ? "--store-url" : "--data-limit");
 }

@@ -11,8 +11,9 @@ enum { USAGE_ERROR = 2 }; /* the exit status for a bad setting */
 /* A text that was not given is NULL. */
 struct settings {
     const char *host, *socket, *backend, *api_key, *api_key_file, *tls_cert, *tls_key;
+    const char *data_dir, *store_url;
     int64_t port, threads, log;
-    int64_t max_body, max_json, max_reply, max_in_flight, cache_memory; /* bytes */
+    int64_t max_body, max_json, max_reply, max_in_flight, cache_memory, data_limit; /* bytes */
     int64_t max_gflop, max_queue, max_connections;
     int64_t timeout_ms, idle_timeout_s, transfer_timeout_s, drain_delay_s, drain_timeout_s;
 };

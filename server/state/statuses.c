@@ -7,6 +7,7 @@ const struct status_name statuses[STATUS_COUNT] = {
     [ATTN_NOT_FOUND] = {404, "not_found"},
     [ATTN_BAD_METHOD] = {405, "method_not_allowed"},
     [ATTN_CONFLICT] = {409, "conflict"},
+    [ATTN_DAMAGED] = {409, "damaged"},
     [ATTN_TOO_LARGE] = {413, "too_large"},
     [ATTN_CANCELLED] = {499, "cancelled"},
     [ATTN_NO_MEMORY] = {503, "out_of_memory"},

@@ -313,3 +313,68 @@ def test_sinks_count_under_another_name(shape):
     attention = transformers.AttentionInterface()["attnd"]
     output, _ = attention(torch.nn.Module(), q, k, v, None, scaling=1, sinks=sinks)
     assert_same(output, (weights @ v).transpose(1, 2))
+
+
+def prompt(tokens, seed=0):
+    return torch.randint(1, 90, (1, tokens), generator=torch.Generator().manual_seed(seed))
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma4_text", "deepseek_v3"])
+def test_a_prefix_is_run_once_for_each_model(client, name):
+    local, remote = tiny_twins(name)
+    ids = prompt(200)
+    for expected, tokens in (0, ids), (192, ids), (128, torch.cat([ids[:, :150], prompt(60, 1)], 1)):
+        with attnd.hf.RemoteCache(remote, prefix=tokens) as cache:
+            assert cache.matched == expected
+            assert_same(remote(tokens[:, expected:], cache=cache).logits, local(tokens).logits[:, expected:])
+    assert cache.remote.info().lengths == {}
+    assert cache.remote.info().value_from_key == (name == "deepseek_v3")
+    remote.get_input_embeddings().weight.data[3, 0] += 1
+    with attnd.hf.RemoteCache(remote, prefix=ids) as other:
+        assert other.matched == 0
+    other.remote.delete()
+    cache.remote.delete()
+
+
+def test_generation_publishes_and_only_what_it_ran():
+    local, remote = twins("llama", GROUPED)
+    inputs = {"input_ids": prompt(150), "attention_mask": torch.ones(1, 150, dtype=torch.long)}
+    padded = inputs | {"attention_mask": (torch.arange(150) > 2).long()[None]}
+    runs = [(padded, 0, {}), ({"input_ids": prompt(150, 1)}, 0, {}), (inputs, 0, {})]
+    for given, matched, options in [*runs, *((inputs, 128, each) for each in SEARCHES.values())]:
+        with attnd.hf.RemoteCache(remote, prefix=inputs["input_ids"]) as cache:
+            assert cache.matched == matched
+            assert generate(remote, given, cache=cache, **options) == generate(local, given, **options)
+    assert not remote._forward_hooks
+    cache.remote.delete()
+
+
+def test_a_recurrent_model_has_no_prefix():
+    with pytest.raises(attnd.hf.Unsupported, match="leave out prefix"):
+        attnd.hf.RemoteCache(tiny_twins("qwen3_5_text")[1], prefix=prompt(100))
+
+
+@pytest.mark.parametrize("architecture", ["mistral", "gemma2"])
+def test_bounded_windows_stay_small(architecture):
+    local, remote = twins(architecture, ARCHITECTURES[architecture])
+    ids, sizes = prompt(1000), {}
+    for bounded in False, True:
+        with attnd.hf.RemoteCache(remote, bounded=bounded) as cache:
+            remote(ids[:, :990], cache=cache)
+            cache.crop(-100)
+            assert_same(remote(ids[:, 890:], cache=cache).logits, local(ids).logits[:, 890:])
+            sizes[bounded] = cache.remote.info().bytes
+    assert sizes[True] < sizes[False] / 3
+
+
+@pytest.mark.parametrize("fields", [{"dtype": "int4"}, {"sketch": True}], ids=str)
+def test_gpt2_keeps_its_logits_on_fewer_bytes(client, fields):
+    model, ids, calls = models.load(models.GPT2), models.real_tokens(models.GPT2, 720), []
+    expected = model(ids, logits_to_keep=8).logits
+    attnd.hf.register(client, on_metrics=calls.append)
+    model.set_attn_implementation("attnd")
+    with attnd.hf.RemoteCache(model, **fields) as cache:
+        model(ids[:, :-8], cache=cache, logits_to_keep=1)
+        logits = torch.cat([model(token, cache=cache).logits for token in ids[:, -8:].split(1, 1)], 1)
+    assert models.pcc(logits.log_softmax(-1), expected.log_softmax(-1)) > 0.999
+    assert calls[-1].quantisation or calls[-1].sparsity.method == "sketch"

@@ -22,6 +22,8 @@ static const struct choice {
     {{.features = HASWELL}, 64, ATTN_BF16, ATTN_BF16, "wide_f32_avx2"},
     {{.features = HASWELL}, 64, ATTN_BF16, ATTN_I8, "wide_int8_avx2"},
     {{.features = HASWELL | CPU_AVX2_VNNI}, 64, ATTN_F32, ATTN_I8, "wide_int8_avx2_vnni"},
+    {{.features = HASWELL}, 4, ATTN_I8, ATTN_BF16, "narrow_int16_avx2"},
+    {{.features = ZEN_4}, 4, ATTN_I4, ATTN_BF16, "narrow_int16_avx2"},
     {{.features = SKYLAKE}, 64, ATTN_BF16, ATTN_BF16, "wide_f32_avx512"},
     {{.features = ZEN_4}, 64, ATTN_BF16, ATTN_BF16, "wide_bf16_avx512"},
     {{.features = ZEN_4}, 64, ATTN_BF16, ATTN_F32, "wide_f32_avx512"},
@@ -39,7 +41,7 @@ START_TEST(each_cpu_gets_its_fastest_kernel)
     for (const struct choice *c = choices; c < choices + COUNT(choices); c++) {
         struct backend backend;
         ck_assert(backend_find(&c->cpu, "auto", &backend));
-        struct work work = {c->rows, 64, 64, c->stored, c->stored, c->precision};
+        struct work work = {c->rows, 64, 64, c->stored, c->stored, c->precision, false};
         ck_assert_str_eq(backend_choose(&backend, &work)->name, c->kernel);
     }
 }
@@ -71,7 +73,7 @@ START_TEST(a_kernel_that_fails_at_start_up_is_left_out)
 {
     struct backend backend = backend_of(_i);
     sound_kernel =
-        backend_choose(&backend, &(struct work){64, 64, 64, ATTN_F32, ATTN_F32, ATTN_F32});
+        backend_choose(&backend, &(struct work){64, 64, 64, ATTN_F32, ATTN_F32, ATTN_F32, false});
     struct kernel broken = *sound_kernel;
     broken.name = "wide_broken";
     broken.step = step_without_last_key;
@@ -118,7 +120,7 @@ END_TEST
 static bool has_int8(int index)
 {
     struct backend backend = backend_of(index);
-    struct work work = {64, 64, 64, ATTN_F32, ATTN_F32, ATTN_I8};
+    struct work work = {64, 64, 64, ATTN_F32, ATTN_F32, ATTN_I8, false};
     return backend_choose(&backend, &work)->precision == ATTN_I8;
 }
 

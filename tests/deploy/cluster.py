@@ -17,8 +17,9 @@ DOWN, UP, STOPPING = "023"
 class Cluster(ExitStack):
     """Replica `n` listens on 127.0.0.`n`. All have one port, as they would on separate hosts."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, flags_of=lambda n: ()):
         super().__init__()
+        self._flags_of = flags_of
         self.replicas = {}
         self._port = free_port()
         self._hosts = folder / "hosts"
@@ -49,7 +50,7 @@ class Cluster(ExitStack):
     def start(self, *numbers, drain_s=5):
         """Starts these replicas, and waits until the balancer uses them."""
         for n in numbers:
-            flags = f"--host=127.0.0.{n}", f"--port={self._port}", "--log=none"
+            flags = f"--host=127.0.0.{n}", f"--port={self._port}", "--log=none", *self._flags_of(n)
             self.replicas[n] = self.enter_context(Server(*flags, f"--drain-delay-s={drain_s}"))
         self._hosts.write_text("".join(f"127.0.0.{n} attnd.test\n" for n in self.replicas))
         self._dns.send_signal(signal.SIGHUP)

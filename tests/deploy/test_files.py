@@ -51,7 +51,7 @@ def test_kserve_manifest():
     manifest = yaml.safe_load((DEPLOY / "kubernetes/kserve.yaml").read_text())
     pod = manifest["spec"]["predictor"]
     assert set(pod) <= set(kserve.V1beta1PredictorSpec.attribute_map.values())
-    del pod["minReplicas"], pod["maxReplicas"]
+    del pod["minReplicas"], pod["maxReplicas"], pod["timeout"]
     kubernetes_validate.validate({"apiVersion": "v1", "kind": "Pod", "spec": pod}, "1.33", True)
 
 

@@ -17,16 +17,18 @@ import torch
 from transformers import AttentionInterface, Cache, DynamicCache, cache_utils
 
 import attnd
+from attnd._tensors import dtype_name
+from attnd.hf import _prefix
 from attnd.hf._attention import Attention
 from attnd.hf._errors import NotOffloaded, Unsupported
 from attnd.hf._history import History, defer_expansion
-from attnd.hf._sequences import Sequences
+from attnd.hf._sequences import Sequences, Shape
 
 _PAGE_TOKENS = 64
 
 
 def _unwindowed(layer: Any) -> Any:
-    """The server keeps a window's whole history, so such a layer can be cropped at any time."""
+    """The server applies the window, so such a layer can be cropped as far as that keeps it."""
     if type(layer) is cache_utils.DynamicSlidingWindowLayer:
         return cache_utils.DynamicLayer()
     if type(layer) is cache_utils.LinearAttentionAndSlidingWindowAttentionLayer:
@@ -59,13 +61,16 @@ def _release(sequences: Sequences, process: int) -> None:
 class RemoteCache(Cache):
     """Keeps K and V on the server, so that only new tokens are sent.
 
-    `dtype` is f32, f16, bf16 or int8, and by default the model's. `close()`, or leaving a
+    `dtype` is f32, f16, bf16, int8 or int4, and by default the model's. `close()`, or leaving a
     `with` block, frees the server's memory. Failing that, it expires after `ttl_s` idle seconds.
-    With `sketch`, a decode step reads only the keys that matter.
+
+    With `sketch`, a decode step reads only the keys that matter. With `bounded`, a sliding layer
+    keeps only its window, and can then be cropped by 128 tokens at most. `prefix` is the prompt's
+    token ids: the cache starts with as much of it as any process has run through this model.
     """
 
     def __init__(
-        self, model: Any, dtype: object = None, name: str | None = None, ttl_s: float | None = 3600, *, sketch: bool = False,
+        self, model: Any, dtype: object = None, name: str | None = None, ttl_s: float | None = 3600, *, sketch: bool = False, bounded: bool = False, prefix: Any = None,
     ) -> None:
         config = model.config.get_text_config(decoder=True)
         attention = AttentionInterface().get(config._attn_implementation)
@@ -86,8 +91,16 @@ class RemoteCache(Cache):
         for module in model.modules():
             if hasattr(module, "expand_kv") and hasattr(module, "kv_b_proj"):
                 defer_expansion(module.__class__)
-        fields = {"dtype": dtype, "ttl_s": ttl_s, "sketch": sketch}
+        fields = {"dtype": dtype, "ttl_s": ttl_s, "sketch": sketch or None}
+        if prefix is not None:
+            if bounded:
+                raise Unsupported("a prefix needs every layer's whole history, so it cannot be bounded")
+            fields |= {"dtype": dtype or model.dtype, "ttl_s": None, "sequence_ttl_s": ttl_s}
+            fields["model"] = _prefix.fingerprint(model)
+            name = name or _prefix.cache_name(fields)
         self._sequences = Sequences(attention.client, name, len(layers), fields)
+        self._bounded = bounded
+        self._quantised = dtype_name(dtype) in ("int8", "i8", "int4")
         self.remote = self._sequences.first
         self._windows = {
             i: old.sliding_window for i, old in enumerate(layers) if self.layers[i] is not old
@@ -98,6 +111,27 @@ class RemoteCache(Cache):
         self._unsent: dict[int, History] = {}
         self._checkpoint: list[dict[str, Any]] | None = None  # the layers before this step
         self._stepped: set[int] = set()  # the layers that have been updated since
+        self._publisher: _prefix.Publisher | None = None
+        self.matched = 0  # tokens of the prefix that were found
+        if prefix is not None:
+            shapes = _prefix.open_cache(attention.client, self.remote.name, fields, lambda: _probe(model, dtype))
+            self._start_from(model, _prefix.tokens_of(prefix), shapes, repr(sorted(attention.options.items())))
+
+    def _start_from(self, model: Any, tokens: list[int], shapes: list[Shape], salt: str) -> None:
+        """The last token is left to run, since the model needs its logits."""
+        remote, sequences = self.remote, self._sequences
+        sequences.join(shapes, remote.new_sequence())
+        self.matched = remote.match(sequences.ids[0], tokens[:-1], salt, replace=True)
+        held = torch.full((1, 1, self.matched, 1), torch.nan, dtype=model.dtype, device=model.device)
+        for layer in range(len(self.layers)) if self.matched else ():
+            super().update(held, held, layer)
+        self._publisher = _prefix.Publisher(
+            model, self, tokens, self.matched, lambda: remote.publish(sequences.ids[0], tokens, salt)
+        )
+
+    def _stop_publishing(self) -> None:
+        if self._publisher:
+            self._publisher.stop()
 
     @property
     def sequence_ids(self) -> list[int]:
@@ -124,12 +158,14 @@ class RemoteCache(Cache):
         twin = copy.copy(self)
         twin.layers, twin._here = copy.deepcopy(self.layers, memo), set(self._here)
         twin._sequences, twin._unsent, twin._stepped = self._sequences.copy(), {}, set()
+        twin._publisher = None
         weakref.finalize(twin, _release, twin._sequences, os.getpid())
         return twin
 
     def close(self) -> None:
         """Frees the server's memory, and leaves the cache empty."""
         self._unsent, self._checkpoint = {}, None
+        self._stop_publishing()
         super().reset()
         self._sequences.close()
 
@@ -188,6 +224,9 @@ class RemoteCache(Cache):
         history = History(self, layer_idx, first, position, (key_states, value_states))
         self._unsent[layer_idx] = history
         tokens = key_states.new_full((len(key_states), 1, key_states.shape[2], 1), torch.nan)
+        layer: Any = self.layers[layer_idx] if self.matched and position else None
+        if layer is not None and len(layer.keys) == 1 < len(tokens):
+            layer.batch_repeat_interleave(len(tokens))
         super().update(tokens, tokens, layer_idx, *args, **kwargs)
         keys, values = (
             history.stand_in(part, new.shape[1], new.shape[3])
@@ -196,12 +235,14 @@ class RemoteCache(Cache):
         return keys, values
 
     def send(self, history: History, q: torch.Tensor | None, arguments: dict[str, Any]) -> Any:
-        arguments = arguments | {"q": q}
+        window = self._windows.get(history.layer) if self._bounded else None
+        arguments = ({"window_left": window - 1} if window and q is not None else {}) | arguments | {"q": q}
         if history.sent:
             return self._sequences.attend(history.layer, arguments)
-        result = self._sequences.write(
-            history.layer, history.position, *history.stored(), arguments
-        )
+        k, v = history.stored()
+        # Quantised keys are more exact if they are rotated, which their values would not survive.
+        shape = Shape(k.shape[2], k.shape[3], v.shape[3], window, bool(history.latent) and not self._quantised)
+        result = self._sequences.write(history.layer, history.position, shape, arguments | {"k": k, "v": v})
         history.sent = True
         self._unsent.pop(history.layer, None)
         return result
@@ -230,15 +271,32 @@ class RemoteCache(Cache):
 
     def reorder_cache(self, beam_idx: Any) -> None:
         self._end_step()
+        self._stop_publishing()
         self._sequences.select(beam_idx)
         super().reorder_cache(beam_idx)
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         self._end_step()
+        self._stop_publishing()
         self._sequences.select(indices)
         super().batch_select_indices(indices)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self._end_step()
+        self._stop_publishing()
         self._sequences.select(torch.arange(len(self._sequences.ids)).repeat_interleave(repeats))
         super().batch_repeat_interleave(repeats)
+
+
+def _probe(model: Any, dtype: object) -> list[Shape]:
+    """Runs one token, to learn what each layer stores."""
+    with RemoteCache(model, dtype) as cache, torch.no_grad():
+        model(torch.zeros(1, 1, dtype=torch.long, device=model.device), cache=cache)
+        cache._end_step()
+        shapes = cache._sequences.shapes
+        plain = all(type(layer) is cache_utils.DynamicLayer for layer in cache.layers)
+        if not plain or len(shapes) != len(cache.layers) or len({shape.value_from_key for shape in shapes.values()}) > 1:
+            raise Unsupported(
+                f"{type(model).__name__} keeps state outside attnd, so its prefixes cannot be reused: leave out prefix"
+            )
+        return [shapes[layer] for layer in range(len(shapes))]

@@ -13,9 +13,13 @@ import attnd
 
 
 class Shape(NamedTuple):
+    """The fields of a cache that depend on the layer."""
+
     kv_heads: int
     head_dim: int
     value_dim: int
+    window: int | None = None
+    value_from_key: bool = False
 
 
 def _unused_id() -> int:
@@ -26,21 +30,20 @@ def _unused_id() -> int:
 class Sequences:
     """Layers of one shape share a cache on the server. A row has the same id in each cache."""
 
-    def __init__(
-        self,
-        client: attnd.Client,
-        name: str | None,
-        layers: int,
-        fields: dict[str, Any],
-    ) -> None:
+    def __init__(self, client: attnd.Client, name: str | None, layers: int, fields: dict[str, Any]) -> None:
         """`fields` go to `create_cache`. If the dtype among them is None, the keys' is taken."""
         self.first = client.cache(name or f"hf-{uuid.uuid4().hex}")
         self.ids: list[int] = []
+        self.shapes: dict[int, Shape] = {}  # of the layers that have been written
         self._client, self._layers, self._fields = client, layers, fields
-        self._options = {"sparse": "sketch"} if fields["sketch"] else {}
-        self._alone = not name
+        self._options = {"sparse": "sketch"} if fields.get("sketch") else {}
+        self._alone, self._joined = not name, False
         self._caches: dict[Shape, attnd.Cache] = {}
-        self._shapes: dict[int, Shape] = {}  # of the layers that have been written
+
+    def join(self, shapes: list[Shape], sequence: int) -> None:
+        """Goes on with a sequence of the first cache, which has all layers and will outlive this."""
+        self.ids, self.shapes, self._joined = [sequence], dict(enumerate(shapes)), True
+        self._caches = dict.fromkeys(shapes, self.first)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -48,38 +51,39 @@ class Sequences:
             "use copy.deepcopy, or export them"
         )
 
-    def write(
-        self, layer: int, position: int, k: torch.Tensor, v: torch.Tensor, arguments: dict[str, Any]
-    ) -> attnd.Result[Any]:
-        """Takes k and v in `blhd`, and attends too if `arguments` hold a q."""
-        if position == 0 and len(k) != len(self.ids):
+    def write(self, layer: int, position: int, shape: Shape, arguments: dict[str, Any]) -> attnd.Result[Any]:
+        """Takes k and v in `blhd` among the arguments, and attends too if those hold a q."""
+        rows = len(arguments["k"])
+        if self._joined and len(self.ids) == 1 < rows:  # beams or samples of the one prompt
+            self.select(torch.zeros(rows, dtype=torch.long))
+        elif position == 0 and rows != len(self.ids):
             self.close()
-            self.ids = [row if self._alone else _unused_id() for row in range(len(k))]
-        shape = Shape(k.shape[2], k.shape[3], v.shape[3])
-        if shape not in self._shapes.values():
+            self.ids = [row if self._alone else _unused_id() for row in range(rows)]
+        if shape not in self.shapes.values() and not self._joined:
             number = list(self._caches).index(shape) if shape in self._caches else len(self._caches)
             self._caches[shape] = self._client.create_cache(
                 f"{self.first.name}.{number}" if number else self.first.name,
                 layers=self._layers,
-                **self._fields | {"dtype": self._fields["dtype"] or k.dtype},
+                **self._fields | {"dtype": self._fields["dtype"] or arguments["k"].dtype},
                 **shape._asdict(),
             )
         place = {"layer": layer, "position": position, "seq_ids": self.ids, "layout": "blhd"}
-        result = self._caches[shape].attention(k=k, v=v, **self._options | arguments | place)
-        self._shapes[layer] = shape
+        place |= {"v": None} if shape.value_from_key else {}
+        result = self._caches[shape].attention(**self._options | arguments | place)
+        self.shapes[layer] = shape
         return result
 
     def attend(self, layer: int, arguments: dict[str, Any]) -> attnd.Result[Any]:
-        cache = self._caches[self._shapes[layer]]
+        cache = self._caches[self.shapes[layer]]
         return cache.attention(layer=layer, seq_ids=self.ids, **self._options | arguments)
 
     def truncate(self, layer: int, length: int) -> None:
-        if shape := self._shapes.get(layer):
-            k, v = (torch.zeros(len(self.ids), 1, shape.kv_heads, width) for width in shape[1:])
-            self.write(layer, length, k, v, {"q": None, "kv_lens": [0] * len(self.ids)})
+        if shape := self.shapes.get(layer):
+            k, v = (torch.zeros(len(self.ids), 1, shape.kv_heads, width) for width in shape[1:3])
+            self.write(layer, length, shape, {"q": None, "k": k, "v": v, "kv_lens": [0] * len(self.ids)})
 
     def _in_use(self) -> list[attnd.Cache]:
-        return [self._caches[shape] for shape in dict.fromkeys(self._shapes.values())]
+        return list(dict.fromkeys(self._caches[shape] for shape in self.shapes.values()))
 
     def _fork(self, source: int) -> int:
         target = _unused_id()
@@ -90,7 +94,8 @@ class Sequences:
     def copy(self) -> Sequences:
         twin = Sequences(self._client, self.first.name, self._layers, self._fields)
         self._alone = False
-        twin._caches, twin._shapes = self._caches, dict(self._shapes)
+        twin._caches, twin.shapes = self._caches, dict(self.shapes)
+        twin._joined = self._joined
         twin.ids = [self._fork(source) for source in self.ids]
         return twin
 
@@ -108,11 +113,11 @@ class Sequences:
 
     def close(self) -> None:
         """Frees the sequences, and each cache in which nobody else has any."""
-        ids, self.ids, self._shapes = self.ids, [], {}
-        for cache in self._caches.values() if ids else ():
+        ids, self.ids, self.shapes = self.ids, [], {}
+        for cache in dict.fromkeys(self._caches.values()) if ids else ():
             for sequence in () if self._alone else ids:
                 with suppress(attnd.NotFound):
                     cache.delete_sequence(sequence)
             with suppress(attnd.NotFound):
-                if self._alone or not cache.info().lengths:
+                if self._alone or not (self._joined or cache.info().lengths):
                     cache.delete()

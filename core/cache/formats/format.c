@@ -2,18 +2,19 @@
 
 #include "core/base/names.h"
 
-static const struct kv_format *const formats[] = {&format_f32, &format_f16, &format_bf16,
-                                                  &format_int8};
+#include <strings.h>
 
-const struct kv_format *format_find(attn_dtype dtype, attn_error *error)
+static const struct kv_format *const formats[] = {&format_f32, &format_f16, &format_bf16, &format_int8, &format_int4};
+
+const struct kv_format *format_find(const char *name, attn_error *error)
 {
     struct name_list valid = {0};
     for (size_t i = 0; i < COUNT(formats); i++) {
-        if (formats[i]->dtype == dtype)
+        const char *own = arithmetic_name(formats[i]->dtype);
+        if (formats[i]->dtype == dtype_from_name(name) || strcasecmp(own, name) == 0)
             return formats[i];
-        name_list_add(&valid, arithmetic_name(formats[i]->dtype));
+        name_list_add(&valid, own);
     }
-    attn_fail(error, ATTN_INVALID, "dtype", "dtype is %s, but must be one of: %s",
-              attn_dtype_name(dtype), valid.text);
+    attn_fail(error, ATTN_INVALID, "dtype", "dtype is %.64s, but must be one of: %s", name, valid.text);
     return NULL;
 }

@@ -7,17 +7,16 @@
 
 struct kv_format {
     attn_dtype dtype; /* of the elements, in pages and in exports; it also names the format */
-    bool scaled;      /* each row has a bf16 factor */
-    /* Stores one row, of any float dtype. False if what is stored may not be finite. */
-    bool (*encode)(const struct kv_format *format, const struct row_ops *ops,
-                   const struct rows *row, enum side side, char *to, uint16_t *scale);
-    /* If set, the linear map that keys have undergone, and that queries must undergo too. */
-    void (*rotate)(float *row, int width);
+    /* Stores one row, which is padded with zeros. False if what is stored may not be finite. */
+    bool (*encode)(const struct kv_format *format, const struct row_ops *ops, const float *row,
+                   int width, char *to, uint16_t *scale);
+    bool quantised;               /* each row has a bf16 scale; keys are rotated, and may be centred */
+    const struct kv_format *wide; /* if set, the first and the latest tokens are also kept in this */
 };
 
-extern const struct kv_format format_f32, format_f16, format_bf16, format_int8;
+extern const struct kv_format format_f32, format_f16, format_bf16, format_int8, format_int4;
 
-/* NULL, with an error that lists the formats, if there is none of that dtype. */
-const struct kv_format *format_find(attn_dtype dtype, attn_error *error);
+/* NULL, with an error that lists the formats, if there is none of that name. */
+const struct kv_format *format_find(const char *name, attn_error *error);
 
 #endif

@@ -35,10 +35,9 @@ void rotate(float *row, int width)
         hadamard(row + width - size, size);
 }
 
-uint16_t quantise(int8_t *to, const float *row, int width)
+float largest_magnitude(const float *row, int width)
 {
     /* Magnitudes order as their bits do, with infinity and NaN on top. */
-    enum { INFINITY_BITS = 0x7f800000, BF16_NAN = 0x7fc0, BF16_LEAST_NORMAL = 0x0080 };
     int32_t largest = 0;
     for (int i = 0; i < width; i++) {
         int32_t bits;
@@ -46,15 +45,23 @@ uint16_t quantise(int8_t *to, const float *row, int width)
         bits &= INT32_MAX;
         largest = bits > largest ? bits : largest;
     }
-    if (largest >= INFINITY_BITS) {
+    float value;
+    memcpy(&value, &largest, sizeof value);
+    return value;
+}
+
+uint16_t quantise(int8_t *to, const float *row, int width)
+{
+    enum { BF16_LEAST_NORMAL = 0x0080 };
+    float largest = largest_magnitude(row, width);
+    if (!isfinite(largest)) {
         memset(to, 0, (size_t)width);
         return BF16_NAN;
     }
     union {
         int32_t bits;
         float value;
-    } scale = {largest};
-    scale.value /= 127;
+    } scale = {.value = largest / 127};
     uint16_t rounded_up = (uint16_t)max64((scale.bits + 0xffff) >> 16, BF16_LEAST_NORMAL);
     scale.bits = rounded_up << 16;
     for (int i = 0; i < width; i++) {
@@ -64,15 +71,12 @@ uint16_t quantise(int8_t *to, const float *row, int width)
     return rounded_up;
 }
 
-static bool encode(const struct kv_format *format, const struct row_ops *ops,
-                   const struct rows *row, enum side side, char *to, uint16_t *scale)
+static bool encode(const struct kv_format *format, const struct row_ops *ops, const float *row,
+                   int width, char *to, uint16_t *scale)
 {
-    _Alignas(CACHE_LINE) float floats[ATTN_MAX_HEAD_DIM];
-    ops->to_f32(floats, row->data, row->dtype, row->width);
-    if (side == KEYS)
-        format->rotate(floats, row->width);
-    *scale = quantise((int8_t *)to, floats, row->width);
+    (void)format, (void)ops;
+    *scale = quantise((int8_t *)to, row, width);
     return *scale < 0x7c00; /* 127 times it is finite */
 }
 
-const struct kv_format format_int8 = {ATTN_I8, true, encode, rotate};
+const struct kv_format format_int8 = {ATTN_I8, encode, .quantised = true};

@@ -23,8 +23,7 @@ static inline bool narrow_accepts(const struct work *work)
 INLINE struct pacer narrow_pacer(const struct tile *tile, const struct step *step)
 {
     return pacer_open(tile, step,
-                      step->count * (tile->head_dim * size_of(step->keys.dtype) +
-                                     tile->value_dim * size_of(step->values.dtype)));
+                      step->count * (bytes_of(step->keys.dtype, tile->head_dim) + bytes_of(step->values.dtype, tile->value_dim)));
 }
 
 static void narrow_begin(struct tile *tile, const char *const queries[], attn_dtype dtype,

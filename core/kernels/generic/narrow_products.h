@@ -17,7 +17,7 @@ INLINE int block_columns(int rows)
 
 static void narrow_pack(struct rows *rows, void *buffer)
 {
-    if (rows->dtype == ATTN_F64 || rows->width % LANES)
+    if (rows->dtype == ATTN_F64 || rows->dtype == ATTN_I4 || rows->width % LANES)
         pack_f32(rows, buffer);
 }
 
@@ -165,10 +165,28 @@ static void apply_scales(const struct tile *tile, struct step *step, const uint1
     }
 }
 
-static void narrow_score(const struct tile *tile, struct step *step, struct pacer *pacer)
+/* Likewise, the keys' centre is multiplied once for the tile. */
+static void apply_centre(const struct tile *tile, struct step *step)
+{
+    for (ptrdiff_t r = 0; step->keys.centre && r < tile->rows; r++) {
+        const float *query = (const float *)tile->queries + r * padded(tile->head_dim);
+        vec sum = {0};
+        for (ptrdiff_t d = 0; d < tile->head_dim; d += LANES)
+            sum = vec_fma(*(const vec *)(query + d), vec_load_bf16(step->keys.centre->elements + d), sum);
+        sum = vec_total(sum);
+        UNROLL
+        for (int v = 0; v < KEY_VECTORS; v++) {
+            uvec bits = ((uvec){0} + (uint32_t)(step->keys.centre->keys >> v * LANES)) >> lane_numbers();
+            ((vec *)step->scores)[r * KEY_VECTORS + v] += (vec)((uvec)sum & -(bits & 1));
+        }
+    }
+}
+
+static inline void narrow_score(const struct tile *tile, struct step *step, struct pacer *pacer)
 {
     BY_PACKED_DTYPE(step->keys.dtype, score_as, tile, step, pacer);
     apply_scales(tile, step, step->keys.scales);
+    apply_centre(tile, step);
 }
 
 static void narrow_accumulate(struct tile *tile, struct step *step, struct pacer *pacer)

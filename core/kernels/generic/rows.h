@@ -12,13 +12,26 @@
      : (dtype) == ATTN_F16  ? function(ATTN_F16, __VA_ARGS__)                                      \
                             : function(ATTN_F64, __VA_ARGS__))
 
-/* The same for keys and values, which may also be int8. */
+/* The same for keys and values, which may also be int8 or int4. */
 #define BY_STORED_DTYPE(dtype, function, ...)                                                      \
-    ((dtype) == ATTN_I8 ? function(ATTN_I8, __VA_ARGS__) : BY_DTYPE(dtype, function, __VA_ARGS__))
+    ((dtype) == ATTN_I8 ? function(ATTN_I8, __VA_ARGS__) : (dtype) == ATTN_I4 ? function(ATTN_I4, __VA_ARGS__) : BY_DTYPE(dtype, function, __VA_ARGS__))
 
 INLINE ptrdiff_t size_of(attn_dtype dtype)
 {
     return dtype == ATTN_F64 ? 8 : dtype == ATTN_F32 ? 4 : dtype == ATTN_I8 ? 1 : 2;
+}
+
+INLINE ptrdiff_t bytes_of(attn_dtype dtype, ptrdiff_t elements)
+{
+    return dtype == ATTN_I4 ? (elements + 1) / 2 : elements * size_of(dtype);
+}
+
+INLINE vec vec_load_i4(const void *from)
+{
+    uint32_t words[2] = {0};
+    memcpy(words, from, LANES / 2);
+    uvec bits = (uvec)vec_select(lane_numbers() < 8, (vec)((uvec){0} + words[0]), (vec)((uvec){0} + words[1]));
+    return __builtin_convertvector((ivec)(bits >> lane_numbers() % 8 * 4 & 15), vec) - NIBBLE_MIDDLE;
 }
 
 INLINE vec vec_load(attn_dtype dtype, const void *from)
@@ -29,6 +42,7 @@ INLINE vec vec_load(attn_dtype dtype, const void *from)
     case ATTN_F16: return vec_load_f16(from);
     case ATTN_BF16: return vec_load_bf16(from);
     case ATTN_I8: return vec_load_i8(from);
+    case ATTN_I4: return vec_load_i4(from);
     case ATTN_F64:
         memcpy(&doubles, from, sizeof doubles);
         return __builtin_convertvector(doubles, vec);
@@ -40,8 +54,11 @@ INLINE vec vec_load(attn_dtype dtype, const void *from)
 INLINE vec vec_load_part(attn_dtype dtype, const void *from, int count)
 {
     char bytes[sizeof(double_vec)] = {0};
-    memcpy(bytes, from, (size_t)(count * size_of(dtype)));
-    return vec_load(dtype, bytes);
+    memcpy(bytes, from, (size_t)bytes_of(dtype, count));
+    vec x = vec_load(dtype, bytes);
+    if (dtype == ATTN_I4)
+        x = (vec)((ivec)x & ((ivec)lane_numbers() < count));
+    return x;
 }
 
 INLINE void vec_store(attn_dtype dtype, void *to, vec x)
@@ -67,30 +84,53 @@ INLINE void vec_store_part(attn_dtype dtype, void *to, vec x, int count)
     memcpy(to, bytes, (size_t)(count * size_of(dtype)));
 }
 
-/* What row j's elements are multiplied by. The product with an int8 is exact. */
+/* What row j's elements are multiplied by. The product with a whole number is exact. */
 INLINE float row_scale(attn_dtype dtype, const struct rows *rows, ptrdiff_t j)
 {
     union {
         uint32_t bits;
         float value;
-    } scale = {dtype == ATTN_I8 ? (uint32_t)rows->scales[j] << 16 : 0x3f800000};
+    } scale = {dtype == ATTN_I8 || dtype == ATTN_I4 ? (uint32_t)rows->scales[j] << 16 : 0x3f800000};
     return scale.value;
 }
 
+/* What the elements from `i` on stand for, of which there are `count`: LANES, or else fewer. */
+INLINE vec vec_decode(attn_dtype dtype, const char *row, ptrdiff_t i, int count, float scale, const uint16_t *centre)
+{
+    const char *from = row + bytes_of(dtype, i);
+    vec x = (count == LANES ? vec_load(dtype, from) : vec_load_part(dtype, from, count)) * scale;
+    if (centre)
+        x += vec_load_bf16(centre + i);
+    return x;
+}
+
 /* Converts a row to f32, and pads it with zeros to a whole vector. */
-INLINE void load_row(attn_dtype dtype, float *to, const char *from, int count, float scale)
+INLINE void load_row(attn_dtype dtype, float *to, const char *from, int count, float scale, const uint16_t *centre)
 {
     int i = 0;
     for (; i + LANES <= count; i += LANES)
-        vec_store(ATTN_F32, to + i, vec_load(dtype, from + i * size_of(dtype)) * scale);
+        vec_store(ATTN_F32, to + i, vec_decode(dtype, from, i, LANES, scale, centre));
     if (i < count)
-        vec_store(ATTN_F32, to + i,
-                  vec_load_part(dtype, from + i * size_of(dtype), count - i) * scale);
+        vec_store(ATTN_F32, to + i, vec_decode(dtype, from, i, count - i, scale, centre));
 }
 
 static inline void to_f32(float *to, const char *from, attn_dtype dtype, int count)
 {
-    BY_DTYPE(dtype, load_row, to, from, count, 1);
+    BY_DTYPE(dtype, load_row, to, from, count, 1, NULL);
+}
+
+INLINE void decode_row_as(attn_dtype dtype, float *to, const struct rows *rows, ptrdiff_t j)
+{
+    const char *from = rows->data + j * rows->stride;
+    if (centre_of(rows, j))
+        load_row(dtype, to, from, rows->width, row_scale(dtype, rows, j), rows->centre->elements);
+    else
+        load_row(dtype, to, from, rows->width, row_scale(dtype, rows, j), NULL);
+}
+
+static inline void decode_row(float *to, const struct rows *rows, ptrdiff_t j)
+{
+    BY_STORED_DTYPE(rows->dtype, decode_row_as, to, rows, j);
 }
 
 /* Magnitudes order as their bits do, with NaN above infinity. So adding what lies between a
@@ -164,15 +204,14 @@ INLINE bool widen_rows_as(attn_dtype dtype, double *to, struct rows rows)
     for (int j = 0; j < rows.count; j++, rows.data += rows.stride, to += rows.width) {
         int i = 0;
         for (; i + LANES <= rows.width; i += LANES) {
-            const char *from = rows.data + i * size_of(dtype);
+            const char *from = rows.data + bytes_of(dtype, i);
             __builtin_prefetch((const void *)((uintptr_t)from + ROWS_AHEAD * rows.stride));
-            vec x = vec_load(dtype, from) * row_scale(dtype, &rows, j);
+            vec x = vec_decode(dtype, rows.data, i, LANES, row_scale(dtype, &rows, j), centre_of(&rows, j));
             vec_store(ATTN_F64, to + i, x);
             past |= past_limit(ATTN_F32, x);
         }
         if (i < rows.width) {
-            vec x = vec_load_part(dtype, rows.data + i * size_of(dtype), rows.width - i) *
-                    row_scale(dtype, &rows, j);
+            vec x = vec_decode(dtype, rows.data, i, rows.width - i, row_scale(dtype, &rows, j), centre_of(&rows, j));
             vec_store_part(ATTN_F64, to + i, x, rows.width - i);
             past |= past_limit(ATTN_F32, x);
         }
@@ -189,21 +228,20 @@ static inline bool to_f64(double *to, const struct rows *rows)
 
 #define ROW_OPS                                                                                    \
     {                                                                                              \
-        to_f32, to_f64, store_row, rows_finite                                                     \
+        to_f32, decode_row, to_f64, store_row, rows_finite                                                     \
     }
 
 INLINE void pack_rows_as(attn_dtype dtype, struct rows from, char *to)
 {
     for (ptrdiff_t j = 0; j < from.count; j++)
-        load_row(dtype, (float *)(to + j * PACKED_STRIDE), from.data + j * from.stride, from.width,
-                 row_scale(dtype, &from, j));
+        decode_row_as(dtype, (float *)(to + j * PACKED_STRIDE), &from, j);
 }
 
 /* Copies rows into `buffer` as f32, each padded with zeros to a whole vector. */
 static inline void pack_f32(struct rows *rows, void *buffer)
 {
     BY_STORED_DTYPE(rows->dtype, pack_rows_as, *rows, buffer);
-    *rows = (struct rows){buffer, PACKED_STRIDE, ATTN_F32, rows->count, rows->width, NULL};
+    *rows = plain_rows(buffer, PACKED_STRIDE, ATTN_F32, rows->count, rows->width);
 }
 
 /* to[c][r] = from[r][c] for 32-bit words, in whole blocks of LANES by LANES. Strides count words.

@@ -153,11 +153,6 @@ static void sketch_guess(const struct scan *scan, const char *sketch, const char
     prefetch_lines(&ahead, ahead.lines, TO_L2);
 }
 
-INLINE void load_key(attn_dtype dtype, float *to, const struct rows *keys, ptrdiff_t j)
-{
-    load_row(dtype, to, keys->data + j * keys->stride, keys->width, row_scale(dtype, keys, j));
-}
-
 static void sketch_weigh(const struct scan *scan, const struct rows *keys, const uint64_t visible[])
 {
     _Alignas(CACHE_LINE) float key[ATTN_MAX_HEAD_DIM];
@@ -165,7 +160,7 @@ static void sketch_weigh(const struct scan *scan, const struct rows *keys, const
         struct scan_row *rows = scan->rows + first;
         tile_scores scores[4] = {0};
         for (int j = 0; j < keys->count; j++) {
-            BY_STORED_DTYPE(keys->dtype, load_key, key, keys, j);
+            decode_row(key, keys, j);
             quad products = multiply_row(ATTN_F32, 4, rows, key, keys->width);
             UNROLL
             for (int r = 0; r < 4; r++)

@@ -208,7 +208,7 @@ static void end(const struct tile *tile, float *rows)
 
 static bool accepts(const struct work *work)
 {
-    return narrow_accepts(work) && work->keys == STORED && work->values == STORED;
+    return narrow_accepts(work) && work->keys == STORED && work->values == STORED && !work->mixed;
 }
 
 static void narrow_step(struct tile *tile, struct step *step)

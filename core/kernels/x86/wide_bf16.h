@@ -49,6 +49,12 @@ static void bf16_begin(struct tile *tile, const char *const queries[], attn_dtyp
     wide_place(tile, spare, words);
 }
 
+/* Rounding a key with its centre would lose what centring has saved. */
+static bool bf16_accepts(const struct work *work)
+{
+    return !work->mixed;
+}
+
 INLINE void pack_keys_as(attn_dtype dtype, struct rows keys, char *to)
 {
     for (ptrdiff_t j = 0; j < keys.count; j++)
@@ -60,7 +66,7 @@ static void bf16_pack_keys(struct rows *keys, void *buffer)
     if (keys->scales)
         pack_f32(keys, buffer); /* and then narrowed in place */
     BY_DTYPE(keys->dtype, pack_keys_as, *keys, buffer);
-    *keys = (struct rows){buffer, PACKED_STRIDE, ATTN_BF16, keys->count, keys->width, NULL};
+    *keys = plain_rows(buffer, PACKED_STRIDE, ATTN_BF16, keys->count, keys->width);
 }
 
 INLINE void pack_values_as(attn_dtype dtype, struct rows values, char *to)
@@ -83,8 +89,7 @@ static void bf16_pack_values(struct rows *values, void *buffer)
     if (values->scales)
         pack_f32(values, buffer);
     BY_DTYPE(values->dtype, pack_values_as, *values, buffer);
-    *values = (struct rows){
-        buffer, PACKED_STRIDE, ATTN_BF16, (int)ceil_div(values->count, 2), 2 * values->width, NULL};
+    *values = plain_rows(buffer, PACKED_STRIDE, ATTN_BF16, (int)ceil_div(values->count, 2), 2 * values->width);
 }
 
 /* The weights of one vector of rows, as they are made. */

@@ -1,0 +1,179 @@
+#include "prefixes.h"
+
+#include "core/base/sha256.h"
+#include "transaction.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+attn_status prompt_names(const attn_cache *cache, const struct prompt *prompt, struct sequence_name **names, attn_error *error)
+{
+    *names = NULL;
+    if (prompt->count < 0 || (prompt->count && !prompt->tokens))
+        return attn_fail(error, ATTN_INVALID, "tokens", "tokens has no data, or a negative count");
+    if (!(*names = calloc((size_t)(prompt->count / KEY_TILE) + 1, sizeof **names)))
+        return out_of_memory(error);
+    const char *salt = prompt->salt ? prompt->salt : "";
+    uint8_t root[DIGEST_BYTES];
+    struct sha256_ctx hash;
+    sha256_init(&hash);
+    sha256_update(&hash, DIGEST_BYTES, cache->digest);
+    sha256_update(&hash, strlen(salt), (const uint8_t *)salt);
+    sha256_finish(&hash, root);
+    for (int64_t i = 0; i < prompt->count / KEY_TILE; i++) {
+        sha256_update(&hash, DIGEST_BYTES, i ? (*names)[i - 1].digest : root);
+        sha256_update(&hash, KEY_TILE * sizeof *prompt->tokens, (const uint8_t *)(prompt->tokens + i * KEY_TILE));
+        sha256_finish(&hash, (*names)[i].digest);
+        (*names)[i].id = BLOCK_ID;
+    }
+    return ATTN_OK;
+}
+
+struct chain {
+    struct sequence_name *names;
+    int64_t tokens, found; /* asked for; blocks that were there */
+    bool replace;
+};
+
+/* From the last to the first, so that a chain is evicted from its end. Its age on disk changes too. */
+static void touch_chain(attn_cache *cache, const struct sequence_name *names, int64_t count)
+{
+    struct residents *residents = residents_of(cache);
+    pthread_mutex_lock(&residents->lock);
+    while (count-- > 0) {
+        struct stored_sequence *block = block_find(cache, &names[count]);
+        if (block)
+            resident_touch_locked(block, true);
+    }
+    pthread_mutex_unlock(&residents->lock);
+}
+
+/* Takes the block, and needs the residents' lock. */
+static void adopt(struct stored_sequence *block)
+{
+    if (block_insert(block))
+        resident_touch_locked(block, true);
+    else
+        sequence_destroy(block);
+}
+
+/* Only the first block has wide copies, whatever the sequence holds. */
+static attn_status publish_block(const struct transaction *transaction, const struct sequence_name *name, int64_t index, attn_error *error)
+{
+    attn_cache *cache = transaction->cache;
+    struct residents *residents = residents_of(cache);
+    pthread_mutex_lock(&residents->lock);
+    bool known = block_find(cache, name);
+    pthread_mutex_unlock(&residents->lock);
+    if (known)
+        return ATTN_OK;
+    struct stored_sequence *block;
+    TRY(sequence_create(cache, BLOCK_ID, transaction->payer, &block, error));
+    block->name = *name;
+    attn_status status = ATTN_OK;
+    for (int64_t t = 0; status == ATTN_OK && t < cache->track_count; t++) {
+        struct history page = {.pages = transaction->drafts->sequence->tracks[t].pages + index};
+        if (!cache->tracks[t].wide || index == 0)
+            status = history_share(&block->tracks[t], &page, KEY_TILE, transaction->payer, error);
+    }
+    pthread_mutex_lock(&residents->lock);
+    (status == ATTN_OK ? adopt : sequence_destroy)(block);
+    pthread_mutex_unlock(&residents->lock);
+    return status;
+}
+
+static attn_status publish_claimed(struct transaction *transaction, void *context, attn_error *error)
+{
+    const struct chain *chain = context;
+    const struct draft *draft = transaction->drafts;
+    if (!draft->sequence)
+        return no_such_sequence(draft->id, NULL, error);
+    for (int64_t layer = 0; layer < transaction->cache->design->layers; layer++) {
+        const struct history *history = &draft->sequence->tracks[layer];
+        if (history->length < chain->tokens)
+            return attn_fail(error, ATTN_CONFLICT, "tokens", "there are %" PRId64 " tokens, but sequence %" PRId64 " has length %" PRId64 " in layer %" PRId64,
+                             chain->tokens, draft->id, history->length, layer);
+        if (history->start > 0 && chain->tokens > 0)
+            return attn_fail(error, ATTN_CONFLICT, "tokens", "the window of layer %" PRId64 " has freed the first %" PRId64 " tokens of sequence %" PRId64,
+                             layer, history->start, draft->id);
+    }
+    for (int64_t i = 0; i < chain->tokens / KEY_TILE; i++)
+        TRY(publish_block(transaction, &chain->names[i], i, error));
+    touch_chain(transaction->cache, chain->names, chain->tokens / KEY_TILE);
+    return ATTN_OK;
+}
+
+attn_status prefix_publish(attn_cache *cache, int64_t id, const struct prompt *prompt, struct control *control, attn_error *error)
+{
+    struct chain chain = {.tokens = prompt->count};
+    TRY(prompt_names(cache, prompt, &chain.names, error));
+    attn_status status = transact(cache, &(struct draft){.id = id}, 1, false, publish_claimed, &chain, control, error);
+    free(chain.names);
+    return status;
+}
+
+/* Lengthens the sequence by the named block, if that can be had. */
+static bool follow(struct stored_sequence *sequence, const struct sequence_name *name, struct control *control)
+{
+    attn_cache *cache = sequence->cache;
+    struct residents *residents = residents_of(cache);
+    pthread_mutex_lock(&residents->lock);
+    struct stored_sequence *block = block_find(cache, name), *recalled = NULL;
+    if (!block && residents->keeper) {
+        pthread_mutex_unlock(&residents->lock);
+        block = recalled = residents->keeper->recall_block(cache, name, control);
+        pthread_mutex_lock(&residents->lock);
+    }
+    for (int64_t t = 0; block && t < cache->track_count; t++) {
+        struct history *history = &sequence->tracks[t];
+        history->pages[history->length / KEY_TILE] = block->tracks[t].length ? page_shared(block->tracks[t].pages[0]) : NULL;
+        history->length += KEY_TILE;
+        history->start = cache->tracks[t].wide ? history->length : 0;
+    }
+    if (recalled)
+        adopt(recalled);
+    pthread_mutex_unlock(&residents->lock);
+    return block;
+}
+
+static attn_status draft_match(struct transaction *transaction, void *context, attn_error *error)
+{
+    struct chain *chain = context;
+    attn_cache *cache = transaction->cache;
+    struct draft *draft = transaction->drafts;
+    for (int64_t t = 0; draft->sequence && !chain->replace && t < cache->track_count; t++)
+        if (draft->sequence->tracks[t].length)
+            return attn_fail(error, ATTN_CONFLICT, "replace", "sequence %" PRId64 " holds tokens; delete it first, or set replace", draft->id);
+    TRY(transaction_replace(transaction, draft, 0, error));
+    struct payer payer = transaction->payer;
+    int64_t blocks = chain->tokens / KEY_TILE, room = 0;
+    touch_chain(cache, chain->names, blocks); /* so that making room takes others first */
+    for (bool found = true; found && chain->found < blocks; chain->found += found) {
+        if (chain->found == room) {
+            room = min64(2 * room + KEY_TILE, blocks);
+            for (int64_t t = 0; t < cache->track_count; t++)
+                TRY(history_grow(cache, &draft->replacement->tracks[t], room, payer, error));
+        }
+        found = follow(draft->replacement, &chain->names[chain->found], payer.control);
+    }
+    touch_chain(cache, chain->names, chain->found);
+    return ATTN_OK;
+}
+
+attn_status prefix_match(attn_cache *cache, int64_t id, const struct prompt *prompt, bool replace, int64_t *length,
+                         struct control *control, attn_error *error)
+{
+    struct chain chain = {.tokens = prompt->count, .replace = replace};
+    TRY(check_sequence_id(id, NULL, error));
+    TRY(prompt_names(cache, prompt, &chain.names, error));
+    struct draft draft = {id, NEEDS_EXISTENCE, .may_be_new = true};
+    attn_status status = transact(cache, &draft, 1, true, draft_match, &chain, control, error);
+    free(chain.names);
+    TRY(status);
+    *length = chain.found * KEY_TILE;
+    residents_of(cache)->matches++;
+    residents_of(cache)->hits += *length > 0;
+    residents_of(cache)->hit_tokens += *length;
+    return ATTN_OK;
+}

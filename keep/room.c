@@ -1,0 +1,162 @@
+/* Makes room in memory, and in the folder.
+ *
+ * The folder's limit also counts the pages that are only in memory so far. A write is refused unless
+ * they would all fit. So a sequence can always move to disk, to make room for another or at the end. */
+#include "keeping.h"
+
+#include <inttypes.h>
+
+enum { MOST_SEQUENCES = 16, MOST_BLOCKS = 64 };
+
+/* The least recently used residents that are idle. */
+struct leavers {
+    struct stored_sequence *sequences[MOST_SEQUENCES];
+    struct claim claims[MOST_SEQUENCES];
+    struct {
+        attn_cache *cache;
+        struct sequence_name name;
+    } blocks[MOST_BLOCKS];
+    int sequence_count, block_count;
+};
+
+static bool enlist(struct leavers *leavers, struct stored_sequence *resident)
+{
+    if (resident->name.id == BLOCK_ID) {
+        leavers->blocks[leavers->block_count].cache = resident->cache;
+        leavers->blocks[leavers->block_count++].name = resident->name;
+        return true;
+    }
+    struct claim *claim = &leavers->claims[leavers->sequence_count];
+    *claim = (struct claim){.writes = {&resident->name.id, 1}};
+    if (!claim_try(&resident->cache->claims, claim))
+        return false;
+    leavers->sequences[leavers->sequence_count++] = resident;
+    return true;
+}
+
+/* Takes a share of the memory at a time, since each write costs several syncs. Without a batch, it
+ * passes over the sequences that would need one. */
+static void choose_leavers(struct shelf *shelf, struct leavers *leavers, struct batch *batch)
+{
+    struct residents *residents = &shelf->store->residents;
+    int64_t wanted = shelf->store->limit / 64;
+    pthread_mutex_lock(&residents->lock);
+    for (struct stored_sequence *resident = TAILQ_FIRST(&residents->by_use);
+         resident && wanted >= 0 && leavers->sequence_count < MOST_SEQUENCES && leavers->block_count < MOST_BLOCKS;
+         resident = TAILQ_NEXT(resident, by_use)) {
+        if ((!batch && resident->unsaved && resident->name.id != BLOCK_ID) || !enlist(leavers, resident))
+            continue;
+        for (int64_t t = 0; t < resident->cache->track_count; t++)
+            wanted -= history_own_bytes(resident, t, 0);
+        if (batch && resident->unsaved)
+            batch_add(batch, resident);
+    }
+    pthread_mutex_unlock(&residents->lock);
+}
+
+static void evict_from_memory(attn_cache *cache, const struct sequence_name *name)
+{
+    struct residents *residents = residents_of(cache);
+    pthread_mutex_lock(&residents->lock);
+    struct stored_sequence *block = block_find(cache, name);
+    if (block)
+        block_evict(block);
+    pthread_mutex_unlock(&residents->lock);
+}
+
+/* A block leaves even if it could not be written. Returns how many have left. */
+static int dismiss(struct shelf *shelf, struct leavers *leavers)
+{
+    struct residents *residents = &shelf->store->residents;
+    int left = leavers->block_count;
+    for (int i = 0; i < leavers->block_count; i++)
+        evict_from_memory(leavers->blocks[i].cache, &leavers->blocks[i].name);
+    for (int i = 0; i < leavers->sequence_count; i++) {
+        struct stored_sequence *sequence = leavers->sequences[i];
+        pthread_mutex_lock(&residents->lock);
+        bool saved = !sequence->unsaved;
+        pthread_mutex_unlock(&residents->lock);
+        if (saved) {
+            resident_leave(sequence);
+            sequence_unload(sequence);
+            shelf->counters.spills++;
+            left++;
+        }
+        claim_release(&sequence->cache->claims, &leavers->claims[i]);
+    }
+    leavers->sequence_count = leavers->block_count = 0;
+    return left;
+}
+
+attn_status keeper_spill(struct keeper *keeper, struct control *control, attn_error *error)
+{
+    struct shelf *shelf = (struct shelf *)keeper;
+    struct leavers leavers = {0};
+    struct batch batch = {0};
+    int64_t used = shelf->store->used;
+    TRY(turn_take(shelf, control, error));
+    attn_status status = ATTN_OK;
+    if (shelf->store->used > used - shelf->store->limit / 128 - 1) { /* or else another has just made room */
+        choose_leavers(shelf, &leavers, &batch);
+        status = batch_write(shelf, &batch, error);
+        int left = dismiss(shelf, &leavers);
+        if (left == 0) {
+            choose_leavers(shelf, &leavers, NULL);
+            left = dismiss(shelf, &leavers);
+        }
+        status = left ? ATTN_OK : status == ATTN_OK ? ATTN_NOT_FOUND : status;
+    }
+    turn_give(shelf);
+    return status;
+}
+
+/* ---- The folder ---- */
+
+static int64_t excess(const struct shelf *shelf, int64_t bytes)
+{
+    enum { SPARE = 32 << 10 }; /* with a share of the limit, for the index to grow */
+    return index_folder_bytes(shelf->index) + shelf->store->unplaced + bytes + SPARE + shelf->limit / 64 - shelf->limit;
+}
+
+/* Takes no more than would cover the excess, if their pages were theirs alone. */
+static attn_status evict_from_disk(struct shelf *shelf, int64_t bytes, attn_error *error)
+{
+    struct entry_row rows[MOST_BLOCKS];
+    int found = index_oldest_blocks(shelf->index, rows, MOST_BLOCKS), count = 0;
+    for (; count < found && bytes > 0; count++) {
+        attn_cache *cache = shelf_find(shelf, rows[count].cache.key);
+        for (int64_t t = 0; cache && t < cache->design->layers; t++)
+            bytes -= (int64_t)page_bytes(&cache->tracks[t].paging);
+        if (cache)
+            evict_from_memory(cache, &rows[count].name);
+    }
+    shelf->counters.evictions += count;
+    return count ? index_revise(shelf->index, &(struct revision){.erase = rows, .erase_count = count}, error) : ATTN_NOT_FOUND;
+}
+
+attn_status make_disk_room(struct shelf *shelf, int64_t bytes, attn_error *error)
+{
+    attn_error failure;
+    attn_status status = ATTN_OK;
+    /* Writing frees what has been replaced, and brings the ages of blocks up to date. */
+    for (int64_t start = now_ns(); status == ATTN_OK && excess(shelf, bytes) > 0;)
+        status = write_unsaved(shelf, start, &failure);
+    for (status = ATTN_OK; status == ATTN_OK && excess(shelf, bytes) > 0;)
+        status = evict_from_disk(shelf, excess(shelf, bytes), &failure);
+    if (status == ATTN_OK)
+        return ATTN_OK;
+    return attn_fail(error, ATTN_CACHE_FULL, NULL,
+                     "the data folder is full: the caches would pass its %" PRId64 " bytes; delete sequences or caches, or raise --data-limit",
+                     shelf->limit);
+}
+
+attn_status keeper_admit(struct keeper *keeper, struct control *control, attn_error *error)
+{
+    struct shelf *shelf = (struct shelf *)keeper;
+    if (excess(shelf, 0) <= 0)
+        return ATTN_OK;
+    TRY(turn_take(shelf, control, error));
+    attn_status status = make_disk_room(shelf, 0, error);
+    turn_give(shelf);
+    return status;
+}

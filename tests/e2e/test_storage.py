@@ -1,0 +1,245 @@
+"""--data-dir: restarts, more data than memory, and a folder that has been harmed."""
+
+import shutil
+import sqlite3
+import stat
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+
+import numpy as np
+import pytest
+from stored import BLOCK_BYTES, LAYERS, PAGE_BYTES, create, folder_bytes, holds, text, write
+
+import attnd
+from bench.launch import ROOT, Server
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "data"
+
+
+@contextmanager
+def serving(folder, *flags):
+    with Server(f"--data-dir={folder}", *flags) as server, attnd.Client(server.url) as client:
+        yield server, client
+
+
+def kill(server):
+    server.process.kill()
+    server.process.wait()
+
+
+def fill(client):
+    """What tests/fixtures/folder-v1 holds."""
+    cache = create(client, "..", ttl_s=1e6, sequence_ttl_s=5e5)
+    write(cache, 0, text(0, 140))
+    cache.fork(0, 1, 130)
+    write(cache, 1, text(1, 9), position=130)
+    cache.publish(0, text(0, 140), "salt")
+    narrow = create(client, "narrow", dtype="int4", window=[600, None], sketch=True, model="m")
+    write(narrow, 2**53 - 1, text(2, 900))
+    create(client, "empty")
+
+
+def check_filled(client):
+    cache, narrow = client.cache(".."), client.cache("narrow")
+    assert [each.name for each in client.caches()] == ["..", "empty", "narrow"]
+    info = cache.info()
+    assert (info.ttl_s, info.sequence_ttl_s, info.lengths) == (1e6, 5e5, {0: [140] * 2, 1: [139] * 2})
+    assert info.bytes < PAGE_BYTES
+    assert holds(cache, 0, text(0, 140))
+    assert holds(cache, 1, text(0, 130) + text(1, 9))
+    assert cache.match(2, text(0, 140), "salt") == 128
+    assert holds(cache, 2, text(0, 128))
+    assert cache.info().bytes < 4.5 * BLOCK_BYTES
+    write(narrow, 0, text(2, 900))
+    q = 30 * np.eye(16, dtype=np.float32)[None, :2, None]
+    old, new = (
+        narrow.attention(q, seq_ids=[each], window_left=599, sparse="sketch").output for each in (2**53 - 1, 0)
+    )
+    np.testing.assert_allclose(old, new, atol=1e-3)
+
+
+def test_everything_is_back_after_a_restart_and_shares_its_pages(folder):
+    with serving(folder) as (_, client):
+        fill(client)
+    assert all(stat.S_IMODE(path.stat().st_mode) & 0o77 == 0 for path in [folder, *folder.rglob("*")])
+    with serving(folder) as (_, client):
+        check_filled(client)
+
+
+def test_a_version_1_folder_opens_whole(folder):
+    shutil.copytree(ROOT / "tests/fixtures/folder-v1", folder)
+    with serving(folder) as (_, client):
+        check_filled(client)
+
+
+def test_saves_write_only_what_is_new_and_deletions_free_the_disk(folder):
+    with serving(folder) as (server, client):
+        cache, tokens = create(client), text(0, 6430)
+        write(cache, 0, tokens[:6410])
+        for sequence in range(5):
+            if sequence:
+                cache.fork(0, sequence)
+            cache.save(sequence)
+        for position in range(6410, 6430):
+            write(cache, 0, tokens[position : position + 1], position)
+            cache.save(0)
+        assert server.gauge("data_written_bytes_total") <= (101 + 20 + 2) * BLOCK_BYTES
+        assert folder_bytes(folder / "pages") == 102 * BLOCK_BYTES
+        kill(server)
+    with serving(folder) as (server, client):
+        cache = client.cache("kept")
+        assert holds(cache, 0, tokens)
+        cache.delete_sequence(0)
+        assert holds(cache, 4, tokens[:6410])
+        cache.delete()
+        assert folder_bytes(folder / "pages") == 0
+        kill(server)
+    with serving(folder) as (_, client):
+        assert client.caches() == []
+
+
+def test_changes_reach_the_disk_unasked(folder):
+    with serving(folder) as (server, client):
+        write(create(client), 0, text(0, 64))
+        deadline = time.monotonic() + 60
+        while server.gauge("data_written_bytes_total") < BLOCK_BYTES and time.monotonic() < deadline:
+            time.sleep(0.1)
+        create(client)  # which waits for that write to end
+        kill(server)
+    with serving(folder) as (_, client):
+        assert holds(client.cache("kept"), 0, text(0, 64))
+
+
+def test_ten_times_the_memory_is_served_to_several_callers(folder):
+    memory = 24 * BLOCK_BYTES
+    with serving(folder, f"--cache-memory={memory}") as (server, client):
+        cache = create(client)
+
+        def converse(first):
+            for position in 0, 200, 400:
+                for sequence in range(first, 28, 4):
+                    write(cache, sequence, text(sequence, 600)[position : position + 200], position)
+                    cache.publish(sequence, text(sequence, position + 200))
+                    assert server.gauge("cache_held_bytes") < 1.05 * memory
+            return all(holds(cache, each, text(each, 600)) for each in range(first, 28, 4))
+
+        with ThreadPoolExecutor(4) as pool:
+            assert all(pool.map(converse, range(4)))
+        assert cache.match(99, text(3, 600)) == 576
+        assert holds(cache, 99, text(3, 576))
+        assert min(server.gauge("spills_total"), server.gauge("loads_total")) > 28
+
+
+def test_a_full_folder_evicts_prefixes_then_refuses_and_loses_nothing(folder):
+    limit = 100 * BLOCK_BYTES
+    flags = f"--cache-memory={20 * BLOCK_BYTES}", f"--data-limit={limit}"
+    with serving(folder, *flags) as (server, client):
+        cache = create(client)
+        for seed in range(100, 130):
+            write(cache, 0, text(seed, 320))
+            cache.publish(0, text(seed, 320))
+            assert folder_bytes(folder) <= limit
+        assert [cache.match(0, text(seed, 320), replace=True) for seed in (120, 100)] == [320, 0]
+        written = []
+        try:
+            for sequence in range(40):
+                for layer in range(LAYERS):
+                    write(cache, sequence, text(sequence, 320), layers=[layer])
+                written.append(sequence)
+        except attnd.CacheFull as error:
+            refusal = str(error)
+        assert "--data-limit" in refusal
+        assert cache.info().lengths.get(sequence, [0, 0]) == [320 * layer, 0]
+        assert len(written) >= 17
+    assert folder_bytes(folder) <= limit
+    with serving(folder, *flags) as (_, client):
+        cache = client.cache("kept")
+        assert all(holds(cache, each, text(each, 320)) for each in written)
+        cache.delete_sequence(0)
+        write(cache, 50, text(50, 320))
+
+
+def flip(path, offset):
+    data = bytearray(path.read_bytes())
+    data[offset] ^= 4
+    path.write_bytes(data)
+
+
+HARMS = {
+    "flipped": lambda path: flip(path, 20000),
+    "short": lambda path: path.write_bytes(path.read_bytes()[:-1]),
+    "missing": lambda path: path.unlink(),
+}
+
+
+@pytest.mark.parametrize("harm", HARMS)
+def test_a_harmed_file_damages_its_sequence_and_no_other(folder, harm):
+    with serving(folder) as (_, client):
+        cache = create(client)
+        write(cache, 7, text(7, 128))
+        cache.save(7)
+        cache.publish(7, text(7, 128))
+        (victim,) = (folder / "pages").iterdir()
+        write(cache, 8, text(8, 128))
+    HARMS[harm](victim)
+    with serving(folder) as (server, client):
+        cache = client.cache("kept")
+        for use in lambda: cache.export_sequence(7), lambda: write(cache, 7, [1], 128), lambda: cache.fork(7, 9):
+            with pytest.raises(attnd.Damaged, match="sequence 7 of cache 'kept' is damaged"):
+                use()
+        length = cache.match(9, text(7, 128))
+        assert length < 128
+        assert holds(cache, 9, text(7, length))
+        cache.import_sequence(7, cache.export_sequence(8))
+        assert holds(cache, 7, text(8, 128))
+        assert "damaged" in server.log()
+
+
+def test_no_flipped_bit_of_the_index_goes_unnoticed(folder, tmp_path):
+    with serving(folder) as (_, client):
+        cache = create(client)
+        for sequence in range(3):
+            write(cache, sequence, text(sequence, 70))
+    used = np.flatnonzero(np.fromfile(folder / "index.sqlite", np.uint8))
+    outcomes = set()
+    for offset in np.random.default_rng(0).choice(used, 60, replace=False):
+        copy = shutil.copytree(folder, tmp_path / str(offset))
+        flip(copy / "index.sqlite", offset)
+        try:
+            with serving(copy) as (_, client):
+                for sequence in range(3):
+                    try:
+                        assert holds(client.cache("kept"), sequence, text(sequence, 70))
+                        outcomes.add("whole")
+                    except attnd.Damaged:
+                        outcomes.add("damaged")
+        except RuntimeError as error:
+            refusal = str(error)
+            assert "did not start: attnd: the data folder" in refusal
+            assert folder_bytes(copy / "pages") == folder_bytes(folder / "pages")
+    assert outcomes == {"whole", "damaged"}
+
+
+def test_a_folder_that_is_taken_newer_or_without_its_index_is_refused(folder):
+    def refusal(*flags):
+        with pytest.raises(RuntimeError) as caught:
+            Server(*flags)
+        return str(caught.value)
+
+    with serving(folder) as (_, client):
+        write(create(client), 0, text(0, 64))
+        assert "another attnd is using" in refusal(f"--data-dir={folder}")
+    with closing(sqlite3.connect(folder / "index.sqlite")) as index:
+        index.execute("PRAGMA user_version = 2")
+    assert "version 2, from a newer attnd" in refusal(f"--data-dir={folder}")
+    (folder / "index.sqlite").write_bytes(b"")
+    assert "index is damaged" in refusal(f"--data-dir={folder}")
+    (folder / "index.sqlite").unlink()
+    assert "no index.sqlite" in refusal(f"--data-dir={folder}")
+    assert folder_bytes(folder / "pages") == BLOCK_BYTES
+    assert "needs --data-dir" in refusal("--data-limit=1G")
+    assert "--store-url must be" in refusal(f"--data-dir={folder}2", "--store-url=s3://bucket")
