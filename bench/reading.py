@@ -47,7 +47,15 @@ class Mode(NamedTuple):
 
 
 DENSE, SKETCH = Mode("bf16"), Mode("bf16", 3e-4)
-MODES = [DENSE, Mode("bf16", 5e-5), SKETCH, Mode("bf16", 1e-3), Mode("int8"), Mode("int4"), Mode("int4", 3e-4)]
+MODES = [
+    DENSE,
+    Mode("bf16", 5e-5),
+    SKETCH,
+    Mode("bf16", 1e-3),
+    Mode("int8"),
+    Mode("int4"),
+    Mode("int4", 3e-4),
+]
 
 
 def real_layers(ids: torch.Tensor) -> list[Layer]:
@@ -56,13 +64,17 @@ def real_layers(ids: torch.Tensor) -> list[Layer]:
     group = getattr(models.load(models.subject().name).config, "num_key_value_heads", 0)
     stride = [call.k.shape[1] // (group or call.k.shape[1]) for call in calls.values()]
     return [
-        Layer(call.q[:, :, -1:].bfloat16(), call.k[:, ::step].bfloat16(), call.v[:, ::step].bfloat16())
+        Layer(
+            call.q[:, :, -1:].bfloat16(), call.k[:, ::step].bfloat16(), call.v[:, ::step].bfloat16()
+        )
         for call, step in zip(calls.values(), stride, strict=True)
     ]
 
 
 @contextmanager
-def caches_for(client: attnd.Client, layers: list[Layer], modes: list[Mode], batch: int) -> Iterator[dict[Mode, Steps]]:
+def caches_for(
+    client: attnd.Client, layers: list[Layer], modes: list[Mode], batch: int
+) -> Iterator[dict[Mode, Steps]]:
     sketched = {mode.dtype for mode in modes if mode.min_weight}
     made = {
         dtype: Steps(client, dtype, layers, batch, dtype=dtype, sketch=dtype in sketched)
@@ -102,10 +114,16 @@ def forced(model: Any, cache: Any, ids: torch.Tensor) -> torch.Tensor:
     return torch.cat([model(token, cache=cache).logits[0] for token in ids.split(1, 1)])
 
 
-def runs_of(client: attnd.Client, model: Any, ids: torch.Tensor, steps: int) -> Iterator[tuple[Mode | None, torch.Tensor, list[attnd.Metrics]]]:
+def runs_of(
+    client: attnd.Client, model: Any, ids: torch.Tensor, steps: int
+) -> Iterator[tuple[Mode | None, torch.Tensor, list[attnd.Metrics]]]:
     """The logits of the last tokens, which run one by one. The model's own come first."""
     model.set_attn_implementation("sdpa")
-    yield None, model(ids, cache=DynamicCache(config=model.config), logits_to_keep=steps).logits[0], []
+    yield (
+        None,
+        model(ids, cache=DynamicCache(config=model.config), logits_to_keep=steps).logits[0],
+        [],
+    )
     attnd.hf.register(client)
     model.set_attn_implementation("attnd")
     for dtype in dict.fromkeys(mode.dtype for mode in MODES):
@@ -114,7 +132,9 @@ def runs_of(client: attnd.Client, model: Any, ids: torch.Tensor, steps: int) -> 
             model(ids[:, :-steps], cache=prompt, logits_to_keep=1)
             for mode in (each for each in MODES if each.dtype == dtype):
                 calls: list[attnd.Metrics] = []
-                attnd.hf.register(client, on_metrics=calls.append, sparse_min_weight=mode.min_weight or 0)
+                attnd.hf.register(
+                    client, on_metrics=calls.append, sparse_min_weight=mode.min_weight or 0
+                )
                 with copy.deepcopy(prompt) as cache:
                     yield mode, forced(model, cache, ids[:, -steps:]), calls
 
@@ -134,28 +154,45 @@ def pass_keys(client: attnd.Client, model: Any) -> dict[Mode | None, int]:
     return found
 
 
-def scores(client: attnd.Client, model: Any, ids: torch.Tensor) -> dict[Mode, tuple[float, float, float]]:
+def scores(
+    client: attnd.Client, model: Any, ids: torch.Tensor
+) -> dict[Mode, tuple[float, float, float]]:
     """The share of keys read, the logits' PCC, and the KL divergence."""
     results = {}
-    for mode, logits, calls in tqdm(runs_of(client, model, ids, STEPS), desc="logits", total=len(MODES) + 1):
+    for mode, logits, calls in tqdm(
+        runs_of(client, model, ids, STEPS), desc="logits", total=len(MODES) + 1
+    ):
         if mode is None:
             local = logits
             continue
-        share = sum(c.sparsity.keys_computed for c in calls) / sum(c.sparsity.keys_total for c in calls)
-        kl = torch.nn.functional.kl_div(logits.log_softmax(-1), local.log_softmax(-1), log_target=True, reduction="batchmean")
+        share = sum(c.sparsity.keys_computed for c in calls) / sum(
+            c.sparsity.keys_total for c in calls
+        )
+        kl = torch.nn.functional.kl_div(
+            logits.log_softmax(-1), local.log_softmax(-1), log_target=True, reduction="batchmean"
+        )
         results[mode] = share, models.pcc(logits, local), float(kl)
     return results
 
 
-def plot(speeds: dict[Mode, float], results: dict[Mode, tuple[float, float, float]], title: str) -> None:
+def plot(
+    speeds: dict[Mode, float], results: dict[Mode, tuple[float, float, float]], title: str
+) -> None:
     figure, axes = plt.subplots(figsize=(6, 3.6), layout="constrained")
     for dtype in dict.fromkeys(mode.dtype for mode in MODES):
         modes = [mode for mode in MODES if mode.dtype == dtype]
         axes.plot([speeds[m] for m in modes], [results[m][2] for m in modes], "o-", label=dtype)
         for mode in modes:
             text = f"{mode.min_weight:g}" if mode.min_weight else "dense"
-            axes.annotate(text, (speeds[mode], results[mode][2]), (4, -10), textcoords="offset points", size=8)
-    axes.set(xlabel="Attention's speed against dense bf16", ylabel="KL divergence of the next token", yscale="log", title=title)
+            axes.annotate(
+                text, (speeds[mode], results[mode][2]), (4, -10), textcoords="offset points", size=8
+            )
+    axes.set(
+        xlabel="Attention's speed against dense bf16",
+        ylabel="KL divergence of the next token",
+        yscale="log",
+        title=title,
+    )
     axes.margins(0.12)
     axes.legend()
     figure.savefig(DOCS / "reading.png", dpi=100)
@@ -169,7 +206,14 @@ def accuracy(client: attnd.Client) -> None:
         ms = race(caches)
     speeds = {mode: ms[DENSE] / ms[mode] for mode in MODES}
     rows = [
-        [mode.label, f"{share:.1%}", f"{speeds[mode]:.2f}", f"{pcc:.5f}", f"{kl:.5f}", str(found[mode])]
+        [
+            mode.label,
+            f"{share:.1%}",
+            f"{speeds[mode]:.2f}",
+            f"{pcc:.5f}",
+            f"{kl:.5f}",
+            str(found[mode]),
+        ]
         for mode, (share, pcc, kl) in results.items()
     ]
     title = f"{subject.label} at {subject.context} tokens, on {cpu_kind()}"

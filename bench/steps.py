@@ -36,7 +36,12 @@ class Steps:
     """Fills a cache with copies of the layers, a gigabyte's worth of bf16."""
 
     def __init__(
-        self, client: attnd.Client, name: str, layers: Sequence[Layer], batch: int = 1, **fields: Any
+        self,
+        client: attnd.Client,
+        name: str,
+        layers: Sequence[Layer],
+        batch: int = 1,
+        **fields: Any,
     ) -> None:
         _, heads, tokens, width = layers[0].k.shape
         copies = BEYOND_CACHE_BYTES // (len(layers) * batch * 4 * layers[0].k.numel())

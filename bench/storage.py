@@ -77,7 +77,13 @@ def decode_step(folder: Path) -> list[list[str]]:
                     times.append(stepper())
                 caches[1].call("POST", "/sequences/0/save")()
     without, with_folder = map(statistics.fmean, totals)
-    return [["A decode step at 4k tokens", f"{with_folder:.3f} ms", f"{with_folder / without:.2f} times one without a folder"]]
+    return [
+        [
+            "A decode step at 4k tokens",
+            f"{with_folder:.3f} ms",
+            f"{with_folder / without:.2f} times one without a folder",
+        ]
+    ]
 
 
 def disk_seconds(folder: Path) -> float:
@@ -99,10 +105,19 @@ def loading(folder: Path) -> list[list[str]]:
         forget_files(folder)
         reads.append(disk_seconds(folder))
         with serve(folder) as server:
-            loads.append(timed(Exchange(server.port, "POST", f"{cache.path}/attention", body(1, 1, "q")))() / 1e3)
+            loads.append(
+                timed(Exchange(server.port, "POST", f"{cache.path}/attention", body(1, 1, "q")))()
+                / 1e3
+            )
     load, read = statistics.median(loads), statistics.median(reads)
     rate = cache.layers * cache.layer_bytes / load / 1e9
-    return [["Loading a sequence of 1 GiB", f"{rate:.2f} GB/s", f"{read / load:.0%} of the disk's read rate"]]
+    return [
+        [
+            "Loading a sequence of 1 GiB",
+            f"{rate:.2f} GB/s",
+            f"{read / load:.0%} of the disk's read rate",
+        ]
+    ]
 
 
 def beyond_memory(folder: Path, memory: int = 256 << 20) -> list[list[str]]:
@@ -110,14 +125,23 @@ def beyond_memory(folder: Path, memory: int = 256 << 20) -> list[list[str]]:
     count = 10 * memory // (2 * k.nbytes)
     with serve(folder, f"--cache-memory={memory}") as server, attnd.Client(server.url) as client:
         cache = client.create_cache("many", layers=1, kv_heads=8, head_dim=128, dtype="bf16")
-        outputs = [cache.attention(k[:, :, :1], k, k + i, seq_ids=[i], position=0).output for i in range(count)]
+        outputs = [
+            cache.attention(k[:, :, :1], k, k + i, seq_ids=[i], position=0).output
+            for i in range(count)
+        ]
         times, held = [], 0.0
         for i, output in enumerate(outputs):
             start = time.perf_counter()
             assert torch.equal(cache.attention(k[:, :, :1], seq_ids=[i]).output, output)
             times.append(1e3 * (time.perf_counter() - start))
             held = max(held, server.gauge("cache_held_bytes"))
-    return [[f"A step on each of {count} sequences, ten times the memory", f"{statistics.fmean(times):.0f} ms", f"all right, in {held / memory:.0%} of the limit"]]
+    return [
+        [
+            f"A step on each of {count} sequences, ten times the memory",
+            f"{statistics.fmean(times):.0f} ms",
+            f"all right, in {held / memory:.0%} of the limit",
+        ]
+    ]
 
 
 def matching(prefixes: int = 100_000, tokens: int = 8192) -> list[str]:
@@ -133,21 +157,34 @@ def matching(prefixes: int = 100_000, tokens: int = 8192) -> list[str]:
 
         def call(name: str) -> Exchange:
             message = {"tokens": prompt, "salt": None, "replace": True}
-            return Exchange(server.port, "POST", f"{cache.path}/sequences/{name}/match", json.dumps(message).encode())
+            return Exchange(
+                server.port,
+                "POST",
+                f"{cache.path}/sequences/{name}/match",
+                json.dumps(message).encode(),
+            )
 
         found, refused = call("1"), call(str(2**53))
         assert json.loads(found().body) == {"length": tokens}
         ms = in_turns({"match": timed(found), "parse": timed(refused.send)})
-    return [f"`match` of 8k tokens among {prefixes:,} prefixes", f"{ms['match']:.2f} ms", f"{ms['match'] - ms['parse']:.2f} ms beyond parsing"]
+    return [
+        f"`match` of 8k tokens among {prefixes:,} prefixes",
+        f"{ms['match']:.2f} ms",
+        f"{ms['match'] - ms['parse']:.2f} ms beyond parsing",
+    ]
 
 
 def main() -> None:
     rows: list[list[str]] = []
     with torch.inference_mode():
         for part in first_token, decode_step, loading, beyond_memory:
-            with tempfile.TemporaryDirectory(dir=sys.argv[1] if sys.argv[1:] else ROOT / "build") as folder:
+            with tempfile.TemporaryDirectory(
+                dir=sys.argv[1] if sys.argv[1:] else ROOT / "build"
+            ) as folder:
                 rows += part(Path(folder))
-    publish_for_cpu("storage.md", "storage", table(["What", "Measured", "Which is"], [*rows, matching()]))
+    publish_for_cpu(
+        "storage.md", "storage", table(["What", "Measured", "Which is"], [*rows, matching()])
+    )
 
 
 if __name__ == "__main__":

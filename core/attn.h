@@ -182,17 +182,19 @@ attn_status attn_cache_erase(attn_cache *cache, int64_t id, attn_error *error);
 attn_status attn_cache_begin(attn_cache *cache, int64_t *id, attn_error *error);
 
 /* Offers a sequence's first `count` tokens for reuse. `salt` may be NULL. */
-attn_status attn_cache_publish(attn_cache *cache, int64_t id, const int64_t *tokens, int64_t count, const char *salt, attn_error *error);
+attn_status attn_cache_publish(attn_cache *cache, int64_t id, const int64_t *tokens, int64_t count,
+                               const char *salt, attn_error *error);
 
 /* Starts a sequence from the longest published prefix of the tokens, and gives its length. */
-attn_status attn_cache_match(attn_cache *cache, int64_t id, const int64_t *tokens, int64_t count, const char *salt, bool replace,
-                             int64_t *length, attn_error *error);
+attn_status attn_cache_match(attn_cache *cache, int64_t id, const int64_t *tokens, int64_t count,
+                             const char *salt, bool replace, int64_t *length, attn_error *error);
 
 /* Frees the sequences that have been idle for the cache's sequence_ttl_s. Call it now and then. */
 void attn_cache_expire(attn_cache *cache);
 
 /* A sequence in portable form. Its layers follow each other along the first axis. Where a cache
- * needs format version 2, `lengths` has two axes, and `k` and `v` are the file's `rows` and `design`. */
+ * needs format version 2, `lengths` has two axes, and `k` and `v` are the file's `rows` and
+ * `design`. */
 typedef struct attn_sequence_data {
     attn_tensor lengths;            /* [layers], i64 */
     attn_tensor k, v;               /* [tokens, kv_heads, width], in the cache's dtype */

@@ -34,8 +34,10 @@ static bool split_url(struct bucket *bucket, const char *url)
     folder += *folder == '/';
     bool ends = !*folder || folder[strlen(folder) - 1] == '/';
     return scheme && host && !path[strspn(path, PLAIN_CHARACTERS)] &&
-           snprintf(bucket->root, sizeof bucket->root, "%.*s", root, url) < (int)sizeof bucket->root &&
-           snprintf(bucket->folder, sizeof bucket->folder, "%s%s", folder, ends ? "" : "/") < (int)sizeof bucket->folder;
+           snprintf(bucket->root, sizeof bucket->root, "%.*s", root, url) <
+               (int)sizeof bucket->root &&
+           snprintf(bucket->folder, sizeof bucket->folder, "%s%s", folder, ends ? "" : "/") <
+               (int)sizeof bucket->folder;
 }
 
 static const char *variable(const char *name)
@@ -49,18 +51,25 @@ attn_status bucket_open(const char *url, struct bucket **opened, attn_error *err
     struct bucket *bucket = *opened = malloc(sizeof *bucket);
     if (!bucket)
         return out_of_memory(error);
-    *bucket = (struct bucket){.key_id = variable("AWS_ACCESS_KEY_ID"), .secret = variable("AWS_SECRET_ACCESS_KEY"), .lock = PTHREAD_MUTEX_INITIALIZER};
+    *bucket = (struct bucket){.key_id = variable("AWS_ACCESS_KEY_ID"),
+                              .secret = variable("AWS_SECRET_ACCESS_KEY"),
+                              .lock = PTHREAD_MUTEX_INITIALIZER};
     if (curl_global_init(CURL_GLOBAL_DEFAULT) != CURLE_OK)
         return out_of_memory(error);
     if (!split_url(bucket, url))
         return attn_fail(error, ATTN_INVALID, "store-url",
-                         "--store-url must be like https://s3.eu-west-1.amazonaws.com/bucket or http://host:8333/bucket/folder, with no keys in it");
+                         "--store-url must be like https://s3.eu-west-1.amazonaws.com/bucket or "
+                         "http://host:8333/bucket/folder, with no keys in it");
     if (!bucket->key_id != !bucket->secret)
-        return attn_fail(error, ATTN_INVALID, "store-url", "set both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or neither");
-    const char *region = variable("AWS_REGION") ? variable("AWS_REGION") : variable("AWS_DEFAULT_REGION");
-    snprintf(bucket->signing, sizeof bucket->signing, "aws:amz:%s:s3", region ? region : "us-east-1");
+        return attn_fail(error, ATTN_INVALID, "store-url",
+                         "set both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or neither");
+    const char *region =
+        variable("AWS_REGION") ? variable("AWS_REGION") : variable("AWS_DEFAULT_REGION");
+    snprintf(bucket->signing, sizeof bucket->signing, "aws:amz:%s:s3",
+             region ? region : "us-east-1");
     if (variable("AWS_SESSION_TOKEN"))
-        snprintf(bucket->token, sizeof bucket->token, "x-amz-security-token: %s", variable("AWS_SESSION_TOKEN"));
+        snprintf(bucket->token, sizeof bucket->token, "x-amz-security-token: %s",
+                 variable("AWS_SESSION_TOKEN"));
     return ATTN_OK;
 }
 
@@ -114,7 +123,8 @@ static size_t receive(char *data, size_t one, size_t size, void *context)
     struct request_state *state = context;
     if (http_status(state->handle) == 200 && strcmp(state->transfer->method, "GET") == 0)
         return fwrite(data, one, size, state->transfer->body);
-    size_t taken = (size_t)min64((int64_t)size, (int64_t)(sizeof state->complaint - 1 - state->complaint_size));
+    size_t taken = (size_t)min64((int64_t)size,
+                                 (int64_t)(sizeof state->complaint - 1 - state->complaint_size));
     memcpy(state->complaint + state->complaint_size, data, taken);
     state->complaint_size += taken;
     return size;
@@ -138,7 +148,8 @@ static CURLcode perform(const struct bucket *bucket, const char *url, struct req
     struct transfer *transfer = state->transfer;
     char condition[sizeof transfer->etag + 16] = "";
     if (transfer->expect)
-        snprintf(condition, sizeof condition, *transfer->expect ? "If-Match: %s" : "If-None-Match: *%s", transfer->expect);
+        snprintf(condition, sizeof condition,
+                 *transfer->expect ? "If-Match: %s" : "If-None-Match: *%s", transfer->expect);
     /* Pages and manifests have checksums of their own. */
     const char *lines[] = {"x-amz-content-sha256: UNSIGNED-PAYLOAD", bucket->token, condition};
     struct curl_slist nodes[COUNT(lines)], *headers = NULL;
@@ -180,7 +191,8 @@ static CURLcode perform(const struct bucket *bucket, const char *url, struct req
     return result;
 }
 
-static attn_status judge(struct bucket *bucket, CURLcode result, const struct request_state *state, attn_error *error)
+static attn_status judge(struct bucket *bucket, CURLcode result, const struct request_state *state,
+                         attn_error *error)
 {
     long status = http_status(state->handle);
     const char *code = strstr(state->complaint, "<Code>");
@@ -191,17 +203,23 @@ static attn_status judge(struct bucket *bucket, CURLcode result, const struct re
         return control_explain(state->control, state->control->status, error);
     if (result == CURLE_WRITE_ERROR)
         return attn_fail(error, ATTN_CACHE_FULL, NULL, "there is no room for what the store holds");
-    if (result == CURLE_OK && status == 404 && strncmp(code, "NoSuchBucket", strlen("NoSuchBucket")) != 0)
-        return attn_fail(error, state->transfer->expect ? ATTN_CONFLICT : ATTN_NOT_FOUND, NULL, "the store lacks %s", state->transfer->key);
+    if (result == CURLE_OK && status == 404 &&
+        strncmp(code, "NoSuchBucket", strlen("NoSuchBucket")) != 0)
+        return attn_fail(error, state->transfer->expect ? ATTN_CONFLICT : ATTN_NOT_FOUND, NULL,
+                         "the store lacks %s", state->transfer->key);
     if (result == CURLE_OK && (status == 409 || status == 412))
-        return attn_fail(error, ATTN_CONFLICT, NULL, "another server has just changed %s in the store", state->transfer->key);
+        return attn_fail(error, ATTN_CONFLICT, NULL,
+                         "another server has just changed %s in the store", state->transfer->key);
     bucket->failed_ns = now_ns();
     if (result != CURLE_OK)
-        return attn_fail(error, ATTN_BUSY, NULL, "the store does not answer: %s", curl_easy_strerror(result));
-    return attn_fail(error, ATTN_BUSY, NULL, "the store answers HTTP %ld %.*s", status, (int)strspn(code, PLAIN_CHARACTERS), code);
+        return attn_fail(error, ATTN_BUSY, NULL, "the store does not answer: %s",
+                         curl_easy_strerror(result));
+    return attn_fail(error, ATTN_BUSY, NULL, "the store answers HTTP %ld %.*s", status,
+                     (int)strspn(code, PLAIN_CHARACTERS), code);
 }
 
-static attn_status send_to(struct bucket *bucket, const char *url, struct transfer *transfer, struct control *control, attn_error *error)
+static attn_status send_to(struct bucket *bucket, const char *url, struct transfer *transfer,
+                           struct control *control, attn_error *error)
 {
     if (transfer->optional && bucket->failed_ns && ms_since(bucket->failed_ns) < DOWN_MS)
         return attn_fail(error, ATTN_BUSY, NULL, "the store has just failed");
@@ -215,7 +233,8 @@ static attn_status send_to(struct bucket *bucket, const char *url, struct transf
     return status;
 }
 
-attn_status bucket_transfer(struct bucket *bucket, struct transfer *transfer, struct control *control, attn_error *error)
+attn_status bucket_transfer(struct bucket *bucket, struct transfer *transfer,
+                            struct control *control, attn_error *error)
 {
     char url[URL_BYTES];
     snprintf(url, sizeof url, "%s/%s%s", bucket->root, bucket->folder, transfer->key);
@@ -223,11 +242,13 @@ attn_status bucket_transfer(struct bucket *bucket, struct transfer *transfer, st
 }
 
 /* Our keys need no XML escapes, so the listing needs no parser. Leaves the last key in `after`. */
-static attn_status visit_listing(char *text, const char *prefix, char after[URL_BYTES / 4], key_visitor *visit, void *context, attn_error *error)
+static attn_status visit_listing(char *text, const char *prefix, char after[URL_BYTES / 4],
+                                 key_visitor *visit, void *context, attn_error *error)
 {
     bool truncated = strstr(text, "<IsTruncated>true");
     *after = '\0';
-    for (char *key; (key = strstr(text, "<Key>")) && (text = strchr(key += strlen("<Key>"), '<'));) {
+    for (char *key;
+         (key = strstr(text, "<Key>")) && (text = strchr(key += strlen("<Key>"), '<'));) {
         *text++ = '\0';
         if (strncmp(key, prefix, strlen(prefix)) != 0 || key[strspn(key, PLAIN_CHARACTERS)])
             continue;
@@ -237,18 +258,23 @@ static attn_status visit_listing(char *text, const char *prefix, char after[URL_
     return ATTN_OK;
 }
 
-attn_status bucket_list(struct bucket *bucket, const char *folder, bool optional, key_visitor *visit, void *context,
-                        struct control *control, attn_error *error)
+attn_status bucket_list(struct bucket *bucket, const char *folder, bool optional,
+                        key_visitor *visit, void *context, struct control *control,
+                        attn_error *error)
 {
     char prefix[URL_BYTES / 4], after[URL_BYTES / 4] = "", url[2 * URL_BYTES];
     snprintf(prefix, sizeof prefix, "%s%s", bucket->folder, folder);
     attn_status status;
     do {
-        char *text = NULL, *escaped[] = {curl_easy_escape(NULL, prefix, 0), curl_easy_escape(NULL, after, 0)};
-        struct transfer transfer = {"GET", folder, open_memstream(&text, &(size_t){0}), .optional = optional};
+        char *text = NULL,
+             *escaped[] = {curl_easy_escape(NULL, prefix, 0), curl_easy_escape(NULL, after, 0)};
+        struct transfer transfer = {"GET", folder, open_memstream(&text, &(size_t){0}),
+                                    .optional = optional};
         status = transfer.body && escaped[0] && escaped[1] ? ATTN_OK : out_of_memory(error);
-        if (status == ATTN_OK) { /* libcurl 7.88 signs the query as it stands, so it is in S3's order */
-            snprintf(url, sizeof url, "%s/?list-type=2&prefix=%s%s%s", bucket->root, escaped[0], *after ? "&start-after=" : "", escaped[1]);
+        if (status ==
+            ATTN_OK) { /* libcurl 7.88 signs the query as it stands, so it is in S3's order */
+            snprintf(url, sizeof url, "%s/?list-type=2&prefix=%s%s%s", bucket->root, escaped[0],
+                     *after ? "&start-after=" : "", escaped[1]);
             status = send_to(bucket, url, &transfer, control, error);
         }
         if (transfer.body && (fclose(transfer.body) != 0 || !text))

@@ -21,16 +21,18 @@ struct transfer {
     int64_t size;       /* to send */
     const char *expect; /* of a PUT, if set: the object's ETag, or "" if there must be no object */
     bool optional;      /* it waits less, and is not tried while the bucket seems to be down */
-    char etag[ETAG_BYTES];      /* the object's, afterwards */
+    char etag[ETAG_BYTES]; /* the object's, afterwards */
 };
 
-/* ATTN_NOT_FOUND if there is no such object, ATTN_CONFLICT if it is not as expected, and ATTN_BUSY if
- * the bucket fails. */
-attn_status bucket_transfer(struct bucket *bucket, struct transfer *transfer, struct control *control, attn_error *error);
+/* ATTN_NOT_FOUND if there is no such object, ATTN_CONFLICT if it is not as expected, and ATTN_BUSY
+ * if the bucket fails. */
+attn_status bucket_transfer(struct bucket *bucket, struct transfer *transfer,
+                            struct control *control, attn_error *error);
 
 /* Visits what follows `folder` in each key that begins with it. */
 typedef attn_status key_visitor(void *context, const char *rest, attn_error *error);
-attn_status bucket_list(struct bucket *bucket, const char *folder, bool optional, key_visitor *visit, void *context,
-                        struct control *control, attn_error *error);
+attn_status bucket_list(struct bucket *bucket, const char *folder, bool optional,
+                        key_visitor *visit, void *context, struct control *control,
+                        attn_error *error);
 
 #endif

@@ -1,5 +1,6 @@
 /* The journal is a rollback journal, so that all that has been committed is in the one file: a lost
- * write-ahead log would silently undo saves. It stays in place, so that a full disk can be emptied. */
+ * write-ahead log would silently undo saves. It stays in place, so that a full disk can be emptied.
+ */
 #include "index.h"
 
 #include <sqlite3.h>
@@ -8,39 +9,61 @@
 
 enum { APPLICATION_ID = 0x6174746e /* "attn" */, JOURNAL_BYTES = 64 << 10 };
 
-static const char schema[] =
-    "BEGIN;"
-    "CREATE TABLE caches (key INTEGER PRIMARY KEY, name TEXT, design TEXT, ttl_s REAL, sequence_ttl_s REAL, checksum INTEGER);"
-    "CREATE TABLE entries (id INTEGER PRIMARY KEY, cache INTEGER REFERENCES caches ON DELETE CASCADE,"
-    " is_block INTEGER, name BLOB, used INTEGER, version INTEGER, manifest BLOB, UNIQUE (cache, is_block, name));"
-    "CREATE INDEX blocks_by_use ON entries (used) WHERE is_block;"
-    "CREATE TABLE segments (number INTEGER PRIMARY KEY, bytes INTEGER);"
-    "CREATE TABLE uses (entry INTEGER REFERENCES entries ON DELETE CASCADE, segment INTEGER REFERENCES segments,"
-    " PRIMARY KEY (entry, segment)) WITHOUT ROWID;"
-    "CREATE INDEX uses_by_segment ON uses (segment);"
-    "PRAGMA application_id = 0x6174746e; PRAGMA user_version = 1;"
-    "COMMIT";
+static const char schema[] = "BEGIN;"
+                             "CREATE TABLE caches (key INTEGER PRIMARY KEY, name TEXT, design "
+                             "TEXT, ttl_s REAL, sequence_ttl_s REAL, checksum INTEGER);"
+                             "CREATE TABLE entries (id INTEGER PRIMARY KEY, cache INTEGER "
+                             "REFERENCES caches ON DELETE CASCADE,"
+                             " is_block INTEGER, name BLOB, used INTEGER, version INTEGER, "
+                             "manifest BLOB, UNIQUE (cache, is_block, name));"
+                             "CREATE INDEX blocks_by_use ON entries (used) WHERE is_block;"
+                             "CREATE TABLE segments (number INTEGER PRIMARY KEY, bytes INTEGER);"
+                             "CREATE TABLE uses (entry INTEGER REFERENCES entries ON DELETE "
+                             "CASCADE, segment INTEGER REFERENCES segments,"
+                             " PRIMARY KEY (entry, segment)) WITHOUT ROWID;"
+                             "CREATE INDEX uses_by_segment ON uses (segment);"
+                             "PRAGMA application_id = 0x6174746e; PRAGMA user_version = 1;"
+                             "COMMIT";
 
-static const char setup[] =
-    "PRAGMA temp_store = MEMORY; PRAGMA foreign_keys = ON;"
-    "CREATE TEMP TABLE doubtful (segment INTEGER PRIMARY KEY);"
-    "CREATE TEMP TRIGGER doubt AFTER DELETE ON uses BEGIN INSERT OR IGNORE INTO doubtful VALUES (old.segment); END";
+static const char setup[] = "PRAGMA temp_store = MEMORY; PRAGMA foreign_keys = ON;"
+                            "CREATE TEMP TABLE doubtful (segment INTEGER PRIMARY KEY);"
+                            "CREATE TEMP TRIGGER doubt AFTER DELETE ON uses BEGIN INSERT OR IGNORE "
+                            "INTO doubtful VALUES (old.segment); END";
 
-enum statement { DEFINE, ADD_SEGMENT, ERASE, PUT, USE, ERASE_CACHE, COLLECT, GET, HAS_SEGMENT, OLDEST, CACHES, SEQUENCES, FILE_BYTES, STATEMENTS };
+enum statement {
+    DEFINE,
+    ADD_SEGMENT,
+    ERASE,
+    PUT,
+    USE,
+    ERASE_CACHE,
+    COLLECT,
+    GET,
+    HAS_SEGMENT,
+    OLDEST,
+    CACHES,
+    SEQUENCES,
+    FILE_BYTES,
+    STATEMENTS
+};
 
 static const char *const texts[STATEMENTS] = {
-    [DEFINE] = "INSERT INTO caches VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT DO UPDATE SET ttl_s = ?4, sequence_ttl_s = ?5, checksum = ?6 WHERE checksum != ?6",
+    [DEFINE] = "INSERT INTO caches VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT DO UPDATE SET ttl_s "
+               "= ?4, sequence_ttl_s = ?5, checksum = ?6 WHERE checksum != ?6",
     [ADD_SEGMENT] = "INSERT OR IGNORE INTO segments VALUES (?, ?)",
     [ERASE] = "DELETE FROM entries WHERE (cache, is_block, name) = (?, ?, ?)",
     [PUT] = "INSERT INTO entries VALUES (NULL, ?, ?, ?, ?, ?, ?)",
     [USE] = "INSERT INTO uses VALUES (?, ?)",
     [ERASE_CACHE] = "DELETE FROM caches WHERE key = ?",
-    [COLLECT] = "DELETE FROM segments WHERE number IN doubtful AND NOT EXISTS (SELECT 1 FROM uses WHERE segment = number) RETURNING number, bytes",
-    [GET] = "SELECT cache, name, used, version, manifest FROM entries WHERE (cache, is_block, name) = (?, ?, ?)",
+    [COLLECT] = "DELETE FROM segments WHERE number IN doubtful AND NOT EXISTS (SELECT 1 FROM uses "
+                "WHERE segment = number) RETURNING number, bytes",
+    [GET] = "SELECT cache, name, used, version, manifest FROM entries WHERE (cache, is_block, "
+            "name) = (?, ?, ?)",
     [HAS_SEGMENT] = "SELECT 1 FROM segments WHERE number = ?",
     [OLDEST] = "SELECT cache, name FROM entries WHERE is_block ORDER BY used LIMIT ?",
     [CACHES] = "SELECT * FROM caches ORDER BY key",
-    [SEQUENCES] = "SELECT cache, name, used, version, manifest FROM entries WHERE cache = ? AND is_block = 0",
+    [SEQUENCES] =
+        "SELECT cache, name, used, version, manifest FROM entries WHERE cache = ? AND is_block = 0",
     [FILE_BYTES] = "PRAGMA page_count",
 };
 
@@ -68,8 +91,11 @@ static attn_status explain(int result, attn_error *error)
     case SQLITE_OK: return ATTN_OK;
     case SQLITE_NOMEM: return out_of_memory(error);
     case SQLITE_CORRUPT:
-    case SQLITE_NOTADB: return attn_fail(error, ATTN_DAMAGED, NULL, "the data folder's index is damaged");
-    default: return attn_fail(error, ATTN_CACHE_FULL, NULL, "the data folder's index failed: %s", sqlite3_errstr(result));
+    case SQLITE_NOTADB:
+        return attn_fail(error, ATTN_DAMAGED, NULL, "the data folder's index is damaged");
+    default:
+        return attn_fail(error, ATTN_CACHE_FULL, NULL, "the data folder's index failed: %s",
+                         sqlite3_errstr(result));
     }
 }
 
@@ -82,7 +108,8 @@ static sqlite3_stmt *start(const struct index *index, enum statement which, int6
     return statement;
 }
 
-static sqlite3_stmt *start_on_entry(const struct index *index, enum statement which, const struct entry_row *row)
+static sqlite3_stmt *start_on_entry(const struct index *index, enum statement which,
+                                    const struct entry_row *row)
 {
     sqlite3_stmt *statement = start(index, which, row->cache.key);
     sqlite3_bind_int(statement, 2, row->name.id == BLOCK_ID);
@@ -125,7 +152,10 @@ static int prepare(struct index *index, bool empty)
 {
     sqlite3 *db = index->db;
     int64_t sound, strays, bytes;
-    SQL(sqlite3_exec(db, "PRAGMA journal_mode = PERSIST; PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 65536", NULL, NULL, NULL));
+    SQL(sqlite3_exec(db,
+                     "PRAGMA journal_mode = PERSIST; PRAGMA synchronous = FULL; PRAGMA "
+                     "journal_size_limit = 65536",
+                     NULL, NULL, NULL));
     SQL(sqlite3_exec(db, empty ? schema : "", NULL, NULL, NULL));
     SQL(read_number(db, "SELECT integrity_check = 'ok' FROM pragma_integrity_check", &sound));
     SQL(read_number(db, "SELECT count(*) FROM pragma_foreign_key_check", &strays));
@@ -133,7 +163,8 @@ static int prepare(struct index *index, bool empty)
         return SQLITE_CORRUPT;
     SQL(sqlite3_exec(db, setup, NULL, NULL, NULL));
     for (int i = 0; i < STATEMENTS; i++)
-        SQL(sqlite3_prepare_v3(db, texts[i], -1, SQLITE_PREPARE_PERSISTENT, &index->statements[i], NULL));
+        SQL(sqlite3_prepare_v3(db, texts[i], -1, SQLITE_PREPARE_PERSISTENT, &index->statements[i],
+                               NULL));
     SQL(read_number(db, "PRAGMA page_size", &index->page_size));
     SQL(read_number(db, "SELECT total(bytes) FROM segments", &bytes));
     index->segment_bytes = bytes;
@@ -141,7 +172,8 @@ static int prepare(struct index *index, bool empty)
     return SQLITE_OK;
 }
 
-attn_status index_open(const char *path, bool fresh, void (*retire)(void *context, uint64_t segment), void *context,
+attn_status index_open(const char *path, bool fresh,
+                       void (*retire)(void *context, uint64_t segment), void *context,
                        struct index **opened, attn_error *error)
 {
     struct index *index = *opened = malloc(sizeof *index);
@@ -149,14 +181,21 @@ attn_status index_open(const char *path, bool fresh, void (*retire)(void *contex
         return out_of_memory(error);
     *index = (struct index){PTHREAD_MUTEX_INITIALIZER, .retire = retire, .context = context};
     int64_t application = 0, version = 0, tables = 0;
-    TRY(explain(sqlite3_open_v2(path, &index->db, SQLITE_OPEN_READWRITE | SQLITE_OPEN_NOMUTEX, NULL), error));
+    TRY(explain(
+        sqlite3_open_v2(path, &index->db, SQLITE_OPEN_READWRITE | SQLITE_OPEN_NOMUTEX, NULL),
+        error));
     sqlite3_busy_timeout(index->db, 5000); /* someone may be looking at it */
     TRY(explain(read_identity(index->db, &application, &version, &tables), error));
     if (application == APPLICATION_ID && version > FOLDER_VERSION)
-        return attn_fail(error, ATTN_CONFLICT, NULL, "the data folder has version %d, from a newer attnd; this one reads version %d",
-                         (int)version, FOLDER_VERSION);
+        return attn_fail(
+            error, ATTN_CONFLICT, NULL,
+            "the data folder has version %d, from a newer attnd; this one reads version %d",
+            (int)version, FOLDER_VERSION);
     bool empty = fresh && tables == 0;
-    return explain(empty || (application == APPLICATION_ID && version == FOLDER_VERSION) ? prepare(index, empty) : SQLITE_CORRUPT, error);
+    return explain(empty || (application == APPLICATION_ID && version == FOLDER_VERSION)
+                       ? prepare(index, empty)
+                       : SQLITE_CORRUPT,
+                   error);
 }
 
 void index_close(struct index *index)
@@ -176,7 +215,8 @@ static int64_t seal_of(const struct cache_row *row)
     struct {
         uint64_t name, design;
         double ttl_s, sequence_ttl_s;
-    } parts = {checksum(row->name, strlen(row->name)), checksum(row->design, strlen(row->design)), row->ttl_s, row->sequence_ttl_s};
+    } parts = {checksum(row->name, strlen(row->name)), checksum(row->design, strlen(row->design)),
+               row->ttl_s, row->sequence_ttl_s};
     return (int64_t)checksum(&parts, sizeof parts);
 }
 
@@ -235,7 +275,8 @@ static int collect(const struct index *index, struct outcome *outcome)
     return sqlite3_reset(statement);
 }
 
-static int apply(const struct index *index, const struct revision *revision, struct outcome *outcome)
+static int apply(const struct index *index, const struct revision *revision,
+                 struct outcome *outcome)
 {
     SQL(sqlite3_exec(index->db, "BEGIN IMMEDIATE", NULL, NULL, NULL));
     if (revision->define)
@@ -344,16 +385,21 @@ int index_oldest_blocks(struct index *index, struct entry_row rows[], int most)
     return count;
 }
 
-static attn_status visit_cache(struct index *index, sqlite3_stmt *caches, const struct index_visitor *visitor, attn_error *error)
+static attn_status visit_cache(struct index *index, sqlite3_stmt *caches,
+                               const struct index_visitor *visitor, attn_error *error)
 {
-    struct cache_row cache = {sqlite3_column_int64(caches, 0), text_at(caches, 1), text_at(caches, 2),
-                              sqlite3_column_double(caches, 3), sqlite3_column_double(caches, 4)};
-    TRY(explain(seal_of(&cache) == sqlite3_column_int64(caches, 5) ? SQLITE_OK : SQLITE_CORRUPT, error));
+    struct cache_row cache = {sqlite3_column_int64(caches, 0), text_at(caches, 1),
+                              text_at(caches, 2), sqlite3_column_double(caches, 3),
+                              sqlite3_column_double(caches, 4)};
+    TRY(explain(seal_of(&cache) == sqlite3_column_int64(caches, 5) ? SQLITE_OK : SQLITE_CORRUPT,
+                error));
     TRY(visitor->cache(visitor->context, &cache, error));
     sqlite3_stmt *sequences = start(index, SEQUENCES, cache.key);
     while (sqlite3_step(sequences) == SQLITE_ROW) {
         struct entry_row row = {0};
-        attn_status status = read_entry(sequences, &row) ? visitor->sequence(visitor->context, &row, error) : out_of_memory(error);
+        attn_status status = read_entry(sequences, &row)
+                                 ? visitor->sequence(visitor->context, &row, error)
+                                 : out_of_memory(error);
         free(row.manifest);
         TRY(status);
     }

@@ -19,8 +19,8 @@ struct cache_row {
 struct entry_row {
     struct cache_row cache; /* the index gives only its key */
     struct sequence_name name;
-    int64_t used; /* nanoseconds since 1970 */
-    uint64_t version; /* as in struct keeping */
+    int64_t used;              /* nanoseconds since 1970 */
+    uint64_t version;          /* as in struct keeping */
     struct manifest *manifest; /* as stored, and so perhaps unsound */
     size_t size;
 };
@@ -35,14 +35,17 @@ struct revision {
     int64_t erase_cache; /* its key */
 };
 
-/* `retire` learns of each segment that a change has left unused. Unless `fresh`, the index must exist. */
-attn_status index_open(const char *path, bool fresh, void (*retire)(void *context, uint64_t segment), void *context,
+/* `retire` learns of each segment that a change has left unused. Unless `fresh`, the index must
+ * exist. */
+attn_status index_open(const char *path, bool fresh,
+                       void (*retire)(void *context, uint64_t segment), void *context,
                        struct index **index, attn_error *error);
 void index_close(struct index *index);
 
 attn_status index_revise(struct index *index, const struct revision *revision, attn_error *error);
 
-/* Fills in the row of this cache and name. Free its manifest, which is NULL if there is no such row. */
+/* Fills in the row of this cache and name. Free its manifest, which is NULL if there is no such
+ * row. */
 attn_status index_get(struct index *index, struct entry_row *row, attn_error *error);
 
 /* Also true if the index cannot say. */
@@ -58,7 +61,8 @@ struct index_visitor {
     attn_status (*sequence)(void *context, const struct entry_row *row, attn_error *error);
     void *context;
 };
-attn_status index_visit(struct index *index, const struct index_visitor *visitor, attn_error *error);
+attn_status index_visit(struct index *index, const struct index_visitor *visitor,
+                        attn_error *error);
 
 /* Of the segments, and of the index itself. */
 int64_t index_folder_bytes(const struct index *index);

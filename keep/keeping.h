@@ -40,7 +40,8 @@ struct kept_cache {
 
 static inline struct cache_row cache_row_of(const attn_cache *cache)
 {
-    return (struct cache_row){cache->kept->key, cache->kept->name, cache->text, cache->kept->ttl_s, cache->sequence_ttl_s};
+    return (struct cache_row){cache->kept->key, cache->kept->name, cache->text, cache->kept->ttl_s,
+                              cache->sequence_ttl_s};
 }
 
 /* shelf.c */
@@ -73,29 +74,42 @@ attn_status write_unsaved(struct shelf *shelf, int64_t before_ns, attn_error *er
 /* room.c */
 attn_status keeper_spill(struct keeper *keeper, struct control *control, attn_error *error);
 attn_status keeper_admit(struct keeper *keeper, struct control *control, attn_error *error);
-attn_status make_disk_room(struct shelf *shelf, int64_t bytes, attn_error *error); /* needs the turn */
+attn_status make_disk_room(struct shelf *shelf, int64_t bytes,
+                           attn_error *error); /* needs the turn */
 
 /* reading.c */
-attn_status keeper_recall(attn_cache *cache, int64_t id, enum need need, bool may_be_new, struct control *control, attn_error *error);
-struct stored_sequence *keeper_recall_block(attn_cache *cache, const struct sequence_name *name, struct control *control);
+attn_status keeper_recall(attn_cache *cache, int64_t id, enum need need, bool may_be_new,
+                          struct control *control, attn_error *error);
+struct stored_sequence *keeper_recall_block(attn_cache *cache, const struct sequence_name *name,
+                                            struct control *control);
 
-/* Fills in the row of this name, and checks it. ATTN_NOT_FOUND if there is none. Free its manifest. */
-attn_status read_row(const attn_cache *cache, const struct sequence_name *name, struct entry_row *row, attn_error *error);
-attn_status report_damage(const attn_cache *cache, int64_t id, const char *cause, attn_error *error);
+/* Fills in the row of this name, and checks it. ATTN_NOT_FOUND if there is none. Free its manifest.
+ */
+attn_status read_row(const attn_cache *cache, const struct sequence_name *name,
+                     struct entry_row *row, attn_error *error);
+attn_status report_damage(const attn_cache *cache, int64_t id, const char *cause,
+                          attn_error *error);
 
 /* Removes a row. It takes the turn. */
-attn_status erase_row(const attn_cache *cache, const struct sequence_name *name, struct control *control, attn_error *error);
+attn_status erase_row(const attn_cache *cache, const struct sequence_name *name,
+                      struct control *control, attn_error *error);
 
-/* Makes the sequence that a row describes known, and not resident. It replaces any that there is. */
-attn_status take_outline(attn_cache *cache, const struct entry_row *row, bool shelved, struct control *control, attn_error *error);
+/* Makes the sequence that a row describes known, and not resident. It replaces any that there is.
+ */
+attn_status take_outline(attn_cache *cache, const struct entry_row *row, bool shelved,
+                         struct control *control, attn_error *error);
 
 /* mirror.c. Those on a sequence need an exclusive claim. */
-attn_status mirror_refresh(attn_cache *cache, int64_t id, bool needed, struct control *control, attn_error *error);
+attn_status mirror_refresh(attn_cache *cache, int64_t id, bool needed, struct control *control,
+                           attn_error *error);
 
 /* Copies a manifest and its segments to the folder; `again` even those that are there. */
-attn_status mirror_pull(attn_cache *cache, const struct sequence_name *name, bool again, struct control *control, attn_error *error);
-attn_status mirror_push(struct stored_sequence *sequence, struct control *control, attn_error *error);
-attn_status mirror_erase(const struct stored_sequence *sequence, struct control *control, attn_error *error);
+attn_status mirror_pull(attn_cache *cache, const struct sequence_name *name, bool again,
+                        struct control *control, attn_error *error);
+attn_status mirror_push(struct stored_sequence *sequence, struct control *control,
+                        attn_error *error);
+attn_status mirror_erase(const struct stored_sequence *sequence, struct control *control,
+                         attn_error *error);
 attn_status mirror_drop(const attn_cache *cache, struct control *control, attn_error *error);
 
 #endif

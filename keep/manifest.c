@@ -25,7 +25,8 @@ bool next_page(struct page_walk *walk)
     for (; walk->index < walk->end; walk->index++, walk->track = -1)
         while (++walk->track < cache->track_count) {
             const struct history *history = &walk->sequence->tracks[walk->track];
-            if (walk->index < pages_for(history->length) && track_holds(&cache->tracks[walk->track], history->start, walk->index))
+            if (walk->index < pages_for(history->length) &&
+                track_holds(&cache->tracks[walk->track], history->start, walk->index))
                 return true;
         }
     return false;
@@ -38,7 +39,8 @@ static int64_t pages_held(const struct track *track, struct track_span span)
 
 size_t manifest_bytes(const struct manifest *manifest)
 {
-    return sizeof *manifest + (size_t)manifest->tracks * sizeof(struct track_span) + (size_t)manifest->pages * sizeof(struct place) + sizeof(uint64_t);
+    return sizeof *manifest + (size_t)manifest->tracks * sizeof(struct track_span) +
+           (size_t)manifest->pages * sizeof(struct place) + sizeof(uint64_t);
 }
 
 struct manifest *manifest_of(const struct stored_sequence *sequence)
@@ -53,7 +55,8 @@ struct manifest *manifest_of(const struct stored_sequence *sequence)
         return NULL;
     *manifest = head;
     for (int64_t t = 0; t < head.tracks; t++)
-        manifest->extents[t] = (struct track_span){sequence->tracks[t].length, sequence->tracks[t].start};
+        manifest->extents[t] =
+            (struct track_span){sequence->tracks[t].length, sequence->tracks[t].start};
     return manifest;
 }
 
@@ -69,8 +72,9 @@ void manifest_seal(struct manifest *manifest)
 
 bool manifest_is_sound(const struct manifest *manifest, size_t size, const attn_cache *cache)
 {
-    if (size < sizeof *manifest || manifest->tracks != cache->track_count || (uint64_t)manifest->pages > size ||
-        size != manifest_bytes(manifest) || *seal_of(manifest) != checksum(manifest, size - sizeof(uint64_t)))
+    if (size < sizeof *manifest || manifest->tracks != cache->track_count ||
+        (uint64_t)manifest->pages > size || size != manifest_bytes(manifest) ||
+        *seal_of(manifest) != checksum(manifest, size - sizeof(uint64_t)))
         return false;
     int64_t pages = 0;
     for (int64_t t = 0; t < manifest->tracks; t++) {
@@ -82,20 +86,25 @@ bool manifest_is_sound(const struct manifest *manifest, size_t size, const attn_
     return pages == manifest->pages && memcmp(manifest->design, cache->digest, DIGEST_BYTES) == 0;
 }
 
-attn_status manifest_outline(const struct manifest *manifest, attn_cache *cache, struct control *control,
-                             struct stored_sequence **outline, attn_error *error)
+attn_status manifest_outline(const struct manifest *manifest, attn_cache *cache,
+                             struct control *control, struct stored_sequence **outline,
+                             attn_error *error)
 {
-    TRY(sequence_create(cache, manifest->name.id, (struct payer){&cache->account, UNLIMITED_CREDIT, control}, outline, error));
+    TRY(sequence_create(cache, manifest->name.id,
+                        (struct payer){&cache->account, UNLIMITED_CREDIT, control}, outline,
+                        error));
     (*outline)->name = manifest->name;
     (*outline)->resident = false;
     for (int64_t t = 0; t < manifest->tracks; t++)
-        (*outline)->tracks[t] = (struct history){manifest->extents[t].length, .start = manifest->extents[t].start};
+        (*outline)->tracks[t] =
+            (struct history){manifest->extents[t].length, .start = manifest->extents[t].start};
     return ATTN_OK;
 }
 
 static int compare_segments(const void *a, const void *b)
 {
-    return (*(const uint64_t *)a > *(const uint64_t *)b) - (*(const uint64_t *)a < *(const uint64_t *)b);
+    return (*(const uint64_t *)a > *(const uint64_t *)b) -
+           (*(const uint64_t *)a < *(const uint64_t *)b);
 }
 
 uint64_t *manifest_segments(const struct manifest *manifest)

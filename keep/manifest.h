@@ -45,10 +45,12 @@ static inline struct place *manifest_places(const struct manifest *manifest)
 bool manifest_is_sound(const struct manifest *manifest, size_t size, const attn_cache *cache);
 
 /* A sequence of those lengths, in no tree, and not resident. */
-attn_status manifest_outline(const struct manifest *manifest, attn_cache *cache, struct control *control,
-                             struct stored_sequence **outline, attn_error *error);
+attn_status manifest_outline(const struct manifest *manifest, attn_cache *cache,
+                             struct control *control, struct stored_sequence **outline,
+                             attn_error *error);
 
-/* The segments that it names, each once and in order, and then 0. Free them. NULL if memory ran out. */
+/* The segments that it names, each once and in order, and then 0. Free them. NULL if memory ran
+ * out. */
 uint64_t *manifest_segments(const struct manifest *manifest);
 
 uint64_t checksum(const void *data, size_t size);

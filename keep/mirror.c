@@ -60,8 +60,8 @@ static struct key segment_key(const attn_cache *cache, int64_t id, uint64_t segm
     return cache_key(cache->kept->name, rest);
 }
 
-/* One request's dealings with the bucket. Its error reaches the caller only through `conclude`, since
- * many a failure is an answer here. */
+/* One request's dealings with the bucket. Its error reaches the caller only through `conclude`,
+ * since many a failure is an answer here. */
 struct errand {
     struct shelf *shelf;
     struct control *control;
@@ -95,7 +95,8 @@ struct object {
 static attn_status get(struct errand *errand, struct key key, bool optional, struct object *object)
 {
     *object = (struct object){0};
-    struct transfer transfer = {"GET", key.text, open_memstream(&object->data, &object->size), .optional = optional};
+    struct transfer transfer = {"GET", key.text, open_memstream(&object->data, &object->size),
+                                .optional = optional};
     if (!transfer.body)
         return out_of_memory(&errand->error);
     attn_status status = carry(errand, &transfer);
@@ -110,9 +111,11 @@ static attn_status get(struct errand *errand, struct key key, bool optional, str
     return status;
 }
 
-static attn_status put(struct errand *errand, struct key key, const char *expect, struct object *object)
+static attn_status put(struct errand *errand, struct key key, const char *expect,
+                       struct object *object)
 {
-    struct transfer transfer = {"PUT", key.text, fmemopen(object->data, object->size, "r"), (int64_t)object->size, .expect = expect};
+    struct transfer transfer = {"PUT", key.text, fmemopen(object->data, object->size, "r"),
+                                (int64_t)object->size, .expect = expect};
     if (!transfer.body)
         return out_of_memory(&errand->error);
     attn_status status = carry(errand, &transfer);
@@ -143,18 +146,20 @@ static attn_status delete_listed(void *context, const char *rest, attn_error *er
 
 static attn_status delete_folder(struct errand *errand, struct key folder)
 {
-    return bucket_list(errand->shelf->bucket, folder.text, false, delete_listed, &(struct clearing){errand, folder}, errand->control, &errand->error);
+    return bucket_list(errand->shelf->bucket, folder.text, false, delete_listed,
+                       &(struct clearing){errand, folder}, errand->control, &errand->error);
 }
 
 /* ---- Caches ---- */
 
-attn_status shelf_adopt(struct shelf *shelf, const char *name, bool needed, attn_cache **cache, double *ttl_s,
-                        struct control *control, attn_error *error)
+attn_status shelf_adopt(struct shelf *shelf, const char *name, bool needed, attn_cache **cache,
+                        double *ttl_s, struct control *control, attn_error *error)
 {
     struct errand errand = {shelf, .control = control};
     struct object object;
     *cache = NULL;
-    attn_status status = shelf->bucket ? get(&errand, cache_key(name, "design"), !needed, &object) : ATTN_NOT_FOUND;
+    attn_status status =
+        shelf->bucket ? get(&errand, cache_key(name, "design"), !needed, &object) : ATTN_NOT_FOUND;
     if (status != ATTN_OK)
         return conclude(&errand, status == ATTN_NOT_FOUND || !needed ? ATTN_OK : status, error);
     char *text;
@@ -164,7 +169,9 @@ attn_status shelf_adopt(struct shelf *shelf, const char *name, bool needed, attn
     status = design_from_text(text + (*text == '\n'), &design, &errand.error);
     free(object.data);
     if (status == ATTN_INVALID)
-        return attn_fail(error, ATTN_DAMAGED, "name", "cache '%s' in the store is damaged, or from a newer attnd: %.300s", name, errand.error.message);
+        return attn_fail(error, ATTN_DAMAGED, "name",
+                         "cache '%s' in the store is damaged, or from a newer attnd: %.300s", name,
+                         errand.error.message);
     TRY(conclude(&errand, status, error));
     status = cache_create(shelf->store, design, cache, error);
     free(design);
@@ -179,7 +186,8 @@ static attn_status push_design(struct errand *errand, const attn_cache *cache, b
     struct object object;
     attn_status status = get(errand, key, optional, &object);
     if (status == ATTN_NOT_FOUND) {
-        int size = asprintf(&object.data, "%.17g %.17g\n%s", (double)cache->kept->ttl_s, (double)cache->sequence_ttl_s, cache->text);
+        int size = asprintf(&object.data, "%.17g %.17g\n%s", (double)cache->kept->ttl_s,
+                            (double)cache->sequence_ttl_s, cache->text);
         if (size < 0)
             return out_of_memory(&errand->error);
         object.size = (size_t)size;
@@ -190,52 +198,75 @@ static attn_status push_design(struct errand *errand, const attn_cache *cache, b
     }
     const char *text = status == ATTN_OK ? strchr(object.data, '\n') : NULL;
     if (status == ATTN_OK && (!text || strcmp(text + 1, cache->text) != 0))
-        status = attn_fail(&errand->error, ATTN_CONFLICT, "name", "the store has cache '%s' with another geometry: %.300s", cache->kept->name, text ? text + 1 : "");
+        status = attn_fail(&errand->error, ATTN_CONFLICT, "name",
+                           "the store has cache '%s' with another geometry: %.300s",
+                           cache->kept->name, text ? text + 1 : "");
     free(object.data);
     return status;
 }
 
-/* Manifests go before their segments, and the design last, so that what a failure leaves is whole. */
+/* Manifests go before their segments, and the design last, so that what a failure leaves is whole.
+ */
 attn_status mirror_drop(const attn_cache *cache, struct control *control, attn_error *error)
 {
     static const char *const folders[] = {"heads/", "blocks/", "parts/", "pages/"};
     struct errand errand = {cache->kept->shelf, .control = control};
     for (size_t i = 0; i < COUNT(folders); i++)
-        TRY(conclude(&errand, delete_folder(&errand, cache_key(cache->kept->name, folders[i])), error));
-    return conclude(&errand, delete_object(&errand, cache_key(cache->kept->name, "design").text), error);
+        TRY(conclude(&errand, delete_folder(&errand, cache_key(cache->kept->name, folders[i])),
+                     error));
+    return conclude(&errand, delete_object(&errand, cache_key(cache->kept->name, "design").text),
+                    error);
 }
 
 /* ---- From the bucket ---- */
 
-static attn_status get_manifest(struct errand *errand, const attn_cache *cache, const struct sequence_name *name, bool optional, struct entry_row *row, char etag[ETAG_BYTES])
+static attn_status get_manifest(struct errand *errand, const attn_cache *cache,
+                                const struct sequence_name *name, bool optional,
+                                struct entry_row *row, char etag[ETAG_BYTES])
 {
     struct object object;
     attn_status status = get(errand, manifest_key(cache, name), optional, &object);
-    *row = (struct entry_row){cache_row_of(cache), *name, now_ns() + errand->shelf->epoch_ns, version_of(object.etag), (struct manifest *)object.data, object.size};
+    *row = (struct entry_row){cache_row_of(cache),
+                              *name,
+                              now_ns() + errand->shelf->epoch_ns,
+                              version_of(object.etag),
+                              (struct manifest *)object.data,
+                              object.size};
     if (etag)
         memcpy(etag, object.etag, ETAG_BYTES);
-    if (status != ATTN_OK || (manifest_is_sound(row->manifest, row->size, cache) && memcmp(&row->manifest->name, name, sizeof *name) == 0))
+    if (status != ATTN_OK || (manifest_is_sound(row->manifest, row->size, cache) &&
+                              memcmp(&row->manifest->name, name, sizeof *name) == 0))
         return status;
     free(row->manifest);
     row->manifest = NULL;
-    return report_damage(cache, name->id, "its manifest in the store fails its checksum, or is for another geometry", &errand->error);
+    return report_damage(cache, name->id,
+                         "its manifest in the store fails its checksum, or is for another geometry",
+                         &errand->error);
 }
 
-/* A sequence that has changed here stays as it is, and its next save will meet the other version. */
-attn_status mirror_refresh(attn_cache *cache, int64_t id, bool needed, struct control *control, attn_error *error)
+/* A sequence that has changed here stays as it is, and its next save will meet the other version.
+ */
+attn_status mirror_refresh(attn_cache *cache, int64_t id, bool needed, struct control *control,
+                           attn_error *error)
 {
     struct errand errand = {cache->kept->shelf, .control = control};
     struct stored_sequence *sequence = cache_find(cache, id);
     struct entry_row row;
     if (sequence && sequence->keeping.diverged)
         return ATTN_OK;
-    attn_status status = get_manifest(&errand, cache, &(struct sequence_name){.id = id}, !needed, &row, NULL);
+    attn_status status =
+        get_manifest(&errand, cache, &(struct sequence_name){.id = id}, !needed, &row, NULL);
     /* A damaged one becomes known too, so that it can be deleted or replaced. */
-    bool newer = sequence ? status == ATTN_OK && row.version != sequence->keeping.version : status == ATTN_OK || status == ATTN_DAMAGED;
+    bool newer = sequence ? status == ATTN_OK && row.version != sequence->keeping.version
+                          : status == ATTN_OK || status == ATTN_DAMAGED;
     if (newer) {
-        status = sequence && sequence->keeping.shelved ? erase_row(cache, &row.name, control, &errand.error) : ATTN_OK;
-        status = status == ATTN_OK ? take_outline(cache, &row, false, control, &errand.error) : status;
-    } else if (status == ATTN_NOT_FOUND || status == ATTN_DAMAGED || (status == ATTN_BUSY && !needed)) {
+        status = sequence && sequence->keeping.shelved
+                     ? erase_row(cache, &row.name, control, &errand.error)
+                     : ATTN_OK;
+        status =
+            status == ATTN_OK ? take_outline(cache, &row, false, control, &errand.error) : status;
+    } else if (status == ATTN_NOT_FOUND || status == ATTN_DAMAGED ||
+               (status == ATTN_BUSY && !needed)) {
         status = ATTN_OK;
     }
     free(row.manifest);
@@ -257,14 +288,18 @@ static attn_status discover(void *context, const char *rest, attn_error *error)
 {
     const struct discovery *discovery = context;
     struct draft draft = {strtoll(rest, NULL, 10), NEEDS_EXISTENCE, .may_be_new = true};
-    return cache_find(discovery->cache, draft.id) ? ATTN_OK : transact(discovery->cache, &draft, 1, true, nothing_more, NULL, discovery->control, error);
+    return cache_find(discovery->cache, draft.id)
+               ? ATTN_OK
+               : transact(discovery->cache, &draft, 1, true, nothing_more, NULL, discovery->control,
+                          error);
 }
 
 void shelf_discover(attn_cache *cache, struct control *control)
 {
     struct bucket *bucket = cache->kept->shelf->bucket;
     if (bucket)
-        bucket_list(bucket, cache_key(cache->kept->name, "heads/").text, true, discover, &(struct discovery){cache, control}, control, &(attn_error){0});
+        bucket_list(bucket, cache_key(cache->kept->name, "heads/").text, true, discover,
+                    &(struct discovery){cache, control}, control, &(attn_error){0});
 }
 
 /* It comes under a name of its own, so that nobody sees it half written. */
@@ -278,7 +313,8 @@ static attn_status download(struct errand *errand, struct key key, uint64_t segm
     struct transfer transfer = {"GET", key.text, .body = fdopen(file.descriptor, "w")};
     attn_status status = transfer.body ? carry(errand, &transfer) : out_of_memory(&errand->error);
     if (status == ATTN_OK && (fflush(transfer.body) != 0 || fdatasync(file.descriptor) != 0 ||
-                              renameat(shelf->folder, segment_name(file.segment.number).text, shelf->folder, segment_name(segment).text) != 0))
+                              renameat(shelf->folder, segment_name(file.segment.number).text,
+                                       shelf->folder, segment_name(segment).text) != 0))
         status = storage_failure(errno, &errand->error);
     if (status != ATTN_OK)
         segment_remove(shelf->folder, file.segment.number);
@@ -291,22 +327,31 @@ static attn_status download(struct errand *errand, struct key key, uint64_t segm
 }
 
 /* With the turn. ATTN_NOT_FOUND if a segment has been removed meanwhile. */
-static attn_status file_row(struct errand *errand, const struct entry_row *row, const uint64_t *numbers, struct segment *segments)
+static attn_status file_row(struct errand *errand, const struct entry_row *row,
+                            const uint64_t *numbers, struct segment *segments)
 {
     struct shelf *shelf = errand->shelf;
     int64_t count = 0, bytes = 0;
     for (; numbers[count]; count++)
-        bytes += index_has_segment(shelf->index, numbers[count]) ? 0 : max64(segment_size(shelf->folder, numbers[count]), 0);
+        bytes += index_has_segment(shelf->index, numbers[count])
+                     ? 0
+                     : max64(segment_size(shelf->folder, numbers[count]), 0);
     TRY(make_disk_room(shelf, bytes, &errand->error));
     for (int64_t i = 0; i < count; i++)
-        if ((segments[i] = (struct segment){numbers[i], segment_size(shelf->folder, numbers[i])}).bytes < 0)
+        if ((segments[i] = (struct segment){numbers[i], segment_size(shelf->folder, numbers[i])})
+                .bytes < 0)
             return ATTN_NOT_FOUND;
     if (fsync(shelf->folder) != 0)
         return storage_failure(errno, &errand->error);
-    return index_revise(shelf->index, &(struct revision){.segments = segments, .segment_count = count, .put = row, .put_count = 1}, &errand->error);
+    return index_revise(
+        shelf->index,
+        &(struct revision){
+            .segments = segments, .segment_count = count, .put = row, .put_count = 1},
+        &errand->error);
 }
 
-static attn_status pull_row(struct errand *errand, const attn_cache *cache, const struct entry_row *row, bool again)
+static attn_status pull_row(struct errand *errand, const attn_cache *cache,
+                            const struct entry_row *row, bool again)
 {
     struct shelf *shelf = errand->shelf;
     uint64_t *numbers = manifest_segments(row->manifest);
@@ -328,7 +373,8 @@ static attn_status pull_row(struct errand *errand, const attn_cache *cache, cons
 }
 
 /* A segment goes missing if another server saves the sequence meanwhile. */
-attn_status mirror_pull(attn_cache *cache, const struct sequence_name *name, bool again, struct control *control, attn_error *error)
+attn_status mirror_pull(attn_cache *cache, const struct sequence_name *name, bool again,
+                        struct control *control, attn_error *error)
 {
     enum { TRIES = 3 };
     struct errand errand = {cache->kept->shelf, .control = control};
@@ -336,7 +382,8 @@ attn_status mirror_pull(attn_cache *cache, const struct sequence_name *name, boo
         struct entry_row row;
         attn_status status = get_manifest(&errand, cache, name, name->id == BLOCK_ID, &row, NULL);
         if (status == ATTN_NOT_FOUND)
-            return attn_fail(error, status, NULL, "sequence %" PRId64 " is no longer in the store", name->id);
+            return attn_fail(error, status, NULL, "sequence %" PRId64 " is no longer in the store",
+                             name->id);
         TRY(conclude(&errand, status, error));
         status = pull_row(&errand, cache, &row, again);
         free(row.manifest);
@@ -352,9 +399,11 @@ static attn_status upload(struct errand *errand, struct key key, uint64_t segmen
 {
     struct shelf *shelf = errand->shelf;
     int descriptor = openat(shelf->folder, segment_name(segment).text, O_RDONLY | O_CLOEXEC);
-    struct transfer transfer = {"PUT", key.text, descriptor < 0 ? NULL : fdopen(descriptor, "r"), .size = segment_size(shelf->folder, segment)};
+    struct transfer transfer = {"PUT", key.text, descriptor < 0 ? NULL : fdopen(descriptor, "r"),
+                                .size = segment_size(shelf->folder, segment)};
     if (!transfer.body) {
-        attn_fail(&errand->error, ATTN_BUSY, NULL, "pages/%s cannot be read: %s", segment_name(segment).text, strerror(errno));
+        attn_fail(&errand->error, ATTN_BUSY, NULL, "pages/%s cannot be read: %s",
+                  segment_name(segment).text, strerror(errno));
         close(descriptor);
         return ATTN_BUSY;
     }
@@ -371,15 +420,20 @@ static bool is_among(uint64_t segment, const uint64_t *segments)
     return segments && *segments == segment;
 }
 
-/* `old` is what the bucket has, if anything, and `expect` its ETag. Leaves the new version in `row`. */
-static attn_status push_row(struct errand *errand, const attn_cache *cache, struct entry_row *row, const struct manifest *old, const char *expect)
+/* `old` is what the bucket has, if anything, and `expect` its ETag. Leaves the new version in
+ * `row`. */
+static attn_status push_row(struct errand *errand, const attn_cache *cache, struct entry_row *row,
+                            const struct manifest *old, const char *expect)
 {
     int64_t id = row->name.id;
-    uint64_t *segments = manifest_segments(row->manifest), *there = old ? manifest_segments(old) : NULL;
+    uint64_t *segments = manifest_segments(row->manifest),
+             *there = old ? manifest_segments(old) : NULL;
     attn_status status = segments ? ATTN_OK : out_of_memory(&errand->error);
     for (size_t i = 0; status == ATTN_OK && segments[i]; i++) {
         struct key key = segment_key(cache, id, segments[i]);
-        status = is_among(segments[i], there) ? ATTN_OK : id == BLOCK_ID ? carry(errand, &(struct transfer){"HEAD", .key = key.text}) : ATTN_NOT_FOUND;
+        status = is_among(segments[i], there) ? ATTN_OK
+                 : id == BLOCK_ID ? carry(errand, &(struct transfer){"HEAD", .key = key.text})
+                                  : ATTN_NOT_FOUND;
         if (status == ATTN_NOT_FOUND)
             status = upload(errand, key, segments[i]);
     }
@@ -389,21 +443,24 @@ static attn_status push_row(struct errand *errand, const attn_cache *cache, stru
     row->version = version_of(object.etag);
     struct errand tidying = *errand;
     for (size_t i = 0; status == ATTN_OK && there && there[i]; i++)
-        if (!is_among(there[i], segments) && delete_object(&tidying, segment_key(cache, id, there[i]).text) != ATTN_OK)
+        if (!is_among(there[i], segments) &&
+            delete_object(&tidying, segment_key(cache, id, there[i]).text) != ATTN_OK)
             break;
     free(segments);
     free(there);
     return status;
 }
 
-static attn_status push_sequence(struct errand *errand, struct stored_sequence *sequence, struct entry_row *row)
+static attn_status push_sequence(struct errand *errand, struct stored_sequence *sequence,
+                                 struct entry_row *row)
 {
     const attn_cache *cache = sequence->cache;
     struct entry_row old;
     char etag[ETAG_BYTES];
     TRY(push_design(errand, cache, false));
     attn_status status = get_manifest(errand, cache, &row->name, false, &old, etag);
-    if (status == ATTN_OK && old.size == row->size && memcmp(old.manifest, row->manifest, old.size) == 0)
+    if (status == ATTN_OK && old.size == row->size &&
+        memcmp(old.manifest, row->manifest, old.size) == 0)
         row->version = old.version; /* perhaps by a save whose answer was lost */
     else if (status == ATTN_OK && old.version != sequence->keeping.version)
         status = ATTN_CONFLICT;
@@ -411,19 +468,25 @@ static attn_status push_sequence(struct errand *errand, struct stored_sequence *
         status = push_row(errand, cache, row, old.manifest, etag);
     free(old.manifest);
     if (status == ATTN_CONFLICT)
-        return attn_fail(&errand->error, status, NULL,
-                         "another server has saved sequence %" PRId64 " meanwhile; fork this server's version to keep it, or delete it to get the other",
-                         row->name.id);
+        return attn_fail(
+            &errand->error, status, NULL,
+            "another server has saved sequence %" PRId64
+            " meanwhile; fork this server's version to keep it, or delete it to get the other",
+            row->name.id);
     TRY(status);
     sequence->keeping.version = row->version;
     sequence->keeping.diverged = false;
     turn_take(errand->shelf, &(struct control){0}, &errand->error);
-    status = cache->kept->dropped ? ATTN_OK : index_revise(errand->shelf->index, &(struct revision){.put = row, .put_count = 1}, &errand->error);
+    status = cache->kept->dropped
+                 ? ATTN_OK
+                 : index_revise(errand->shelf->index,
+                                &(struct revision){.put = row, .put_count = 1}, &errand->error);
     turn_give(errand->shelf);
     return status;
 }
 
-attn_status mirror_push(struct stored_sequence *sequence, struct control *control, attn_error *error)
+attn_status mirror_push(struct stored_sequence *sequence, struct control *control,
+                        attn_error *error)
 {
     struct errand errand = {sequence->cache->kept->shelf, .control = control};
     struct entry_row row;
@@ -434,7 +497,8 @@ attn_status mirror_push(struct stored_sequence *sequence, struct control *contro
 }
 
 /* A version that this server has never seen stays. */
-attn_status mirror_erase(const struct stored_sequence *sequence, struct control *control, attn_error *error)
+attn_status mirror_erase(const struct stored_sequence *sequence, struct control *control,
+                         attn_error *error)
 {
     const attn_cache *cache = sequence->cache;
     struct errand errand = {cache->kept->shelf, .control = control};
@@ -448,7 +512,8 @@ attn_status mirror_erase(const struct stored_sequence *sequence, struct control 
     return ATTN_OK;
 }
 
-static attn_status push_block(struct errand *errand, const attn_cache *cache, const struct sequence_name *name)
+static attn_status push_block(struct errand *errand, const attn_cache *cache,
+                              const struct sequence_name *name)
 {
     struct key key = manifest_key(cache, name);
     struct entry_row row;
@@ -465,10 +530,12 @@ void shelf_share_prefix(attn_cache *cache, const struct prompt *prompt, struct c
 {
     struct errand errand = {cache->kept->shelf, .control = control};
     struct sequence_name *names = NULL;
-    if (!errand.shelf->bucket || prompt->count < KEY_TILE || turn_take(errand.shelf, control, &errand.error) != ATTN_OK)
+    if (!errand.shelf->bucket || prompt->count < KEY_TILE ||
+        turn_take(errand.shelf, control, &errand.error) != ATTN_OK)
         return;
     attn_status status;
-    while ((status = write_unsaved(errand.shelf, INT64_MIN, &errand.error)) == ATTN_OK && control_proceed(control, now_ns()))
+    while ((status = write_unsaved(errand.shelf, INT64_MIN, &errand.error)) == ATTN_OK &&
+           control_proceed(control, now_ns()))
         continue;
     turn_give(errand.shelf);
     if (status == ATTN_NOT_FOUND)
@@ -477,7 +544,8 @@ void shelf_share_prefix(attn_cache *cache, const struct prompt *prompt, struct c
         status = prompt_names(cache, prompt, &names, &errand.error);
     for (int64_t i = 0; status == ATTN_OK && i < prompt->count / KEY_TILE; i++)
         status = push_block(&errand, cache, &names[i]);
-    if (status != ATTN_OK && status != ATTN_NOT_FOUND) /* which means that the rest has been evicted */
+    if (status != ATTN_OK &&
+        status != ATTN_NOT_FOUND) /* which means that the rest has been evicted */
         shelf_complain(errand.shelf, &errand.error);
     free(names);
 }

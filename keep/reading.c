@@ -11,32 +11,44 @@ attn_status report_damage(const attn_cache *cache, int64_t id, const char *cause
 {
     cache->kept->shelf->counters.damaged++;
     if (id == BLOCK_ID)
-        attn_fail(error, ATTN_DAMAGED, NULL, "a prefix of cache '%s' is damaged: %s", cache->kept->name, cause);
+        attn_fail(error, ATTN_DAMAGED, NULL, "a prefix of cache '%s' is damaged: %s",
+                  cache->kept->name, cause);
     else
-        attn_fail(error, ATTN_DAMAGED, NULL, "sequence %" PRId64 " of cache '%s' is damaged: %s; delete it, or import it again", id, cache->kept->name, cause);
+        attn_fail(error, ATTN_DAMAGED, NULL,
+                  "sequence %" PRId64
+                  " of cache '%s' is damaged: %s; delete it, or import it again",
+                  id, cache->kept->name, cause);
     shelf_complain(cache->kept->shelf, error);
     return ATTN_DAMAGED;
 }
 
-attn_status read_row(const attn_cache *cache, const struct sequence_name *name, struct entry_row *row, attn_error *error)
+attn_status read_row(const attn_cache *cache, const struct sequence_name *name,
+                     struct entry_row *row, attn_error *error)
 {
     *row = (struct entry_row){cache_row_of(cache), .name = *name};
     attn_status status = index_get(cache->kept->shelf->index, row, error);
     if (status == ATTN_OK && !row->manifest && (name->id == BLOCK_ID || cache->kept->dropped))
-        return attn_fail(error, ATTN_NOT_FOUND, "name", "cache '%s' has been deleted", cache->kept->name);
-    if (status == ATTN_OK && row->manifest && manifest_is_sound(row->manifest, row->size, cache) && memcmp(&row->manifest->name, name, sizeof *name) == 0)
+        return attn_fail(error, ATTN_NOT_FOUND, "name", "cache '%s' has been deleted",
+                         cache->kept->name);
+    if (status == ATTN_OK && row->manifest && manifest_is_sound(row->manifest, row->size, cache) &&
+        memcmp(&row->manifest->name, name, sizeof *name) == 0)
         return ATTN_OK;
     free(row->manifest);
     row->manifest = NULL;
-    return status == ATTN_OK || status == ATTN_DAMAGED ? report_damage(cache, name->id, "its entry in the index fails its checksum", error) : status;
+    return status == ATTN_OK || status == ATTN_DAMAGED
+               ? report_damage(cache, name->id, "its entry in the index fails its checksum", error)
+               : status;
 }
 
-static attn_status read_failure(const struct stored_sequence *sequence, uint64_t segment, int number, attn_error *error)
+static attn_status read_failure(const struct stored_sequence *sequence, uint64_t segment,
+                                int number, attn_error *error)
 {
     char cause[128];
     if (number == EMFILE || number == ENFILE || number == ENOMEM)
-        return attn_fail(error, ATTN_BUSY, NULL, "the data folder cannot be read now: %s", strerror(number));
-    snprintf(cause, sizeof cause, "pages/%s: %s", segment_name(segment).text, number == EBADMSG ? "a page is short, or fails its checksum" : strerror(number));
+        return attn_fail(error, ATTN_BUSY, NULL, "the data folder cannot be read now: %s",
+                         strerror(number));
+    snprintf(cause, sizeof cause, "pages/%s: %s", segment_name(segment).text,
+             number == EBADMSG ? "a page is short, or fails its checksum" : strerror(number));
     return report_damage(sequence->cache, sequence->name.id, cause, error);
 }
 
@@ -50,14 +62,16 @@ struct reader {
 static void read_ahead(const struct shelf *shelf, struct reader *reader)
 {
     const struct place *next = reader->place;
-    while (next < reader->end && (next->segment == reader->files[0].segment.number || next->segment == reader->files[1].segment.number))
+    while (next < reader->end && (next->segment == reader->files[0].segment.number ||
+                                  next->segment == reader->files[1].segment.number))
         next++;
     if (next < reader->end && next->segment != reader->prefetched)
         segment_prefetch(shelf->folder, reader->prefetched = next->segment);
 }
 
-static attn_status read_page(struct reader *reader, const struct stored_sequence *sequence, const struct track *track, struct payer payer,
-                             struct page **page, attn_error *error)
+static attn_status read_page(struct reader *reader, const struct stored_sequence *sequence,
+                             const struct track *track, struct payer payer, struct page **page,
+                             attn_error *error)
 {
     struct shelf *shelf = sequence->cache->kept->shelf;
     struct place place = *reader->place;
@@ -74,19 +88,26 @@ static attn_status read_page(struct reader *reader, const struct stored_sequence
         read_ahead(shelf, reader);
     page_set_place(shelf->store, *page, place);
     shelf->counters.bytes_read += (int64_t)bytes;
-    return control_proceed(payer.control, now_ns()) ? ATTN_OK : control_explain(payer.control, payer.control->status, error);
+    return control_proceed(payer.control, now_ns())
+               ? ATTN_OK
+               : control_explain(payer.control, payer.control->status, error);
 }
 
-static attn_status fill(struct stored_sequence *outline, const struct manifest *manifest, struct control *control, attn_error *error)
+static attn_status fill(struct stored_sequence *outline, const struct manifest *manifest,
+                        struct control *control, attn_error *error)
 {
     attn_cache *cache = outline->cache;
     struct payer payer = {&cache->account, 0, control};
     for (int64_t t = 0; t < cache->track_count; t++)
-        TRY(history_reserve(&outline->tracks[t], pages_for(outline->tracks[t].length), payer, error));
-    struct reader reader = {.place = manifest_places(manifest), .end = manifest_places(manifest) + manifest->pages};
+        TRY(history_reserve(&outline->tracks[t], pages_for(outline->tracks[t].length), payer,
+                            error));
+    struct reader reader = {.place = manifest_places(manifest),
+                            .end = manifest_places(manifest) + manifest->pages};
     attn_status status = ATTN_OK;
-    for (struct page_walk walk = walk_pages(outline); status == ATTN_OK && next_page(&walk); reader.place++)
-        status = read_page(&reader, outline, &cache->tracks[walk.track], payer, &outline->tracks[walk.track].pages[walk.index], error);
+    for (struct page_walk walk = walk_pages(outline); status == ATTN_OK && next_page(&walk);
+         reader.place++)
+        status = read_page(&reader, outline, &cache->tracks[walk.track], payer,
+                           &outline->tracks[walk.track].pages[walk.index], error);
     segment_close(&reader.files[0]);
     segment_close(&reader.files[1]);
     outline->resident = true;
@@ -94,7 +115,8 @@ static attn_status fill(struct stored_sequence *outline, const struct manifest *
 }
 
 /* Gives a sequence that is in no tree. */
-static attn_status load(attn_cache *cache, const struct sequence_name *name, struct control *control, struct stored_sequence **loaded, attn_error *error)
+static attn_status load(attn_cache *cache, const struct sequence_name *name,
+                        struct control *control, struct stored_sequence **loaded, attn_error *error)
 {
     struct entry_row row;
     *loaded = NULL;
@@ -112,7 +134,8 @@ static attn_status load(attn_cache *cache, const struct sequence_name *name, str
     return status;
 }
 
-attn_status take_outline(attn_cache *cache, const struct entry_row *row, bool shelved, struct control *control, attn_error *error)
+attn_status take_outline(attn_cache *cache, const struct entry_row *row, bool shelved,
+                         struct control *control, attn_error *error)
 {
     struct stored_sequence *outline, *sequence = cache_find(cache, row->name.id);
     struct manifest empty = {.name = row->name};
@@ -133,7 +156,8 @@ attn_status take_outline(attn_cache *cache, const struct entry_row *row, bool sh
     return ATTN_OK;
 }
 
-attn_status keeper_recall(attn_cache *cache, int64_t id, enum need need, bool may_be_new, struct control *control, attn_error *error)
+attn_status keeper_recall(attn_cache *cache, int64_t id, enum need need, bool may_be_new,
+                          struct control *control, attn_error *error)
 {
     struct shelf *shelf = cache->kept->shelf;
     if (shelf->bucket && id >= 0)
@@ -162,7 +186,8 @@ attn_status keeper_recall(attn_cache *cache, int64_t id, enum need need, bool ma
 }
 
 /* Whatever goes wrong is a miss. */
-struct stored_sequence *keeper_recall_block(attn_cache *cache, const struct sequence_name *name, struct control *control)
+struct stored_sequence *keeper_recall_block(attn_cache *cache, const struct sequence_name *name,
+                                            struct control *control)
 {
     struct stored_sequence *block;
     attn_error error;

@@ -1,7 +1,8 @@
 /* Makes room in memory, and in the folder.
  *
- * The folder's limit also counts the pages that are only in memory so far. A write is refused unless
- * they would all fit. So a sequence can always move to disk, to make room for another or at the end. */
+ * The folder's limit also counts the pages that are only in memory so far. A write is refused
+ * unless they would all fit. So a sequence can always move to disk, to make room for another or at
+ * the end. */
 #include "keeping.h"
 
 #include <inttypes.h>
@@ -42,9 +43,11 @@ static void choose_leavers(struct shelf *shelf, struct leavers *leavers, struct 
     int64_t wanted = shelf->store->limit / 64;
     pthread_mutex_lock(&residents->lock);
     for (struct stored_sequence *resident = TAILQ_FIRST(&residents->by_use);
-         resident && wanted >= 0 && leavers->sequence_count < MOST_SEQUENCES && leavers->block_count < MOST_BLOCKS;
+         resident && wanted >= 0 && leavers->sequence_count < MOST_SEQUENCES &&
+         leavers->block_count < MOST_BLOCKS;
          resident = TAILQ_NEXT(resident, by_use)) {
-        if ((!batch && resident->unsaved && resident->name.id != BLOCK_ID) || !enlist(leavers, resident))
+        if ((!batch && resident->unsaved && resident->name.id != BLOCK_ID) ||
+            !enlist(leavers, resident))
             continue;
         for (int64_t t = 0; t < resident->cache->track_count; t++)
             wanted -= history_own_bytes(resident, t, 0);
@@ -96,7 +99,8 @@ attn_status keeper_spill(struct keeper *keeper, struct control *control, attn_er
     int64_t used = shelf->store->used;
     TRY(turn_take(shelf, control, error));
     attn_status status = ATTN_OK;
-    if (shelf->store->used > used - shelf->store->limit / 128 - 1) { /* or else another has just made room */
+    if (shelf->store->used >
+        used - shelf->store->limit / 128 - 1) { /* or else another has just made room */
         choose_leavers(shelf, &leavers, &batch);
         status = batch_write(shelf, &batch, error);
         int left = dismiss(shelf, &leavers);
@@ -115,7 +119,8 @@ attn_status keeper_spill(struct keeper *keeper, struct control *control, attn_er
 static int64_t excess(const struct shelf *shelf, int64_t bytes)
 {
     enum { SPARE = 32 << 10 }; /* with a share of the limit, for the index to grow */
-    return index_folder_bytes(shelf->index) + shelf->store->unplaced + bytes + SPARE + shelf->limit / 64 - shelf->limit;
+    return index_folder_bytes(shelf->index) + shelf->store->unplaced + bytes + SPARE +
+           shelf->limit / 64 - shelf->limit;
 }
 
 /* Takes no more than would cover the excess, if their pages were theirs alone. */
@@ -131,7 +136,9 @@ static attn_status evict_from_disk(struct shelf *shelf, int64_t bytes, attn_erro
             evict_from_memory(cache, &rows[count].name);
     }
     shelf->counters.evictions += count;
-    return count ? index_revise(shelf->index, &(struct revision){.erase = rows, .erase_count = count}, error) : ATTN_NOT_FOUND;
+    return count ? index_revise(shelf->index,
+                                &(struct revision){.erase = rows, .erase_count = count}, error)
+                 : ATTN_NOT_FOUND;
 }
 
 attn_status make_disk_room(struct shelf *shelf, int64_t bytes, attn_error *error)
@@ -146,7 +153,8 @@ attn_status make_disk_room(struct shelf *shelf, int64_t bytes, attn_error *error
     if (status == ATTN_OK)
         return ATTN_OK;
     return attn_fail(error, ATTN_CACHE_FULL, NULL,
-                     "the data folder is full: the caches would pass its %" PRId64 " bytes; delete sequences or caches, or raise --data-limit",
+                     "the data folder is full: the caches would pass its %" PRId64
+                     " bytes; delete sequences or caches, or raise --data-limit",
                      shelf->limit);
 }
 

@@ -25,7 +25,8 @@ int segment_create(int folder, struct segment_file *file)
     if (getentropy(&number, sizeof number) != 0)
         return errno;
     number |= 1;
-    int descriptor = openat(folder, segment_name(number).text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    int descriptor =
+        openat(folder, segment_name(number).text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
     if (descriptor < 0)
         return errno;
     *file = (struct segment_file){{number, 0}, descriptor};
@@ -36,7 +37,8 @@ int segment_append(struct segment_file *file, const void *page, size_t bytes, st
 {
     *place = (struct place){file->segment.number, file->segment.bytes, checksum(page, bytes)};
     for (size_t done = 0; done < bytes;) {
-        ssize_t written = pwrite(file->descriptor, (const char *)page + done, bytes - done, place->offset + (off_t)done);
+        ssize_t written = pwrite(file->descriptor, (const char *)page + done, bytes - done,
+                                 place->offset + (off_t)done);
         if (written < 0)
             return errno;
         done += (size_t)written;
@@ -64,7 +66,8 @@ static int open_for_reading(int folder, uint64_t number)
     return openat(folder, segment_name(number).text, O_RDONLY | O_CLOEXEC);
 }
 
-int segment_read(int folder, struct segment_file *file, struct place place, void *page, size_t bytes)
+int segment_read(int folder, struct segment_file *file, struct place place, void *page,
+                 size_t bytes)
 {
     if (file->segment.number != place.segment) {
         segment_close(file);
@@ -73,7 +76,8 @@ int segment_read(int folder, struct segment_file *file, struct place place, void
         file->segment.number = place.segment;
     }
     for (size_t done = 0; done < bytes;) {
-        ssize_t got = pread(file->descriptor, (char *)page + done, bytes - done, place.offset + (off_t)done);
+        ssize_t got =
+            pread(file->descriptor, (char *)page + done, bytes - done, place.offset + (off_t)done);
         if (got <= 0)
             return got < 0 ? errno : EBADMSG;
         done += (size_t)got;
@@ -123,5 +127,6 @@ attn_status storage_failure(int number, attn_error *error)
 {
     if (number == ENOMEM)
         return out_of_memory(error);
-    return attn_fail(error, ATTN_CACHE_FULL, NULL, "the data folder cannot be written: %s", strerror(number));
+    return attn_fail(error, ATTN_CACHE_FULL, NULL, "the data folder cannot be written: %s",
+                     strerror(number));
 }

@@ -32,7 +32,8 @@ int segment_finish(struct segment_file *file);
 void segment_close(struct segment_file *file);
 
 /* Keeps `file` on the segment that it last read. EBADMSG if the page is not what was written. */
-int segment_read(int folder, struct segment_file *file, struct place place, void *page, size_t bytes);
+int segment_read(int folder, struct segment_file *file, struct place place, void *page,
+                 size_t bytes);
 
 /* Asks the system to start reading a whole segment. */
 void segment_prefetch(int folder, uint64_t number);

@@ -18,7 +18,8 @@
 #define INDEX_FILE "index.sqlite"
 
 enum {
-    /* A sequence is written this long after it first changes, since that rewrites its last pages. */
+    /* A sequence is written this long after it first changes, since that rewrites its last pages.
+     */
     DELAY_MS = 5000,
     TICK_MS = 250,
     QUIET_MS = 10000, /* between complaints */
@@ -76,7 +77,8 @@ static void *write_in_background(void *context)
             pthread_mutex_lock(&shelf->lock);
         }
         struct timespec until = timespec_in(TICK_MS * INT64_C(1000000));
-        while (status != ATTN_OK && shelf->running && pthread_cond_clockwait(&shelf->changed, &shelf->lock, CLOCK_MONOTONIC, &until) == 0)
+        while (status != ATTN_OK && shelf->running &&
+               pthread_cond_clockwait(&shelf->changed, &shelf->lock, CLOCK_MONOTONIC, &until) == 0)
             continue;
     }
     pthread_mutex_unlock(&shelf->lock);
@@ -85,7 +87,8 @@ static void *write_in_background(void *context)
 
 /* ---- Caches ---- */
 
-static attn_status attach(struct shelf *shelf, attn_cache *cache, const char *name, double ttl_s, int64_t key, attn_error *error)
+static attn_status attach(struct shelf *shelf, attn_cache *cache, const char *name, double ttl_s,
+                          int64_t key, attn_error *error)
 {
     struct kept_cache *kept = malloc(sizeof *kept + strlen(name) + 1);
     if (!kept)
@@ -102,7 +105,8 @@ static attn_status attach(struct shelf *shelf, attn_cache *cache, const char *na
     return out_of_memory(error);
 }
 
-attn_status shelf_attach(struct shelf *shelf, attn_cache *cache, const char *name, double ttl_s, attn_error *error)
+attn_status shelf_attach(struct shelf *shelf, attn_cache *cache, const char *name, double ttl_s,
+                         attn_error *error)
 {
     return attach(shelf, cache, name, ttl_s, 0, error);
 }
@@ -134,18 +138,23 @@ attn_status shelf_define(attn_cache *cache, double ttl_s, attn_error *error)
     cache->kept->ttl_s = ttl_s;
     TRY(turn_take(shelf, &(struct control){0}, error));
     struct cache_row row = cache_row_of(cache);
-    attn_status status = cache->kept->dropped ? ATTN_OK : index_revise(shelf->index, &(struct revision){.define = &row}, error);
+    attn_status status =
+        cache->kept->dropped
+            ? ATTN_OK
+            : index_revise(shelf->index, &(struct revision){.define = &row}, error);
     turn_give(shelf);
     return status;
 }
 
-attn_status shelf_drop(attn_cache *cache, bool everywhere, struct control *control, attn_error *error)
+attn_status shelf_drop(attn_cache *cache, bool everywhere, struct control *control,
+                       attn_error *error)
 {
     struct shelf *shelf = cache->kept->shelf;
     if (everywhere && shelf->bucket)
         TRY(mirror_drop(cache, control, error));
     TRY(turn_take(shelf, control, error));
-    attn_status status = index_revise(shelf->index, &(struct revision){.erase_cache = cache->kept->key}, error);
+    attn_status status =
+        index_revise(shelf->index, &(struct revision){.erase_cache = cache->kept->key}, error);
     if (status == ATTN_OK)
         cache->kept->dropped = true;
     turn_give(shelf);
@@ -154,21 +163,25 @@ attn_status shelf_drop(attn_cache *cache, bool everywhere, struct control *contr
 
 /* ---- Sequences ---- */
 
-attn_status erase_row(const attn_cache *cache, const struct sequence_name *name, struct control *control, attn_error *error)
+attn_status erase_row(const attn_cache *cache, const struct sequence_name *name,
+                      struct control *control, attn_error *error)
 {
     struct shelf *shelf = cache->kept->shelf;
     struct entry_row row = {cache_row_of(cache), .name = *name};
     TRY(turn_take(shelf, control, error));
-    attn_status status = index_revise(shelf->index, &(struct revision){.erase = &row, .erase_count = 1}, error);
+    attn_status status =
+        index_revise(shelf->index, &(struct revision){.erase = &row, .erase_count = 1}, error);
     turn_give(shelf);
     return status;
 }
 
-static attn_status erase(struct stored_sequence *sequence, bool everywhere, struct control *control, attn_error *error)
+static attn_status erase(struct stored_sequence *sequence, bool everywhere, struct control *control,
+                         attn_error *error)
 {
     if (everywhere && sequence->cache->kept->shelf->bucket && sequence->keeping.version)
         TRY(mirror_erase(sequence, control, error));
-    return sequence->keeping.shelved ? erase_row(sequence->cache, &sequence->name, control, error) : ATTN_OK;
+    return sequence->keeping.shelved ? erase_row(sequence->cache, &sequence->name, control, error)
+                                     : ATTN_OK;
 }
 
 static attn_status save_claimed(struct transaction *transaction, void *context, attn_error *error)
@@ -186,12 +199,15 @@ static attn_status save_claimed(struct transaction *transaction, void *context, 
     attn_status status = added ? batch_write(shelf, &batch, error) : out_of_memory(error);
     turn_give(shelf);
     TRY(status);
-    return shelf->bucket && sequence->keeping.shelved ? mirror_push(sequence, transaction->payer.control, error) : ATTN_OK;
+    return shelf->bucket && sequence->keeping.shelved
+               ? mirror_push(sequence, transaction->payer.control, error)
+               : ATTN_OK;
 }
 
 attn_status shelf_save(attn_cache *cache, int64_t id, struct control *control, attn_error *error)
 {
-    return transact(cache, &(struct draft){id, .need = NEEDS_EXISTENCE}, 1, true, save_claimed, cache->kept->shelf, control, error);
+    return transact(cache, &(struct draft){id, .need = NEEDS_EXISTENCE}, 1, true, save_claimed,
+                    cache->kept->shelf, control, error);
 }
 
 /* ---- Opening and closing ---- */
@@ -247,7 +263,8 @@ static bool note_segment(void *any, uint64_t segment)
 
 static attn_status folder_failure(const char *path, attn_error *error)
 {
-    return attn_fail(error, ATTN_INVALID, "data-dir", "the data folder %s cannot be used: %s", path, strerror(errno));
+    return attn_fail(error, ATTN_INVALID, "data-dir", "the data folder %s cannot be used: %s", path,
+                     strerror(errno));
 }
 
 static int open_folder(int parent, const char *path)
@@ -269,23 +286,30 @@ static attn_status open_index(struct shelf *shelf, const char *folder, attn_erro
     if ((shelf->root = open_folder(AT_FDCWD, folder)) < 0)
         return folder_failure(folder, error);
     if (flock(shelf->root, LOCK_EX | LOCK_NB) != 0)
-        return errno != EWOULDBLOCK ? folder_failure(folder, error) : attn_fail(error, ATTN_CONFLICT, "data-dir", "another attnd is using the data folder %s", folder);
+        return errno != EWOULDBLOCK
+                   ? folder_failure(folder, error)
+                   : attn_fail(error, ATTN_CONFLICT, "data-dir",
+                               "another attnd is using the data folder %s", folder);
     bool has_pages = false;
-    if ((shelf->folder = open_folder(shelf->root, "pages")) < 0 || (errno = segments_sweep(shelf->folder, note_segment, &has_pages)))
+    if ((shelf->folder = open_folder(shelf->root, "pages")) < 0 ||
+        (errno = segments_sweep(shelf->folder, note_segment, &has_pages)))
         return folder_failure(folder, error);
     /* SQLite would let others read the file. */
-    int file = openat(shelf->root, INDEX_FILE, O_RDWR | O_CLOEXEC | (has_pages ? 0 : O_CREAT), 0600);
+    int file =
+        openat(shelf->root, INDEX_FILE, O_RDWR | O_CLOEXEC | (has_pages ? 0 : O_CREAT), 0600);
     if (file < 0 && errno == ENOENT)
-        return attn_fail(error, ATTN_DAMAGED, "data-dir", "the data folder %s is damaged: it has pages, but no " INDEX_FILE, folder);
+        return attn_fail(error, ATTN_DAMAGED, "data-dir",
+                         "the data folder %s is damaged: it has pages, but no " INDEX_FILE, folder);
     if (file < 0 || close(file) != 0 || fsync(shelf->root) != 0)
         return folder_failure(folder, error);
     char path[PATH_MAX + sizeof INDEX_FILE + 4];
-    snprintf(path, sizeof path, "%s%s/" INDEX_FILE, *folder == '/' ? "" : "./", folder); /* and so no URI */
+    snprintf(path, sizeof path, "%s%s/" INDEX_FILE, *folder == '/' ? "" : "./",
+             folder); /* and so no URI */
     return index_open(path, !has_pages, retire, shelf, &shelf->index, error);
 }
 
-attn_status shelf_open(const struct shelf_settings *settings, struct store *store, cache_taker *take, void *context,
-                       struct shelf **opened, attn_error *error)
+attn_status shelf_open(const struct shelf_settings *settings, struct store *store,
+                       cache_taker *take, void *context, struct shelf **opened, attn_error *error)
 {
     struct shelf *shelf = *opened = malloc(sizeof *shelf);
     struct timespec calendar;
@@ -294,17 +318,23 @@ attn_status shelf_open(const struct shelf_settings *settings, struct store *stor
     clock_gettime(CLOCK_REALTIME, &calendar);
     int64_t limit = settings->limit ? settings->limit : INT64_MAX;
     *shelf = (struct shelf){
-        {keeper_recall, keeper_recall_block, erase, keeper_spill, keeper_admit, detach, settings->store_url != NULL},
-        store, .root = -1, .folder = -1, .limit = limit,
+        {keeper_recall, keeper_recall_block, erase, keeper_spill, keeper_admit, detach,
+         settings->store_url != NULL},
+        store,
+        .root = -1,
+        .folder = -1,
+        .limit = limit,
         .segment_bytes = clamp64(limit / 64, LEAST_SEGMENT_BYTES, MOST_SEGMENT_BYTES),
         .epoch_ns = calendar.tv_sec * INT64_C(1000000000) + calendar.tv_nsec - now_ns(),
-        .lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+        .changed = PTHREAD_COND_INITIALIZER};
     if (settings->store_url)
         TRY(bucket_open(settings->store_url, &shelf->bucket, error));
     TRY(open_index(shelf, settings->folder, error));
     store->residents.keeper = &shelf->keeper;
     struct restoring restoring = {shelf, take, context, NULL};
-    TRY(index_visit(shelf->index, &(struct index_visitor){restore_cache, restore_sequence, &restoring}, error));
+    TRY(index_visit(shelf->index,
+                    &(struct index_visitor){restore_cache, restore_sequence, &restoring}, error));
     segments_sweep(shelf->folder, is_indexed, shelf->index);
     shelf->running = true;
     if (pthread_create(&shelf->thread, NULL, write_in_background, shelf) == 0)

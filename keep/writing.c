@@ -17,7 +17,7 @@ enum lifetime { LASTING, PASSING, LIFETIMES };
 struct writer {
     struct shelf *shelf;
     struct segment_file files[LIFETIMES];
-    struct segment *segments; /* all that it has made */
+    struct segment *segments;                /* all that it has made */
     int64_t segment_count, slots[LIFETIMES]; /* where the open ones are among those */
     uint64_t trusted;                        /* the last segment that was found to exist */
     struct entry_row rows[BATCH_ENTRIES];
@@ -30,10 +30,12 @@ bool batch_add(struct batch *batch, struct stored_sequence *sequence)
     struct payer payer = {&cache->account, UNLIMITED_CREDIT, &(struct control){0}};
     struct stored_sequence *copy;
     attn_error error;
-    if (batch->count == BATCH_ENTRIES || sequence_create(cache, sequence->name.id, payer, &copy, &error) != ATTN_OK)
+    if (batch->count == BATCH_ENTRIES ||
+        sequence_create(cache, sequence->name.id, payer, &copy, &error) != ATTN_OK)
         return false;
     for (int64_t t = 0; t < cache->track_count; t++)
-        if (history_share(&copy->tracks[t], &sequence->tracks[t], sequence->tracks[t].length, payer, &error) != ATTN_OK) {
+        if (history_share(&copy->tracks[t], &sequence->tracks[t], sequence->tracks[t].length, payer,
+                          &error) != ATTN_OK) {
             sequence_destroy(copy);
             return false;
         }
@@ -61,12 +63,15 @@ static int finish_files(struct writer *writer)
     return failure ? failure : finish_file(writer, PASSING);
 }
 
-static int append(struct writer *writer, enum lifetime lifetime, const struct page *page, size_t bytes, struct place *place)
+static int append(struct writer *writer, enum lifetime lifetime, const struct page *page,
+                  size_t bytes, struct place *place)
 {
     struct segment_file *file = &writer->files[lifetime];
-    int failure = file->segment.bytes >= writer->shelf->segment_bytes ? finish_file(writer, lifetime) : 0;
+    int failure =
+        file->segment.bytes >= writer->shelf->segment_bytes ? finish_file(writer, lifetime) : 0;
     if (!failure && !file->segment.number) {
-        struct segment *segments = reallocarray(writer->segments, (size_t)writer->segment_count + 1, sizeof *segments);
+        struct segment *segments =
+            reallocarray(writer->segments, (size_t)writer->segment_count + 1, sizeof *segments);
         writer->segments = segments ? segments : writer->segments;
         if (!(failure = segments ? segment_create(writer->shelf->folder, file) : ENOMEM))
             segments[writer->slots[lifetime] = writer->segment_count++] = file->segment;
@@ -92,7 +97,9 @@ static int write_copy(struct writer *writer, const struct stored_sequence *copy)
     if (!manifest)
         return ENOMEM;
     struct entry_row *row = &writer->rows[writer->row_count++];
-    *row = (struct entry_row){cache_row_of(copy->cache), copy->name, copy->used_ns + shelf->epoch_ns, copy->keeping.version, manifest, manifest_bytes(manifest)};
+    *row =
+        (struct entry_row){cache_row_of(copy->cache), copy->name, copy->used_ns + shelf->epoch_ns,
+                           copy->keeping.version,     manifest,   manifest_bytes(manifest)};
     struct place *place = manifest_places(manifest);
     for (struct page_walk walk = walk_pages(copy); next_page(&walk); place++) {
         const struct track *track = &copy->cache->tracks[walk.track];
@@ -101,8 +108,10 @@ static int write_copy(struct writer *writer, const struct stored_sequence *copy)
         *place = page_place(shelf->store, page);
         if (place->segment && exists(writer, place->segment))
             continue;
-        bool lasts = (walk.index + 1) * KEY_TILE <= history->length && (track->keep == INT64_MAX || walk.index == 0);
-        int failure = append(writer, lasts ? LASTING : PASSING, page, page_bytes(&track->paging), place);
+        bool lasts = (walk.index + 1) * KEY_TILE <= history->length &&
+                     (track->keep == INT64_MAX || walk.index == 0);
+        int failure =
+            append(writer, lasts ? LASTING : PASSING, page, page_bytes(&track->paging), place);
         if (failure)
             return failure;
         page_set_place(shelf->store, page, *place);
@@ -116,7 +125,8 @@ static attn_status write_copies(struct writer *writer, const struct batch *batch
 {
     int failure = 0;
     for (int i = 0; !failure && i < batch->count; i++) {
-        const struct stored_sequence *copy = batch->copies[i], *next = i + 1 < batch->count ? batch->copies[i + 1] : NULL;
+        const struct stored_sequence *copy = batch->copies[i],
+                                     *next = i + 1 < batch->count ? batch->copies[i + 1] : NULL;
         failure = copy->cache->kept->dropped ? 0 : write_copy(writer, copy);
         /* Only blocks share segments, so that no sequence keeps another's garbage. */
         if (!failure && !(next && next->cache == copy->cache && next->name.id == copy->name.id))
@@ -126,7 +136,10 @@ static attn_status write_copies(struct writer *writer, const struct batch *batch
         failure = errno;
     if (failure)
         return storage_failure(failure, error);
-    struct revision revision = {.segments = writer->segments, .segment_count = writer->segment_count, .put = writer->rows, .put_count = writer->row_count};
+    struct revision revision = {.segments = writer->segments,
+                                .segment_count = writer->segment_count,
+                                .put = writer->rows,
+                                .put_count = writer->row_count};
     return index_revise(writer->shelf->index, &revision, error);
 }
 
@@ -137,7 +150,8 @@ static void undo(struct writer *writer, const struct batch *batch)
         segment_close(&writer->files[lifetime]);
     for (int64_t i = 0; i < writer->segment_count; i++) {
         store_forget_segment(shelf->store, writer->segments[i].number);
-        if (!index_may_have_segment(shelf->index, writer->segments[i].number)) /* a failed commit may count */
+        if (!index_may_have_segment(shelf->index,
+                                    writer->segments[i].number)) /* a failed commit may count */
             segment_remove(shelf->folder, writer->segments[i].number);
     }
     for (int i = 0; i < batch->count; i++)
@@ -171,12 +185,15 @@ attn_status write_unsaved(struct shelf *shelf, int64_t before_ns, attn_error *er
         struct claim claim = {.reads = {&sequence->name.id, 1}};
         if (sequence->name.id == BLOCK_ID) {
             fits = batch_add(&batch, sequence);
-        } else if (sequence->unsaved_ns < before_ns && claim_try(&sequence->cache->claims, &claim)) {
+        } else if (sequence->unsaved_ns < before_ns &&
+                   claim_try(&sequence->cache->claims, &claim)) {
             fits = batch_add(&batch, sequence);
             claim_release(&sequence->cache->claims, &claim);
             sequences++;
         }
     }
     pthread_mutex_unlock(&residents->lock);
-    return batch.count ? batch_write(shelf, &batch, error) : fits ? ATTN_NOT_FOUND : out_of_memory(error);
+    return batch.count ? batch_write(shelf, &batch, error)
+           : fits      ? ATTN_NOT_FOUND
+                       : out_of_memory(error);
 }

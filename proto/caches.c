@@ -29,13 +29,15 @@ static attn_status read_switch(const json_t *object, const char *key, bool *flag
                      describe_json(value).text);
 }
 
-static attn_status read_text(const json_t *object, const char *key, const char **text, attn_error *error)
+static attn_status read_text(const json_t *object, const char *key, const char **text,
+                             attn_error *error)
 {
     const json_t *value = json_member(object, key);
     *text = json_string_value(value);
     if (!value || *text)
         return ATTN_OK;
-    return attn_fail(error, ATTN_INVALID, key, "%s is %s, but must be a string", key, describe_json(value).text);
+    return attn_fail(error, ATTN_INVALID, key, "%s is %s, but must be a string", key,
+                     describe_json(value).text);
 }
 
 static attn_status read_ttl(const json_t *object, const char *key, double *ttl_s, attn_error *error)
@@ -44,7 +46,9 @@ static attn_status read_ttl(const json_t *object, const char *key, double *ttl_s
     *ttl_s = json_number_value(ttl);
     if (!ttl || *ttl_s > 0)
         return ATTN_OK;
-    return attn_fail(error, ATTN_INVALID, key, "%s is %s, but must be a positive number, or absent for no expiry", key, describe_json(ttl).text);
+    return attn_fail(error, ATTN_INVALID, key,
+                     "%s is %s, but must be a positive number, or absent for no expiry", key,
+                     describe_json(ttl).text);
 }
 
 /* The fields of a cache as the core takes them: keys and values by turns. */
@@ -60,7 +64,8 @@ static void add_field(struct cache_fields *fields, const char *key, const char *
 }
 
 /* A whole number, or a list of them with one for each layer. */
-static attn_status read_sizes(const json_t *root, enum dimension dimension, int64_t layers, struct cache_fields *fields, attn_error *error)
+static attn_status read_sizes(const json_t *root, enum dimension dimension, int64_t layers,
+                              struct cache_fields *fields, attn_error *error)
 {
     const char *key = dimension_names[dimension];
     const json_t *value = json_member(root, key);
@@ -69,7 +74,9 @@ static attn_status read_sizes(const json_t *root, enum dimension dimension, int6
     if (!value && dimension >= SIZE_VALUE_DIM)
         return ATTN_OK;
     if (json_is_array(value) && ((int64_t)count != layers || count > MOST_LAYERS))
-        return attn_fail(error, ATTN_INVALID, key, "%s lists %zu sizes, but layers is %" PRId64 " (of at most %d)", key, count, layers, MOST_LAYERS);
+        return attn_fail(error, ATTN_INVALID, key,
+                         "%s lists %zu sizes, but layers is %" PRId64 " (of at most %d)", key,
+                         count, layers, MOST_LAYERS);
     *text = '\0';
     add_field(fields, key, text);
     for (size_t i = 0; i < count; i++) {
@@ -80,15 +87,20 @@ static attn_status read_sizes(const json_t *root, enum dimension dimension, int6
         else if (read_integer(entry, &size) && size >= 0)
             text += sprintf(text, "%s%" PRId64, i ? "," : "", size);
         else
-            return attn_fail(error, ATTN_INVALID, key, "%s is %s, but must be a whole number, not negative, or a list of them", key, describe_json(entry).text);
+            return attn_fail(
+                error, ATTN_INVALID, key,
+                "%s is %s, but must be a whole number, not negative, or a list of them", key,
+                describe_json(entry).text);
     }
     return ATTN_OK;
 }
 
-static attn_status read_cache(json_t *root, struct cache_fields *fields, struct cache_request *request, attn_error *error)
+static attn_status read_cache(json_t *root, struct cache_fields *fields,
+                              struct cache_request *request, attn_error *error)
 {
-    static const char *const keys[] = {"layers", "kv_heads", "head_dim", "value_dim", "dtype", "ttl_s", "window", "model",
-                                       "sequence_ttl_s", "sketch", "center_keys", "value_from_key", NULL};
+    static const char *const keys[] = {
+        "layers", "kv_heads",       "head_dim", "value_dim",   "dtype",          "ttl_s", "window",
+        "model",  "sequence_ttl_s", "sketch",   "center_keys", "value_from_key", NULL};
     int64_t layers;
     const char *model;
     fields->next = fields->pairs;
@@ -100,7 +112,9 @@ static attn_status read_cache(json_t *root, struct cache_fields *fields, struct 
         TRY(read_sizes(root, dimension, layers, fields, error));
     const json_t *dtype = json_member(root, "dtype");
     if (!json_is_string(dtype))
-        return attn_fail(error, ATTN_INVALID, "dtype", "dtype is %s, but must be f32, f16, bf16, int8 or int4", describe_json(dtype).text);
+        return attn_fail(error, ATTN_INVALID, "dtype",
+                         "dtype is %s, but must be f32, f16, bf16, int8 or int4",
+                         describe_json(dtype).text);
     add_field(fields, "dtype", json_string_value(dtype));
     TRY(read_text(root, "model", &model, error));
     add_field(fields, "model", model ? model : "");
@@ -127,7 +141,8 @@ attn_status decode_cache(struct bytes body, struct cache_request *request, attn_
     return status;
 }
 
-static attn_status read_prompt(json_t *root, bool matching, struct prompt_request *request, attn_error *error)
+static attn_status read_prompt(json_t *root, bool matching, struct prompt_request *request,
+                               attn_error *error)
 {
     const char *const keys[] = {"tokens", "salt", matching ? "replace" : NULL, NULL};
     TRY(check_keys(root, keys, "the body", error));
@@ -136,21 +151,29 @@ static attn_status read_prompt(json_t *root, bool matching, struct prompt_reques
     TRY(read_text(root, "salt", &salt, error));
     const json_t *list = json_member(root, "tokens");
     if (!json_is_array(list))
-        return attn_fail(error, ATTN_INVALID, "tokens", "tokens is %s, but must be a list of whole numbers", describe_json(list).text);
-    if (json_array_size(list) == 1 && json_is_array(json_array_get(list, 0))) /* a tokenizer's batch of one */
+        return attn_fail(error, ATTN_INVALID, "tokens",
+                         "tokens is %s, but must be a list of whole numbers",
+                         describe_json(list).text);
+    if (json_array_size(list) == 1 &&
+        json_is_array(json_array_get(list, 0))) /* a tokenizer's batch of one */
         list = json_array_get(list, 0);
     size_t count = json_array_size(list), salt_bytes = salt ? strlen(salt) + 1 : 0;
     int64_t *tokens = malloc(count * sizeof *tokens + salt_bytes + 1);
     if (!tokens)
         return out_of_memory(error);
-    request->prompt = (struct prompt){tokens, (int64_t)count, salt ? memcpy(tokens + count, salt, salt_bytes) : NULL};
+    request->prompt = (struct prompt){tokens, (int64_t)count,
+                                      salt ? memcpy(tokens + count, salt, salt_bytes) : NULL};
     for (size_t i = 0; i < count; i++) /* two larger numbers could be read as the same */
-        if (!read_integer(json_array_get(list, i), &tokens[i]) || llabs(tokens[i]) >= INT64_C(1) << 53)
-            return attn_fail(error, ATTN_INVALID, "tokens", "tokens[%zu] is %s, but must be a whole number below 2^53", i, describe_json(json_array_get(list, i)).text);
+        if (!read_integer(json_array_get(list, i), &tokens[i]) || llabs(tokens[i]) >= INT64_C(1)
+                                                                                          << 53)
+            return attn_fail(error, ATTN_INVALID, "tokens",
+                             "tokens[%zu] is %s, but must be a whole number below 2^53", i,
+                             describe_json(json_array_get(list, i)).text);
     return ATTN_OK;
 }
 
-attn_status decode_prompt(struct bytes body, bool matching, struct prompt_request *request, attn_error *error)
+attn_status decode_prompt(struct bytes body, bool matching, struct prompt_request *request,
+                          attn_error *error)
 {
     json_t *root;
     *request = (struct prompt_request){0};
@@ -219,8 +242,10 @@ bool print_cache_start(FILE *out, const char *name, const attn_cache *cache, dou
     fprintf(out, "{\"name\":\"%s\",\"layers\":%" PRId64, name, design->layers);
     for (enum dimension dimension = 0; dimension < DIMENSIONS; dimension++)
         print_sizes(out, design, dimension);
-    fprintf(out, ",\"dtype\":\"%s\",\"center_keys\":%s,\"sketch\":%s,\"value_from_key\":%s,\"model\":",
-            arithmetic_name(design->format->dtype), json_bool(design->center_keys), json_bool(design->sketch), json_bool(design->value_from_key));
+    fprintf(out,
+            ",\"dtype\":\"%s\",\"center_keys\":%s,\"sketch\":%s,\"value_from_key\":%s,\"model\":",
+            arithmetic_name(design->format->dtype), json_bool(design->center_keys),
+            json_bool(design->sketch), json_bool(design->value_from_key));
     json_t *model = *design->model ? json_client_text(design->model) : json_null();
     bool printed = json_dumpf(model, out, JSON_ENCODE_ANY) == 0;
     json_decref(model);

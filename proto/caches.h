@@ -18,7 +18,8 @@ struct prompt_request {
 };
 
 /* Call prompt_request_free afterwards, whatever it returns. */
-attn_status decode_prompt(struct bytes body, bool matching, struct prompt_request *request, attn_error *error);
+attn_status decode_prompt(struct bytes body, bool matching, struct prompt_request *request,
+                          attn_error *error);
 void prompt_request_free(struct prompt_request *request);
 
 /* Fills all of `fork` but `from`. */
@@ -26,7 +27,8 @@ attn_status decode_fork(struct bytes body, attn_fork *fork, attn_error *error);
 
 /* A description of a cache is printed in pieces, since it may list any number of sequences.
  * `next` is the id after which the listing goes on, or -1. The name needs no escaping. */
-bool print_cache_start(FILE *out, const char *name, const attn_cache *cache, double ttl_s); /* false if memory ran out */
+bool print_cache_start(FILE *out, const char *name, const attn_cache *cache,
+                       double ttl_s); /* false if memory ran out */
 void print_sequence(FILE *out, bool first, int64_t id, const int64_t *lengths, int64_t layers);
 void print_cache_end(FILE *out, int64_t next);
 

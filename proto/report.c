@@ -42,9 +42,10 @@ void report_metrics(struct metrics_text *out, const struct metrics *metrics, dou
         per_second(metrics, metrics->kv_bytes * 1e-9));
     text += sprintf(text,
                     "\"sparsity\":{\"method\":\"%s\",\"blocks_total\":%" PRId64
-                    ",\"blocks_computed\":%" PRId64 ",\"keys_total\":%" PRId64 ",\"keys_computed\":%" PRId64 "},\"rows_redone\":%" PRId64,
-                    sparse_name(metrics->sparse), metrics->blocks_total, metrics->blocks_computed, metrics->keys_total, metrics->keys_computed,
-                    metrics->rows_redone);
+                    ",\"blocks_computed\":%" PRId64 ",\"keys_total\":%" PRId64
+                    ",\"keys_computed\":%" PRId64 "},\"rows_redone\":%" PRId64,
+                    sparse_name(metrics->sparse), metrics->blocks_total, metrics->blocks_computed,
+                    metrics->keys_total, metrics->keys_computed, metrics->rows_redone);
     if (metrics->quantised)
         text += sprintf(text, ",\"quantisation\":{\"k_rel_l2\":%.4g,\"v_rel_l2\":%.4g}",
                         loss_rel_l2(metrics->losses[0]), loss_rel_l2(metrics->losses[1]));

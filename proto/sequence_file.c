@@ -46,8 +46,10 @@ struct bytes sequence_file_finish(const attn_sequence_data *data, char *buffer)
     int count = 0;
     for (size_t i = 0; i < COUNT(parts); i++)
         if (part(data, i)->dtype)
-            tensors[count++] = (struct named_tensor){parts[i].names[is_version_2(data)], *part(data, i)};
-    const char *metadata[] = {"format", FORMAT, "format_version", is_version_2(data) ? "2" : "1", NULL};
+            tensors[count++] =
+                (struct named_tensor){parts[i].names[is_version_2(data)], *part(data, i)};
+    const char *metadata[] = {"format", FORMAT, "format_version", is_version_2(data) ? "2" : "1",
+                              NULL};
     char *start =
         safetensors_seal(buffer + REPLY_HEADER_ROOM, tensors, count, metadata, REPLY_HEADER_ROOM);
     return (struct bytes){start, (size_t)(buffer + sequence_file_bytes(data) - start)};
@@ -63,14 +65,16 @@ static attn_status read_version(const struct safetensors *file, bool *second, at
     *second = json_is_string(version) && strcmp(json_string_value(version), "2") == 0;
     if (*second || (json_is_string(version) && strcmp(json_string_value(version), "1") == 0))
         return ATTN_OK;
-    return attn_fail(error, ATTN_INVALID, "format_version", "format_version is %s, but this server reads versions 1 and 2",
+    return attn_fail(error, ATTN_INVALID, "format_version",
+                     "format_version is %s, but this server reads versions 1 and 2",
                      describe_json(version).text);
 }
 
 static size_t find_part(const char *name, bool second)
 {
     size_t i = 0;
-    while (i < COUNT(parts) && !(parts[i].names[second] && strcmp(parts[i].names[second], name) == 0))
+    while (i < COUNT(parts) &&
+           !(parts[i].names[second] && strcmp(parts[i].names[second], name) == 0))
         i++;
     return i;
 }
@@ -82,7 +86,8 @@ static attn_status check_name(const void *file, const char *name, attn_error *er
     TRY(read_version(file, &second, error));
     if (find_part(name, second) < COUNT(parts))
         return ATTN_OK;
-    return attn_fail(error, ATTN_INVALID, name, "unknown tensor '%.64s'; with this format_version, a sequence has: %s", name,
+    return attn_fail(error, ATTN_INVALID, name,
+                     "unknown tensor '%.64s'; with this format_version, a sequence has: %s", name,
                      second ? "extents, rows, design" : "lengths, k, v, k_scales, v_scales");
 }
 

@@ -7,7 +7,15 @@ from attnd.asynchronous import AsyncCache, AsyncClient
 from attnd.cache import Cache, CacheInfo
 from attnd.client import Client
 from attnd.diagnosis import Diagnosis
-from attnd.errors import AttndError, CacheFull, Conflict, Damaged, InvalidRequest, NotFound, Unavailable
+from attnd.errors import (
+    AttndError,
+    CacheFull,
+    Conflict,
+    Damaged,
+    InvalidRequest,
+    NotFound,
+    Unavailable,
+)
 from attnd.merge import merge_states
 from attnd.results import Accuracy, Metrics, Result
 

@@ -82,10 +82,16 @@ class Cache:
         message = {"tokens": _listed(tokens), "salt": salt}
         call_json(self._transport, "POST", f"{self._sequence(sequence)}/publish", message)
 
-    def match(self, sequence: int, tokens: Any, salt: str | None = None, replace: bool = False) -> int:
+    def match(
+        self, sequence: int, tokens: Any, salt: str | None = None, replace: bool = False
+    ) -> int:
         """Starts the sequence from the longest published prefix of `tokens`, and gives its length."""
         message = {"tokens": _listed(tokens), "salt": salt, "replace": replace}
-        return int(call_json(self._transport, "POST", f"{self._sequence(sequence)}/match", message)["length"])
+        return int(
+            call_json(self._transport, "POST", f"{self._sequence(sequence)}/match", message)[
+                "length"
+            ]
+        )
 
     def save(self, sequence: int) -> None:
         """Returns once the sequence would survive a power cut."""

@@ -22,7 +22,8 @@ attn_options attn_default_options(void)
 
 static struct options own_options(const attn_options *given)
 {
-    return (struct options){OPTIONS_OF(*given), .sparse_min_weight = options_default().sparse_min_weight};
+    return (struct options){OPTIONS_OF(*given),
+                            .sparse_min_weight = options_default().sparse_min_weight};
 }
 
 attn_status attn_options_check(const attn_options *options, attn_error *error)

@@ -91,7 +91,9 @@ attn_status coverage_count(const struct run *run, struct metrics *metrics,
         const struct sieve *sieve = problem_sieve(problem, b);
         if (sieve) {
             computed -= sieve->keys_skipped;
-            metrics->kv_bytes += (double)(sieve->tiles_scanned * sketch_layout_of(problem->head_dim, problem->value_dim).bytes);
+            metrics->kv_bytes +=
+                (double)(sieve->tiles_scanned *
+                         sketch_layout_of(problem->head_dim, problem->value_dim).bytes);
         }
         metrics->keys_total += total;
         metrics->keys_computed += computed;

@@ -40,10 +40,18 @@ struct gather *gather_open(const struct run *run, int64_t batch, int64_t kv_head
     const struct problem *problem = run->problem;
     struct gather *gather = worker_scratch(worker, sizeof *gather);
     struct picker start = {.tile = keys.first / KEY_TILE - 1};
-    size_t bytes = sizeof(float) * (KEY_TILE + 1) * (size_t)padded((int)max64(problem->head_dim, problem->value_dim));
-    *gather = (struct gather){
-        problem, run->backend->ops, problem_sieve(problem, batch), batch, kv_head, keys.end / KEY_TILE, start, start,
-        .buffers = {worker_scratch(worker, bytes), worker_scratch(worker, bytes)}};
+    size_t bytes = sizeof(float) * (KEY_TILE + 1) *
+                   (size_t)padded((int)max64(problem->head_dim, problem->value_dim));
+    *gather =
+        (struct gather){problem,
+                        run->backend->ops,
+                        problem_sieve(problem, batch),
+                        batch,
+                        kv_head,
+                        keys.end / KEY_TILE,
+                        start,
+                        start,
+                        .buffers = {worker_scratch(worker, bytes), worker_scratch(worker, bytes)}};
     for (int i = 0; i < KEYS_AHEAD; i++)
         prefetch_key(gather);
     return gather;
@@ -54,7 +62,8 @@ static struct rows gathered(const struct gather *gather, enum side side, int cou
 {
     struct rows rows = gather->copying.rows[side];
     if (gather->problem->source.mixed)
-        return plain_rows(gather->buffers[side], padded(rows.width) * (ptrdiff_t)sizeof(float), ATTN_F32, count, rows.width);
+        return plain_rows(gather->buffers[side], padded(rows.width) * (ptrdiff_t)sizeof(float),
+                          ATTN_F32, count, rows.width);
     rows.data = gather->buffers[side];
     rows.count = count;
     rows.scales = rows.scales ? gather->scales[side] : NULL;
@@ -70,10 +79,13 @@ bool gather_next(struct gather *gather, struct rows *keys, struct rows *values)
         for (enum side side = KEYS; side <= VALUES; side++) {
             ptrdiff_t bytes = from[side].stride;
             if (gather->problem->source.mixed) {
-                gather->ops->decode((float *)gather->buffers[side] + (ptrdiff_t)count * padded(from[side].width), &from[side], slot);
+                gather->ops->decode((float *)gather->buffers[side] +
+                                        (ptrdiff_t)count * padded(from[side].width),
+                                    &from[side], slot);
                 continue;
             }
-            memcpy(gather->buffers[side] + count * bytes, from[side].data + slot * bytes, (size_t)bytes);
+            memcpy(gather->buffers[side] + count * bytes, from[side].data + slot * bytes,
+                   (size_t)bytes);
             if (from[side].scales)
                 gather->scales[side][count] = from[side].scales[slot];
         }

@@ -22,8 +22,8 @@ struct gather {
 };
 
 /* Takes its memory from the worker. The sequence must have a sieve. */
-struct gather *gather_open(const struct run *run, int64_t batch, int64_t kv_head,
-                           struct span keys, struct worker *worker);
+struct gather *gather_open(const struct run *run, int64_t batch, int64_t kv_head, struct span keys,
+                           struct worker *worker);
 
 /* Gives up to KEY_TILE keys and values. False if none are left. */
 bool gather_next(struct gather *gather, struct rows *keys, struct rows *values);

@@ -275,20 +275,19 @@ static int64_t look_ahead(struct walk *walk, int64_t first, int direction)
          (hidden % HIDDEN_TILES_PER_CHECK || control_proceed(walk->run->control, now_ns()));
          first += direction, hidden++)
         if (is_wanted(walk, first)) {
-                struct rows keys, values;
-                problem_fetch(walk->problem, panel->segments->batch, panel->kv_head,
-                              (struct span){first, panel->item->keys.end}, &keys, &values);
-                step->next_keys = prefetch_of(&keys);
-                step->next_values = prefetch_of(&values);
-                for (int j = 0; keys.scales && j < KEY_TILE;
-                     j += CACHE_LINE / sizeof *keys.scales) {
-                    __builtin_prefetch(keys.scales + j);
-                    __builtin_prefetch(values.scales + j);
-                }
-                for (int at = 0; keys.centre && at <= 2 * padded(keys.width); at += CACHE_LINE)
-                    __builtin_prefetch((const char *)keys.centre + at);
-                return first;
+            struct rows keys, values;
+            problem_fetch(walk->problem, panel->segments->batch, panel->kv_head,
+                          (struct span){first, panel->item->keys.end}, &keys, &values);
+            step->next_keys = prefetch_of(&keys);
+            step->next_values = prefetch_of(&values);
+            for (int j = 0; keys.scales && j < KEY_TILE; j += CACHE_LINE / sizeof *keys.scales) {
+                __builtin_prefetch(keys.scales + j);
+                __builtin_prefetch(values.scales + j);
             }
+            for (int at = 0; keys.centre && at <= 2 * padded(keys.width); at += CACHE_LINE)
+                __builtin_prefetch((const char *)keys.centre + at);
+            return first;
+        }
     step->next_keys.lines = step->next_values.lines = 0;
     return -1;
 }

@@ -40,7 +40,8 @@ static struct result add_tail(const struct problem *problem, const struct sieve 
             row = id.index * problem->group + id.head % problem->group;
     double tail_peak = sieve_tail(sieve, kv_head, 0, row, width)[padded(width) + 1];
     double peak = read.peak > tail_peak ? read.peak : tail_peak;
-    float own = (float)exp(read.peak - peak), other = (float)exp(tail_peak - peak), sum = read.sum * own;
+    float own = (float)exp(read.peak - peak), other = (float)exp(tail_peak - peak),
+          sum = read.sum * own;
     for (int d = 0; d < width; d++)
         output[d] = read.output[d] * own;
     bool estimated = false;

@@ -94,7 +94,9 @@ static void cut_sequence(const struct cutter *cutter, struct cut *cut, int64_t b
     cut->own_keys =
         fmin(problem_mean_keys(problem, batch), (double)(sequence->kv_len - cut->own_first));
     if (problem->sieves)
-        cut->own_keys = fmax(cut->own_keys - (double)problem->sieves[batch].keys_skipped / (double)problem->kv_heads, 0);
+        cut->own_keys = fmax(cut->own_keys - (double)problem->sieves[batch].keys_skipped /
+                                                 (double)problem->kv_heads,
+                             0);
     cut->cost_ns = cut->model.kernel ? cost_ns(problem, cut->streams, rows, cut->own_keys)
                                      : (double)rows * reference_cost_ns(problem, cut->own_keys);
 }

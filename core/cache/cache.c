@@ -18,7 +18,8 @@ static int64_t count_tracks(const struct cache_design *design)
 
 static size_t cache_bytes(const struct cache_design *design, const char *text)
 {
-    return sizeof(attn_cache) + (size_t)count_tracks(design) * sizeof(struct track) + design_bytes(design) + strlen(text) + 1 + OWNER_BYTES;
+    return sizeof(attn_cache) + (size_t)count_tracks(design) * sizeof(struct track) +
+           design_bytes(design) + strlen(text) + 1 + OWNER_BYTES;
 }
 
 /* One allocation holds the cache, its tracks, its design and that design's text. */
@@ -31,7 +32,10 @@ static void lay_out(attn_cache *cache, const struct cache_design *design, const 
         int64_t layer = t % design->layers, window = design->sizes[layer][SIZE_WINDOW];
         bool wide = t >= design->layers;
         cache->tracks[t] = (struct track){paging_of(design, layer, wide),
-                                          wide ? KEY_TILE : window == NO_WINDOW ? INT64_MAX : window + ROLLBACK_MARGIN, wide};
+                                          wide                  ? KEY_TILE
+                                          : window == NO_WINDOW ? INT64_MAX
+                                                                : window + ROLLBACK_MARGIN,
+                                          wide};
     }
     struct sha256_ctx hash;
     sha256_init(&hash);
@@ -41,11 +45,14 @@ static void lay_out(attn_cache *cache, const struct cache_design *design, const 
     claims_init(&cache->claims);
 }
 
-attn_status cache_create(struct store *store, const struct cache_design *design, attn_cache **created, attn_error *error)
+attn_status cache_create(struct store *store, const struct cache_design *design,
+                         attn_cache **created, attn_error *error)
 {
     struct account account = {.store = store};
     char *text = design_to_text(design);
-    attn_status status = text ? account_alloc((struct payer){&account, 0, &(struct control){0}}, cache_bytes(design, text), created, error) : out_of_memory(error);
+    attn_status status = text ? account_alloc((struct payer){&account, 0, &(struct control){0}},
+                                              cache_bytes(design, text), created, error)
+                              : out_of_memory(error);
     if (status == ATTN_OK) {
         (*created)->account = account;
         lay_out(*created, design, text);
@@ -69,7 +76,8 @@ void attn_cache_destroy(attn_cache *cache)
 attn_cache_geometry cache_layer_geometry(const attn_cache *cache, int64_t layer)
 {
     const int64_t *sizes = cache->design->sizes[layer];
-    return (attn_cache_geometry){cache->design->layers, sizes[SIZE_KV_HEADS], sizes[SIZE_HEAD_DIM], sizes[SIZE_VALUE_DIM], cache->design->format->dtype};
+    return (attn_cache_geometry){cache->design->layers, sizes[SIZE_KV_HEADS], sizes[SIZE_HEAD_DIM],
+                                 sizes[SIZE_VALUE_DIM], cache->design->format->dtype};
 }
 
 attn_cache_geometry attn_cache_describe(const attn_cache *cache)
@@ -130,7 +138,8 @@ attn_status sequence_create(attn_cache *cache, int64_t id, struct payer payer,
 void sequence_unload(struct stored_sequence *sequence)
 {
     attn_cache *cache = sequence->cache;
-    for (struct history *history = sequence->tracks; history < sequence->tracks + cache->track_count; history++) {
+    for (struct history *history = sequence->tracks;
+         history < sequence->tracks + cache->track_count; history++) {
         if (history->pages)
             pages_release(&cache->account, history->pages, pages_for(history->length));
         history_free_table(cache, history);
@@ -178,7 +187,8 @@ void cache_remove(struct stored_sequence *sequence)
     sequence_destroy(sequence);
 }
 
-attn_status history_reserve(struct history *history, int64_t pages, struct payer payer, attn_error *error)
+attn_status history_reserve(struct history *history, int64_t pages, struct payer payer,
+                            attn_error *error)
 {
     if (pages)
         TRY(account_alloc(payer, (size_t)pages * sizeof(struct page *), &history->pages, error));
@@ -186,7 +196,8 @@ attn_status history_reserve(struct history *history, int64_t pages, struct payer
     return ATTN_OK;
 }
 
-attn_status history_grow(attn_cache *cache, struct history *history, int64_t pages, struct payer payer, attn_error *error)
+attn_status history_grow(attn_cache *cache, struct history *history, int64_t pages,
+                         struct payer payer, attn_error *error)
 {
     struct history larger = {history->length, .start = history->start};
     TRY(history_reserve(&larger, pages, payer, error));
@@ -199,12 +210,14 @@ attn_status history_grow(attn_cache *cache, struct history *history, int64_t pag
 
 void history_free_table(attn_cache *cache, struct history *history)
 {
-    account_free(&cache->account, history->pages, (size_t)history->capacity * sizeof(struct page *));
+    account_free(&cache->account, history->pages,
+                 (size_t)history->capacity * sizeof(struct page *));
     history->pages = NULL;
     history->capacity = 0;
 }
 
-attn_status history_share(struct history *to, const struct history *from, int64_t length, struct payer payer, attn_error *error)
+attn_status history_share(struct history *to, const struct history *from, int64_t length,
+                          struct payer payer, attn_error *error)
 {
     TRY(history_reserve(to, pages_for(length), payer, error));
     for (int64_t i = 0; i < pages_for(length); i++)

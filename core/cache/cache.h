@@ -21,7 +21,8 @@ struct track {
 
 struct history {
     int64_t length; /* tokens */
-    int64_t start;  /* a multiple of KEY_TILE; the pages before it are NULL, but for a wide first one */
+    int64_t
+        start; /* a multiple of KEY_TILE; the pages before it are NULL, but for a wide first one */
     int64_t capacity;
     struct page **pages; /* NULL while the sequence is not resident */
 };
@@ -48,8 +49,8 @@ struct stored_sequence {
 
     struct keeping {
         atomic_bool shelved; /* the data folder may have it */
-        bool diverged; /* it has changed since it came from the bucket or went there */
-        uint64_t version; /* of that copy in the bucket, or 0 */
+        bool diverged;       /* it has changed since it came from the bucket or went there */
+        uint64_t version;    /* of that copy in the bucket, or 0 */
     } keeping;
 
     struct history tracks[];
@@ -57,8 +58,8 @@ struct stored_sequence {
 
 struct attn_cache {
     struct cache_design *design;
-    char *text;                   /* the design's */
-    uint8_t digest[DIGEST_BYTES]; /* of that text */
+    char *text;                    /* the design's */
+    uint8_t digest[DIGEST_BYTES];  /* of that text */
     _Atomic double sequence_ttl_s; /* 0: sequences never expire */
     _Atomic int64_t next_expiry_ns;
     struct account account;
@@ -70,7 +71,8 @@ struct attn_cache {
     struct track tracks[]; /* the layers, and then their wide tracks */
 };
 
-attn_status cache_create(struct store *store, const struct cache_design *design, attn_cache **created, attn_error *error);
+attn_status cache_create(struct store *store, const struct cache_design *design,
+                         attn_cache **created, attn_error *error);
 
 attn_cache_geometry cache_layer_geometry(const attn_cache *cache, int64_t layer);
 
@@ -95,7 +97,9 @@ static inline bool track_holds(const struct track *track, int64_t start, int64_t
 static inline bool track_allows(const struct track *track, int64_t length, int64_t start)
 {
     return length >= 0 && length <= INT64_C(1) << 32 && start >= 0 && start % KEY_TILE == 0 &&
-           start <= (track->wide ? round_up(length, KEY_TILE) : track->keep == INT64_MAX ? 0 : length);
+           start <= (track->wide                ? round_up(length, KEY_TILE)
+                     : track->keep == INT64_MAX ? 0
+                                                : length);
 }
 
 /* The rest need a claim on the sequence, and those that change it an exclusive one. */
@@ -126,12 +130,15 @@ void cache_remove(struct stored_sequence *sequence);
 int64_t history_own_bytes(const struct stored_sequence *sequence, int64_t track, int64_t first);
 
 /* Gives an empty history, or any other, a table for this many pages. New entries are NULL. */
-attn_status history_reserve(struct history *history, int64_t pages, struct payer payer, attn_error *error);
-attn_status history_grow(attn_cache *cache, struct history *history, int64_t pages, struct payer payer, attn_error *error);
+attn_status history_reserve(struct history *history, int64_t pages, struct payer payer,
+                            attn_error *error);
+attn_status history_grow(attn_cache *cache, struct history *history, int64_t pages,
+                         struct payer payer, attn_error *error);
 void history_free_table(attn_cache *cache, struct history *history);
 
 /* Makes an empty history share the first `length` tokens of another. */
-attn_status history_share(struct history *to, const struct history *from, int64_t length, struct payer payer, attn_error *error);
+attn_status history_share(struct history *to, const struct history *from, int64_t length,
+                          struct payer payer, attn_error *error);
 
 static inline struct page *page_shared(struct page *page)
 {

@@ -6,18 +6,21 @@
 #include <math.h>
 #include <stdlib.h>
 
-attn_status cached_call_geometry(struct request *request, attn_cache_geometry *geometry, attn_error *error)
+attn_status cached_call_geometry(struct request *request, attn_cache_geometry *geometry,
+                                 attn_error *error)
 {
     const struct cache_design *design = request->cache->design;
     int64_t layer = request->options.layer;
     if (layer < 0 || layer >= design->layers)
-        return attn_fail(error, ATTN_INVALID, "layer", "layer is %" PRId64 ", but the cache has layers 0 to %" PRId64,
-                         layer, design->layers - 1);
+        return attn_fail(error, ATTN_INVALID, "layer",
+                         "layer is %" PRId64 ", but the cache has layers 0 to %" PRId64, layer,
+                         design->layers - 1);
     *geometry = cache_layer_geometry(request->cache, layer);
     if (!design->value_from_key)
         return ATTN_OK;
     if (request->v.dtype)
-        return attn_fail(error, ATTN_INVALID, "v", "the cache has value_from_key, so it takes k without v");
+        return attn_fail(error, ATTN_INVALID, "v",
+                         "the cache has value_from_key, so it takes k without v");
     request->v = request->k; /* only its shape is looked at */
     if (request->v.rank >= 1 && request->v.rank <= ATTN_MAX_RANK)
         request->v.shape[request->v.rank - 1] = geometry->value_dim;
@@ -79,14 +82,17 @@ static attn_status read_drafts(struct cached_call *call, const struct request *r
 
 static attn_status check_position(const struct draft *draft, attn_error *error)
 {
-    struct history history = draft->sequence ? draft->sequence->tracks[draft->layer] : (struct history){0};
+    struct history history =
+        draft->sequence ? draft->sequence->tracks[draft->layer] : (struct history){0};
     if (draft->position > history.length)
         return attn_fail(error, ATTN_CONFLICT, "position",
-                         "position is %" PRId64 ", but sequence %" PRId64 " has length %" PRId64 " in layer %" PRId64,
+                         "position is %" PRId64 ", but sequence %" PRId64 " has length %" PRId64
+                         " in layer %" PRId64,
                          draft->position, draft->id, history.length, draft->layer);
     if (draft->position > 0 && draft->position < history.start)
         return attn_fail(error, ATTN_CONFLICT, "position",
-                         "position is %" PRId64 ", but the window of layer %" PRId64 " has freed the first %" PRId64 " tokens of sequence %" PRId64,
+                         "position is %" PRId64 ", but the window of layer %" PRId64
+                         " has freed the first %" PRId64 " tokens of sequence %" PRId64,
                          draft->position, draft->layer, history.start, draft->id);
     return ATTN_OK;
 }
@@ -105,15 +111,19 @@ static attn_status prepare_reads(struct transaction *transaction, attn_error *er
         if (!draft->sequence)
             return no_such_sequence(draft->id, "seq_ids", error);
         for (int e = 0; e < extension_count(transaction->cache); e++) {
-            const struct history *history = &draft->sequence->tracks[track_of(transaction->cache, draft->layer, e)];
+            const struct history *history =
+                &draft->sequence->tracks[track_of(transaction->cache, draft->layer, e)];
             draft->position = history->length;
-            draft->extensions[e] = (struct extension){{history->pages, .kept_count = pages_for(history->length)}, .start = history->start};
+            draft->extensions[e] =
+                (struct extension){{history->pages, .kept_count = pages_for(history->length)},
+                                   .start = history->start};
         }
     }
     return ATTN_OK;
 }
 
-attn_status cached_call_check_reach(const struct cached_call *call, const struct problem *problem, attn_error *error)
+attn_status cached_call_check_reach(const struct cached_call *call, const struct problem *problem,
+                                    attn_error *error)
 {
     for (int64_t b = 0; b < call->transaction.count; b++) {
         const struct draft *draft = &call->transaction.drafts[b];
@@ -123,16 +133,21 @@ attn_status cached_call_check_reach(const struct cached_call *call, const struct
         struct span keys = problem_union(problem, b, 0, queries);
         if (keys.first < start)
             return attn_fail(error, ATTN_CONFLICT, "window_left",
-                             "the call would see key %" PRId64 " of sequence %" PRId64 ", but the window of layer %" PRId64
-                             " has freed the first %" PRId64 "; set window_left to at most the cache's window",
+                             "the call would see key %" PRId64 " of sequence %" PRId64
+                             ", but the window of layer %" PRId64 " has freed the first %" PRId64
+                             "; set window_left to at most the cache's window",
                              keys.first, draft->id, draft->layer, start);
     }
     return ATTN_OK;
 }
 
-static const struct page *page_of(const struct cached_call *call, int64_t batch, int extension, int64_t tile)
+static const struct page *page_of(const struct cached_call *call, int64_t batch, int extension,
+                                  int64_t tile)
 {
-    return extension < call->extensions ? page_at(&call->transaction.drafts[batch].extensions[extension].pages, tile * KEY_TILE) : NULL;
+    return extension < call->extensions
+               ? page_at(&call->transaction.drafts[batch].extensions[extension].pages,
+                         tile * KEY_TILE)
+               : NULL;
 }
 
 static const void *identify_page(const void *call, int64_t batch, int64_t tile)
@@ -145,9 +160,11 @@ static void fetch_from_page(const void *context, int64_t batch, int64_t kv_head,
                             int count, struct rows rows[2])
 {
     const struct cached_call *call = context;
-    const struct page *page = page_of(call, batch, 0, first / KEY_TILE), *wide = page_of(call, batch, 1, first / KEY_TILE);
+    const struct page *page = page_of(call, batch, 0, first / KEY_TILE),
+                      *wide = page_of(call, batch, 1, first / KEY_TILE);
     for (enum side side = KEYS; side <= VALUES; side++)
-        rows[side] = page_rows(call->pagings[wide != NULL], wide ? wide : page, kv_head, side, count);
+        rows[side] =
+            page_rows(call->pagings[wide != NULL], wide ? wide : page, kv_head, side, count);
     rows[KEYS].centre = page_centre(call->pagings[0], page, kv_head);
 }
 
@@ -162,8 +179,12 @@ static void redirect(const struct cached_call *call, struct problem *problem)
     const struct transaction *transaction = &call->transaction;
     const struct paging *paging = call->pagings[0];
     attn_dtype dtype = paging->format->dtype;
-    problem->source = (struct key_source){fetch_from_page, identify_page, call, {dtype, dtype},
-                                          paging->centre || paging->format->wide, paging->sketch ? sketch_of_page : NULL};
+    problem->source = (struct key_source){fetch_from_page,
+                                          identify_page,
+                                          call,
+                                          {dtype, dtype},
+                                          paging->centre || paging->format->wide,
+                                          paging->sketch ? sketch_of_page : NULL};
     problem->kv_rows = 1;
     for (int64_t b = 0; b < problem->batch; b++) {
         const struct draft *draft = &transaction->drafts[b];
@@ -180,9 +201,11 @@ attn_status cached_call_open(struct cached_call *call, const struct request *req
     *call = (struct cached_call){
         {request->cache, .drafts = calloc((size_t)problem->batch, sizeof(struct draft))},
         malloc((size_t)problem->batch * sizeof(int64_t)),
-        .queries = problem->q, .extensions = extension_count(request->cache)};
+        .queries = problem->q,
+        .extensions = extension_count(request->cache)};
     for (int e = 0; e < call->extensions; e++)
-        call->pagings[e] = &request->cache->tracks[track_of(request->cache, request->options.layer, e)].paging;
+        call->pagings[e] =
+            &request->cache->tracks[track_of(request->cache, request->options.layer, e)].paging;
     if (!call->sorted_ids || !transaction->drafts)
         return out_of_memory(error);
     transaction->count = problem->batch;
@@ -192,7 +215,8 @@ attn_status cached_call_open(struct cached_call *call, const struct request *req
     *(writes ? &transaction->claim.writes : &transaction->claim.reads) =
         (struct ids){call->sorted_ids, problem->batch};
     TRY(transaction_begin(transaction, control, error));
-    TRY(writes ? prepare_writes(transaction, request->q.dtype, error) : prepare_reads(transaction, error));
+    TRY(writes ? prepare_writes(transaction, request->q.dtype, error)
+               : prepare_reads(transaction, error));
     redirect(call, problem);
     return ATTN_OK;
 }

@@ -16,7 +16,8 @@ struct cached_call {
 };
 
 /* Gives the geometry of the request's layer. With value_from_key, it gives the request a v. */
-attn_status cached_call_geometry(struct request *request, attn_cache_geometry *geometry, attn_error *error);
+attn_status cached_call_geometry(struct request *request, attn_cache_geometry *geometry,
+                                 attn_error *error);
 
 /* Claims the sequences, sets pages aside, and makes them the problem's source of keys.
  * Call cached_call_close afterwards, whatever it returns. */
@@ -24,7 +25,8 @@ attn_status cached_call_open(struct cached_call *call, const struct request *req
                              struct problem *problem, struct control *control, attn_error *error);
 
 /* Once the problem is complete: fails if it would see a key that has been freed. */
-attn_status cached_call_check_reach(const struct cached_call *call, const struct problem *problem, attn_error *error);
+attn_status cached_call_check_reach(const struct cached_call *call, const struct problem *problem,
+                                    attn_error *error);
 
 void cached_call_close(struct cached_call *call);
 

@@ -23,7 +23,8 @@ static bool overlap(struct ids a, struct ids b)
 static bool conflict(const struct claim *a, const struct claim *b)
 {
     return overlap(a->writes, b->writes) || overlap(a->writes, b->reads) ||
-           overlap(a->reads, b->writes) || ((a->exclusive || b->exclusive) && overlap(a->reads, b->reads));
+           overlap(a->reads, b->writes) ||
+           ((a->exclusive || b->exclusive) && overlap(a->reads, b->reads));
 }
 
 static bool waits_for_earlier(const struct claims *claims, const struct claim *claim)

@@ -16,7 +16,7 @@ struct ids {
 
 struct claim {
     struct ids reads, writes;
-    bool patient; /* while it waits for earlier claims, later readers may pass it */
+    bool patient;   /* while it waits for earlier claims, later readers may pass it */
     bool exclusive; /* it shares nothing, not even what it reads */
     bool granted;
     TAILQ_ENTRY(claim) link;

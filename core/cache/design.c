@@ -11,7 +11,8 @@
 
 const char *const dimension_names[DIMENSIONS] = {"kv_heads", "head_dim", "value_dim", "window"};
 
-static const int64_t most[DIMENSIONS] = {4096, ATTN_MAX_HEAD_DIM, ATTN_MAX_HEAD_DIM, INT64_C(1) << 53};
+static const int64_t most[DIMENSIONS] = {4096, ATTN_MAX_HEAD_DIM, ATTN_MAX_HEAD_DIM,
+                                         INT64_C(1) << 53};
 
 struct given {
     int64_t layers;
@@ -41,22 +42,24 @@ static attn_status take_fields(const char *const fields[], struct given *given, 
         TRY(option_set(given, table, fields[0], fields[1], error));
         given->says_center_keys |= strcmp(fields[0], "center_keys") == 0;
     }
-    given->sizes[SIZE_VALUE_DIM] = given->sizes[SIZE_VALUE_DIM] ? given->sizes[SIZE_VALUE_DIM] : given->sizes[SIZE_HEAD_DIM];
+    given->sizes[SIZE_VALUE_DIM] =
+        given->sizes[SIZE_VALUE_DIM] ? given->sizes[SIZE_VALUE_DIM] : given->sizes[SIZE_HEAD_DIM];
     if (given->layers < 1 || given->layers > MOST_LAYERS)
-        return attn_fail(error, ATTN_INVALID, "layers", "layers is %" PRId64 ", but must be from 1 to %d",
-                         given->layers, MOST_LAYERS);
+        return attn_fail(error, ATTN_INVALID, "layers",
+                         "layers is %" PRId64 ", but must be from 1 to %d", given->layers,
+                         MOST_LAYERS);
     if (strlen(given->model) > MOST_MODEL_BYTES)
         return attn_fail(error, ATTN_INVALID, "model", "model has %zu bytes, but the most is %d",
                          strlen(given->model), MOST_MODEL_BYTES);
     if (given->sequence_ttl_s < 0)
-        return attn_fail(error, ATTN_INVALID, "sequence_ttl_s", "sequence_ttl_s is %g, but must be positive",
-                         given->sequence_ttl_s);
+        return attn_fail(error, ATTN_INVALID, "sequence_ttl_s",
+                         "sequence_ttl_s is %g, but must be positive", given->sequence_ttl_s);
     return ATTN_OK;
 }
 
 /* One size for all layers, or one for each, with commas between. */
-static attn_status read_sizes(struct cache_design *design, enum dimension dimension, const char *text,
-                              attn_error *error)
+static attn_status read_sizes(struct cache_design *design, enum dimension dimension,
+                              const char *text, attn_error *error)
 {
     const char *name = dimension_names[dimension];
     int64_t count = 0;
@@ -67,14 +70,16 @@ static attn_status read_sizes(struct cache_design *design, enum dimension dimens
         char *end;
         int64_t size = strtoll(text, &end, 10);
         if (!none && (end != text + length || size < 1 || size > most[dimension]))
-            return attn_fail(error, ATTN_INVALID, name, "%s is %.*s, but must be from 1 to %" PRId64, name,
+            return attn_fail(error, ATTN_INVALID, name,
+                             "%s is %.*s, but must be from 1 to %" PRId64, name,
                              (int)min64((int64_t)length, 64), text, most[dimension]);
         design->sizes[min64(count, design->layers - 1)][dimension] = none ? NO_WINDOW : size;
         text += length;
     }
     if (count != 1 && count != design->layers)
-        return attn_fail(error, ATTN_INVALID, name, "%s lists %" PRId64 " sizes, but layers is %" PRId64, name,
-                         count, design->layers);
+        return attn_fail(error, ATTN_INVALID, name,
+                         "%s lists %" PRId64 " sizes, but layers is %" PRId64, name, count,
+                         design->layers);
     for (; count < design->layers; count++)
         design->sizes[count][dimension] = design->sizes[0][dimension];
     return ATTN_OK;
@@ -89,7 +94,8 @@ static attn_status fill(struct cache_design *design, const struct given *given, 
         return ATTN_INVALID;
     design->sketch = given->sketch;
     design->value_from_key = given->value_from_key;
-    design->center_keys = given->says_center_keys ? given->center_keys : design->format->wide && !given->value_from_key;
+    design->center_keys = given->says_center_keys ? given->center_keys
+                                                  : design->format->wide && !given->value_from_key;
     memcpy(design->model, given->model, strlen(given->model));
     if (design->center_keys && (!design->format->quantised || design->value_from_key))
         return attn_fail(error, ATTN_INVALID, "center_keys",
@@ -133,7 +139,9 @@ bool design_is_uniform(const struct cache_design *design, enum dimension dimensi
 char *design_to_text(const struct cache_design *design)
 {
     enum { SIZE_TEXT = 20, FIXED_TEXT = 256 };
-    char *text = malloc(FIXED_TEXT + strlen(design->model) + (size_t)design->layers * DIMENSIONS * SIZE_TEXT), *end = text;
+    char *text = malloc(FIXED_TEXT + strlen(design->model) +
+                        (size_t)design->layers * DIMENSIONS * SIZE_TEXT),
+         *end = text;
     if (!text)
         return NULL;
     end += sprintf(end, "%slayers %" PRId64, design->sketch ? SKETCH_TEXT : "", design->layers);
@@ -151,7 +159,8 @@ char *design_to_text(const struct cache_design *design)
     end += sprintf(end, ", dtype %s", arithmetic_name(design->format->dtype));
     if (design->center_keys || design->format->wide)
         end += sprintf(end, ", center_keys %s", design->center_keys ? "true" : "false");
-    sprintf(end, "%s%s%s", design->value_from_key ? ", value_from_key true" : "", *design->model ? ", model " : "", design->model);
+    sprintf(end, "%s%s%s", design->value_from_key ? ", value_from_key true" : "",
+            *design->model ? ", model " : "", design->model);
     return text;
 }
 
@@ -164,7 +173,8 @@ attn_status design_from_text(const char *text, struct cache_design **design, att
     for (size_t i = 0; rest && i + 2 < COUNT(fields); i += 2) {
         fields[i] = strsep(&rest, " ");
         fields[i + 1] = rest;
-        rest = rest && strcmp(fields[i], "model") != 0 ? strstr(rest, ", ") : NULL; /* which is last */
+        rest =
+            rest && strcmp(fields[i], "model") != 0 ? strstr(rest, ", ") : NULL; /* which is last */
         if (rest) {
             *rest = '\0';
             rest += 2;

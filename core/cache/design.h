@@ -23,7 +23,8 @@ attn_status design_read(const char *const fields[], struct cache_design **design
                         double *sequence_ttl_s, attn_error *error);
 
 /* "layers 2, kv_heads 4,2, ...", which is the same just for equal designs. Exports and data folders
- * hold it, so fields are only ever added, and only where they are in use. NULL if memory ran out. */
+ * hold it, so fields are only ever added, and only where they are in use. NULL if memory ran out.
+ */
 char *design_to_text(const struct cache_design *design);
 attn_status design_from_text(const char *text, struct cache_design **design, attn_error *error);
 

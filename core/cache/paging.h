@@ -3,7 +3,8 @@
  * For each head it holds the keys' rows, then the values', in the order that a kernel reads them.
  * A quantised format follows these with a bf16 scale for each key row, and one for each value row.
  * Then come the keys' centre and the sketch, if the cache keeps them. With value_from_key, the
- * values' rows and scales are the keys'. Data folders hold whole pages, so this must never change. */
+ * values' rows and scales are the keys'. Data folders hold whole pages, so this must never change.
+ */
 #ifndef ATTN_PAGING_H
 #define ATTN_PAGING_H
 
@@ -17,7 +18,8 @@ struct paging {
     bool rotated; /* keys, and so queries too */
     int width[2]; /* by side */
     ptrdiff_t row_bytes[2];
-    ptrdiff_t rows[2], scales[2], centre, sketch; /* offsets within a head; the last three may be 0 for none */
+    ptrdiff_t rows[2], scales[2], centre,
+        sketch; /* offsets within a head; the last three may be 0 for none */
     ptrdiff_t head_bytes;
     int64_t heads;
 };
@@ -31,12 +33,15 @@ static inline size_t centre_bytes(const struct paging *paging)
 static inline struct paging paging_of(const struct cache_design *design, int64_t layer, bool wide)
 {
     const int64_t *sizes = design->sizes[layer];
-    struct paging paging = {wide ? design->format->wide : design->format, design->value_from_key ? 1 : 2,
+    struct paging paging = {wide ? design->format->wide : design->format,
+                            design->value_from_key ? 1 : 2,
                             design->format->quantised && !design->value_from_key,
-                            {(int)sizes[SIZE_HEAD_DIM], (int)sizes[SIZE_VALUE_DIM]}, .heads = sizes[SIZE_KV_HEADS]};
+                            {(int)sizes[SIZE_HEAD_DIM], (int)sizes[SIZE_VALUE_DIM]},
+                            .heads = sizes[SIZE_KV_HEADS]};
     ptrdiff_t bytes = 0;
     for (int side = KEYS; side < paging.sides; side++) {
-        paging.row_bytes[VALUES] = paging.row_bytes[side] = row_bytes(paging.format->dtype, paging.width[side]);
+        paging.row_bytes[VALUES] = paging.row_bytes[side] =
+            row_bytes(paging.format->dtype, paging.width[side]);
         paging.rows[side] = bytes;
         bytes += KEY_TILE * paging.row_bytes[side];
     }
@@ -78,9 +83,11 @@ static inline uint16_t *page_scales(const struct paging *paging, const struct pa
 }
 
 /* NULL unless keys are centred. */
-static inline struct centre *page_centre(const struct paging *paging, const struct page *page, int64_t head)
+static inline struct centre *page_centre(const struct paging *paging, const struct page *page,
+                                         int64_t head)
 {
-    return paging->centre ? (void *)(page->data + head * paging->head_bytes + paging->centre) : NULL;
+    return paging->centre ? (void *)(page->data + head * paging->head_bytes + paging->centre)
+                          : NULL;
 }
 
 static inline char *page_sketch(const struct paging *paging, const struct page *page, int64_t head)
@@ -96,7 +103,8 @@ static inline struct rows page_rows(const struct paging *paging, const struct pa
                          paging->format->dtype,
                          count,
                          paging->width[side],
-                         page_scales(paging, page, head, side), side == KEYS ? page_centre(paging, page, head) : NULL};
+                         page_scales(paging, page, head, side),
+                         side == KEYS ? page_centre(paging, page, head) : NULL};
 }
 
 /* The pages of one layer of a sequence as a request sees them: those that it keeps from the stored

@@ -7,7 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-attn_status prompt_names(const attn_cache *cache, const struct prompt *prompt, struct sequence_name **names, attn_error *error)
+attn_status prompt_names(const attn_cache *cache, const struct prompt *prompt,
+                         struct sequence_name **names, attn_error *error)
 {
     *names = NULL;
     if (prompt->count < 0 || (prompt->count && !prompt->tokens))
@@ -23,7 +24,8 @@ attn_status prompt_names(const attn_cache *cache, const struct prompt *prompt, s
     sha256_finish(&hash, root);
     for (int64_t i = 0; i < prompt->count / KEY_TILE; i++) {
         sha256_update(&hash, DIGEST_BYTES, i ? (*names)[i - 1].digest : root);
-        sha256_update(&hash, KEY_TILE * sizeof *prompt->tokens, (const uint8_t *)(prompt->tokens + i * KEY_TILE));
+        sha256_update(&hash, KEY_TILE * sizeof *prompt->tokens,
+                      (const uint8_t *)(prompt->tokens + i * KEY_TILE));
         sha256_finish(&hash, (*names)[i].digest);
         (*names)[i].id = BLOCK_ID;
     }
@@ -36,7 +38,8 @@ struct chain {
     bool replace;
 };
 
-/* From the last to the first, so that a chain is evicted from its end. Its age on disk changes too. */
+/* From the last to the first, so that a chain is evicted from its end. Its age on disk changes too.
+ */
 static void touch_chain(attn_cache *cache, const struct sequence_name *names, int64_t count)
 {
     struct residents *residents = residents_of(cache);
@@ -59,7 +62,8 @@ static void adopt(struct stored_sequence *block)
 }
 
 /* Only the first block has wide copies, whatever the sequence holds. */
-static attn_status publish_block(const struct transaction *transaction, const struct sequence_name *name, int64_t index, attn_error *error)
+static attn_status publish_block(const struct transaction *transaction,
+                                 const struct sequence_name *name, int64_t index, attn_error *error)
 {
     attn_cache *cache = transaction->cache;
     struct residents *residents = residents_of(cache);
@@ -83,7 +87,8 @@ static attn_status publish_block(const struct transaction *transaction, const st
     return status;
 }
 
-static attn_status publish_claimed(struct transaction *transaction, void *context, attn_error *error)
+static attn_status publish_claimed(struct transaction *transaction, void *context,
+                                   attn_error *error)
 {
     const struct chain *chain = context;
     const struct draft *draft = transaction->drafts;
@@ -92,10 +97,14 @@ static attn_status publish_claimed(struct transaction *transaction, void *contex
     for (int64_t layer = 0; layer < transaction->cache->design->layers; layer++) {
         const struct history *history = &draft->sequence->tracks[layer];
         if (history->length < chain->tokens)
-            return attn_fail(error, ATTN_CONFLICT, "tokens", "there are %" PRId64 " tokens, but sequence %" PRId64 " has length %" PRId64 " in layer %" PRId64,
+            return attn_fail(error, ATTN_CONFLICT, "tokens",
+                             "there are %" PRId64 " tokens, but sequence %" PRId64
+                             " has length %" PRId64 " in layer %" PRId64,
                              chain->tokens, draft->id, history->length, layer);
         if (history->start > 0 && chain->tokens > 0)
-            return attn_fail(error, ATTN_CONFLICT, "tokens", "the window of layer %" PRId64 " has freed the first %" PRId64 " tokens of sequence %" PRId64,
+            return attn_fail(error, ATTN_CONFLICT, "tokens",
+                             "the window of layer %" PRId64 " has freed the first %" PRId64
+                             " tokens of sequence %" PRId64,
                              layer, history->start, draft->id);
     }
     for (int64_t i = 0; i < chain->tokens / KEY_TILE; i++)
@@ -104,17 +113,20 @@ static attn_status publish_claimed(struct transaction *transaction, void *contex
     return ATTN_OK;
 }
 
-attn_status prefix_publish(attn_cache *cache, int64_t id, const struct prompt *prompt, struct control *control, attn_error *error)
+attn_status prefix_publish(attn_cache *cache, int64_t id, const struct prompt *prompt,
+                           struct control *control, attn_error *error)
 {
     struct chain chain = {.tokens = prompt->count};
     TRY(prompt_names(cache, prompt, &chain.names, error));
-    attn_status status = transact(cache, &(struct draft){.id = id}, 1, false, publish_claimed, &chain, control, error);
+    attn_status status = transact(cache, &(struct draft){.id = id}, 1, false, publish_claimed,
+                                  &chain, control, error);
     free(chain.names);
     return status;
 }
 
 /* Lengthens the sequence by the named block, if that can be had. */
-static bool follow(struct stored_sequence *sequence, const struct sequence_name *name, struct control *control)
+static bool follow(struct stored_sequence *sequence, const struct sequence_name *name,
+                   struct control *control)
 {
     attn_cache *cache = sequence->cache;
     struct residents *residents = residents_of(cache);
@@ -127,7 +139,8 @@ static bool follow(struct stored_sequence *sequence, const struct sequence_name 
     }
     for (int64_t t = 0; block && t < cache->track_count; t++) {
         struct history *history = &sequence->tracks[t];
-        history->pages[history->length / KEY_TILE] = block->tracks[t].length ? page_shared(block->tracks[t].pages[0]) : NULL;
+        history->pages[history->length / KEY_TILE] =
+            block->tracks[t].length ? page_shared(block->tracks[t].pages[0]) : NULL;
         history->length += KEY_TILE;
         history->start = cache->tracks[t].wide ? history->length : 0;
     }
@@ -144,7 +157,9 @@ static attn_status draft_match(struct transaction *transaction, void *context, a
     struct draft *draft = transaction->drafts;
     for (int64_t t = 0; draft->sequence && !chain->replace && t < cache->track_count; t++)
         if (draft->sequence->tracks[t].length)
-            return attn_fail(error, ATTN_CONFLICT, "replace", "sequence %" PRId64 " holds tokens; delete it first, or set replace", draft->id);
+            return attn_fail(error, ATTN_CONFLICT, "replace",
+                             "sequence %" PRId64 " holds tokens; delete it first, or set replace",
+                             draft->id);
     TRY(transaction_replace(transaction, draft, 0, error));
     struct payer payer = transaction->payer;
     int64_t blocks = chain->tokens / KEY_TILE, room = 0;
@@ -161,8 +176,8 @@ static attn_status draft_match(struct transaction *transaction, void *context, a
     return ATTN_OK;
 }
 
-attn_status prefix_match(attn_cache *cache, int64_t id, const struct prompt *prompt, bool replace, int64_t *length,
-                         struct control *control, attn_error *error)
+attn_status prefix_match(attn_cache *cache, int64_t id, const struct prompt *prompt, bool replace,
+                         int64_t *length, struct control *control, attn_error *error)
 {
     struct chain chain = {.tokens = prompt->count, .replace = replace};
     TRY(check_sequence_id(id, NULL, error));

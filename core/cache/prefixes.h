@@ -15,10 +15,12 @@ struct prompt {
 };
 
 /* Gives the name of each whole block, for the caller to free. */
-attn_status prompt_names(const attn_cache *cache, const struct prompt *prompt, struct sequence_name **names, attn_error *error);
+attn_status prompt_names(const attn_cache *cache, const struct prompt *prompt,
+                         struct sequence_name **names, attn_error *error);
 
-attn_status prefix_publish(attn_cache *cache, int64_t id, const struct prompt *prompt, struct control *control, attn_error *error);
-attn_status prefix_match(attn_cache *cache, int64_t id, const struct prompt *prompt, bool replace, int64_t *length,
-                         struct control *control, attn_error *error);
+attn_status prefix_publish(attn_cache *cache, int64_t id, const struct prompt *prompt,
+                           struct control *control, attn_error *error);
+attn_status prefix_match(attn_cache *cache, int64_t id, const struct prompt *prompt, bool replace,
+                         int64_t *length, struct control *control, attn_error *error);
 
 #endif

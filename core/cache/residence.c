@@ -8,7 +8,8 @@ enum { PATIENCE_MS = 5000 }; /* for other requests to finish with their memory *
 
 static int compare_digests(const void *a, const void *b)
 {
-    return memcmp(((const struct sequence_name *)a)->digest, ((const struct sequence_name *)b)->digest, DIGEST_BYTES);
+    return memcmp(((const struct sequence_name *)a)->digest,
+                  ((const struct sequence_name *)b)->digest, DIGEST_BYTES);
 }
 
 void resident_mark_saved(struct stored_sequence *sequence)
@@ -39,7 +40,9 @@ void resident_mark_unsaved(attn_cache *cache, const struct sequence_name *name)
     struct residents *residents = residents_of(cache);
     pthread_mutex_lock(&residents->lock);
     pthread_mutex_lock(&cache->lock); /* which keeps one that is leaving from being freed */
-    struct stored_sequence **node = name->id == BLOCK_ID ? tfind(name, &cache->blocks, compare_digests) : tfind(name, &cache->sequences, compare_ids);
+    struct stored_sequence **node = name->id == BLOCK_ID
+                                        ? tfind(name, &cache->blocks, compare_digests)
+                                        : tfind(name, &cache->sequences, compare_ids);
     if (node && (*node)->listed)
         mark_unsaved(*node);
     pthread_mutex_unlock(&cache->lock);
@@ -131,7 +134,8 @@ static bool evict_a_block(struct residents *residents)
 {
     pthread_mutex_lock(&residents->lock);
     struct stored_sequence *block, *first_kept = NULL;
-    while ((block = TAILQ_FIRST(&residents->by_use)) != first_kept && history_own_bytes(block, 0, 0) == 0) {
+    while ((block = TAILQ_FIRST(&residents->by_use)) != first_kept &&
+           history_own_bytes(block, 0, 0) == 0) {
         first_kept = first_kept ? first_kept : block;
         resident_touch_locked(block, false);
     }
@@ -154,8 +158,10 @@ attn_status make_room(struct store *store, struct control *control, attn_error *
     int64_t start = now_ns(), used = store->used;
     attn_status status;
     residents->starved++;
-    while ((status = residents->keeper->spill(residents->keeper, control, error)) == ATTN_NOT_FOUND && store->used >= used &&
-           residents->active > residents->starved && ms_since(start) < PATIENCE_MS)
+    while ((status = residents->keeper->spill(residents->keeper, control, error)) ==
+               ATTN_NOT_FOUND &&
+           store->used >= used && residents->active > residents->starved &&
+           ms_since(start) < PATIENCE_MS)
         usleep(POLL_NS / 1000);
     residents->starved--;
     if (status != ATTN_NOT_FOUND)
@@ -163,6 +169,7 @@ attn_status make_room(struct store *store, struct control *control, attn_error *
     if (store->used < used)
         return ATTN_OK;
     if (residents->active > 1 && ms_since(start) < PATIENCE_MS)
-        return attn_fail(error, ATTN_BUSY, NULL, "other requests are using all cache memory; try again");
+        return attn_fail(error, ATTN_BUSY, NULL,
+                         "other requests are using all cache memory; try again");
     return ATTN_CACHE_FULL;
 }

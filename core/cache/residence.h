@@ -1,8 +1,8 @@
 /* What is in memory, and what leaves it when it is full.
  *
- * Published blocks leave least recently used first. If the store has a keeper, so do idle sequences,
- * and the keeper brings either back from disk when they are called. The library has no keeper of its
- * own: the server gives it one. */
+ * Published blocks leave least recently used first. If the store has a keeper, so do idle
+ * sequences, and the keeper brings either back from disk when they are called. The library has no
+ * keeper of its own: the server gives it one. */
 #ifndef ATTN_RESIDENCE_H
 #define ATTN_RESIDENCE_H
 
@@ -15,11 +15,14 @@ enum need { NEEDS_CONTENTS, NEEDS_EXISTENCE, NEEDS_NOTHING };
 struct keeper {
     /* Brings the sequence up to date, if there is one. If other servers cannot be asked, one
      * that `may_be_new` is taken to be. */
-    attn_status (*recall)(attn_cache *cache, int64_t id, enum need need, bool may_be_new, struct control *control, attn_error *error);
+    attn_status (*recall)(attn_cache *cache, int64_t id, enum need need, bool may_be_new,
+                          struct control *control, attn_error *error);
     /* Gives a block that is in no tree, or NULL. */
-    struct stored_sequence *(*recall_block)(attn_cache *cache, const struct sequence_name *name, struct control *control);
+    struct stored_sequence *(*recall_block)(attn_cache *cache, const struct sequence_name *name,
+                                            struct control *control);
     /* `everywhere` includes the copy that other servers share. */
-    attn_status (*erase)(struct stored_sequence *sequence, bool everywhere, struct control *control, attn_error *error);
+    attn_status (*erase)(struct stored_sequence *sequence, bool everywhere, struct control *control,
+                         attn_error *error);
     /* Moves some residents to disk. ATTN_NOT_FOUND if none can go now. */
     attn_status (*spill)(struct keeper *keeper, struct control *control, attn_error *error);
     /* Fails unless the disk has room for every page that is not yet on it. */

@@ -8,14 +8,19 @@
 #include <stdlib.h>
 #include <sys/random.h>
 
-static attn_status draft_beginning(struct transaction *transaction, void *context, attn_error *error)
+static attn_status draft_beginning(struct transaction *transaction, void *context,
+                                   attn_error *error)
 {
     (void)context;
-    return transaction->drafts->sequence ? ATTN_CONFLICT : transaction_replace(transaction, transaction->drafts, 0, error);
+    return transaction->drafts->sequence
+               ? ATTN_CONFLICT
+               : transaction_replace(transaction, transaction->drafts, 0, error);
 }
 
-/* The id is random, so that it also differs from other servers' and from those that callers choose. */
-attn_status sequence_begin(attn_cache *cache, int64_t *id, struct control *control, attn_error *error)
+/* The id is random, so that it also differs from other servers' and from those that callers choose.
+ */
+attn_status sequence_begin(attn_cache *cache, int64_t *id, struct control *control,
+                           attn_error *error)
 {
     attn_status status;
     do {
@@ -52,7 +57,8 @@ static attn_status draft_fork(struct transaction *transaction, void *context, at
         pages += pages_for(tokens);
         if (!cache->tracks[t].wide && tokens > 0 && tokens < source->tracks[t].start)
             return attn_fail(error, ATTN_CONFLICT, "length",
-                             "length is %" PRId64 ", but the window of layer %" PRId64 " has freed the first %" PRId64 " tokens",
+                             "length is %" PRId64 ", but the window of layer %" PRId64
+                             " has freed the first %" PRId64 " tokens",
                              fork->length, t, source->tracks[t].start);
     }
     if (fork->length > longest)
@@ -61,7 +67,8 @@ static attn_status draft_fork(struct transaction *transaction, void *context, at
                          fork->length, fork->from, longest);
     TRY(transaction_replace(transaction, draft, pages * (int64_t)sizeof(struct page *), error));
     for (int64_t t = 0; t < cache->track_count; t++)
-        TRY(history_share(&draft->replacement->tracks[t], &source->tracks[t], prefix_of(&source->tracks[t], fork->length), transaction->payer, error));
+        TRY(history_share(&draft->replacement->tracks[t], &source->tracks[t],
+                          prefix_of(&source->tracks[t], fork->length), transaction->payer, error));
     return transaction_admit(transaction, error);
 }
 
@@ -87,13 +94,15 @@ static attn_status erase(struct transaction *transaction, bool everywhere, attn_
 static attn_status draft_erasure(struct transaction *transaction, void *context, attn_error *error)
 {
     (void)context;
-    return transaction->drafts->sequence ? erase(transaction, true, error) : no_such_sequence(transaction->drafts->id, NULL, error);
+    return transaction->drafts->sequence ? erase(transaction, true, error)
+                                         : no_such_sequence(transaction->drafts->id, NULL, error);
 }
 
 attn_status sequence_erase(attn_cache *cache, int64_t id, struct control *control,
                            attn_error *error)
 {
-    return transact(cache, &(struct draft){id, .need = NEEDS_EXISTENCE}, 1, true, draft_erasure, NULL, control, error);
+    return transact(cache, &(struct draft){id, .need = NEEDS_EXISTENCE}, 1, true, draft_erasure,
+                    NULL, control, error);
 }
 
 static int64_t expiry_ns(const struct stored_sequence *sequence, double ttl_s)
@@ -104,7 +113,9 @@ static int64_t expiry_ns(const struct stored_sequence *sequence, double ttl_s)
 static attn_status draft_expiry(struct transaction *transaction, void *ttl_s, attn_error *error)
 {
     const struct stored_sequence *sequence = transaction->drafts->sequence;
-    return sequence && expiry_ns(sequence, *(double *)ttl_s) <= now_ns() ? erase(transaction, false, error) : ATTN_OK;
+    return sequence && expiry_ns(sequence, *(double *)ttl_s) <= now_ns()
+               ? erase(transaction, false, error)
+               : ATTN_OK;
 }
 
 void attn_cache_expire(attn_cache *cache)
@@ -123,7 +134,8 @@ void attn_cache_expire(attn_cache *cache)
             break;
         struct control control;
         control_start(&control, 1, NULL, NULL); /* one that is in use is not worth a wait */
-        if (expiry > now || transact(cache, &(struct draft){id, .need = NEEDS_NOTHING}, 1, true, draft_expiry, &ttl_s, &control, &(attn_error){0}) != ATTN_OK)
+        if (expiry > now || transact(cache, &(struct draft){id, .need = NEEDS_NOTHING}, 1, true,
+                                     draft_expiry, &ttl_s, &control, &(attn_error){0}) != ATTN_OK)
             next = min64(next, expiry);
     }
     cache->next_expiry_ns = next;

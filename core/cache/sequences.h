@@ -5,7 +5,8 @@
 
 #include "cache.h"
 
-attn_status sequence_begin(attn_cache *cache, int64_t *id, struct control *control, attn_error *error);
+attn_status sequence_begin(attn_cache *cache, int64_t *id, struct control *control,
+                           attn_error *error);
 attn_status sequence_fork(attn_cache *cache, const attn_fork *fork, struct control *control,
                           attn_error *error);
 attn_status sequence_erase(attn_cache *cache, int64_t id, struct control *control,

@@ -37,7 +37,9 @@ struct slab {
 
 void store_init(struct store *store, int64_t limit)
 {
-    *store = (struct store){.lock = PTHREAD_MUTEX_INITIALIZER, .limit = limit, .residents.lock = PTHREAD_MUTEX_INITIALIZER};
+    *store = (struct store){.lock = PTHREAD_MUTEX_INITIALIZER,
+                            .limit = limit,
+                            .residents.lock = PTHREAD_MUTEX_INITIALIZER};
     TAILQ_INIT(&store->residents.by_use);
     TAILQ_INIT(&store->residents.unsaved);
 }
@@ -134,10 +136,12 @@ static void book(struct account *account, int64_t bytes)
     account->store->used += bytes;
 }
 
-typedef attn_status taker(struct store *store, int64_t bytes, int64_t credit, void *result, attn_error *error);
+typedef attn_status taker(struct store *store, int64_t bytes, int64_t credit, void *result,
+                          attn_error *error);
 
 /* Tries for as long as room can be made. */
-static attn_status take(taker *attempt, struct payer payer, int64_t bytes, void *result, attn_error *error)
+static attn_status take(taker *attempt, struct payer payer, int64_t bytes, void *result,
+                        attn_error *error)
 {
     struct store *store = payer.account->store;
     attn_error refusal;
@@ -146,7 +150,8 @@ static attn_status take(taker *attempt, struct payer payer, int64_t bytes, void 
         pthread_mutex_lock(&store->lock);
         status = attempt(store, bytes, payer.credit, result, &refusal);
         pthread_mutex_unlock(&store->lock);
-    } while (status == ATTN_CACHE_FULL && (status = make_room(store, payer.control, &refusal)) == ATTN_OK);
+    } while (status == ATTN_CACHE_FULL &&
+             (status = make_room(store, payer.control, &refusal)) == ATTN_OK);
     if (status == ATTN_OK)
         book(payer.account, bytes);
     else
@@ -154,7 +159,8 @@ static attn_status take(taker *attempt, struct payer payer, int64_t bytes, void 
     return status;
 }
 
-static attn_status take_memory(struct store *store, int64_t cost, int64_t credit, void *pointer, attn_error *error)
+static attn_status take_memory(struct store *store, int64_t cost, int64_t credit, void *pointer,
+                               attn_error *error)
 {
     TRY(charge(store, cost, credit, error));
     void *memory = calloc(1, (size_t)cost - MALLOC_OVERHEAD);
@@ -249,7 +255,8 @@ static attn_status take_from(struct store *store, struct slab *slab, int64_t cre
     return status;
 }
 
-static attn_status take_page(struct store *store, int64_t bytes, int64_t credit, void *page, attn_error *error)
+static attn_status take_page(struct store *store, int64_t bytes, int64_t credit, void *page,
+                             attn_error *error)
 {
     struct slab *chosen = NULL;
     int64_t pages = 0;
@@ -307,7 +314,8 @@ bool page_open_for_writing(struct store *store, struct page *page)
 struct page *page_find(struct store *store, struct place place)
 {
     pthread_mutex_lock(&store->lock);
-    struct page **node = tfind(&place, &store->by_place, compare_places), *page = node ? *node : NULL;
+    struct page **node = tfind(&place, &store->by_place, compare_places),
+                *page = node ? *node : NULL;
     if (page)
         page->owners++;
     pthread_mutex_unlock(&store->lock);
@@ -340,7 +348,9 @@ void page_set_place(struct store *store, struct page *page, struct place place)
 void store_forget_segment(struct store *store, uint64_t segment)
 {
     pthread_mutex_lock(&store->lock);
-    for (struct page *page; (page = tree_next(&store->by_place, &(struct place){segment, -1, 0}, compare_places)) && page->place.segment == segment;)
+    for (struct page *page;
+         (page = tree_next(&store->by_place, &(struct place){segment, -1, 0}, compare_places)) &&
+         page->place.segment == segment;)
         unplace(store, page);
     pthread_mutex_unlock(&store->lock);
 }

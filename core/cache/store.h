@@ -38,8 +38,8 @@ struct residents {
 struct store {
     pthread_mutex_t lock;
     int64_t limit;
-    _Atomic int64_t charged;  /* bytes; it also counts free pages that the system has not got back */
-    _Atomic int64_t used;     /* the sum of the accounts */
+    _Atomic int64_t charged; /* bytes; it also counts free pages that the system has not got back */
+    _Atomic int64_t used;    /* the sum of the accounts */
     _Atomic int64_t unplaced; /* bytes of live pages that have no copy on disk */
     struct slab *slabs;       /* newest first */
     void *by_place;           /* a tsearch tree of the others */

@@ -33,7 +33,8 @@ static void release_sequences(struct transaction *transaction)
         transaction->drafts[i].sequence = NULL;
 }
 
-attn_status transaction_begin(struct transaction *transaction, struct control *control, attn_error *error)
+attn_status transaction_begin(struct transaction *transaction, struct control *control,
+                              attn_error *error)
 {
     attn_cache *cache = transaction->cache;
     const struct keeper *keeper = residents_of(cache)->keeper;
@@ -47,7 +48,8 @@ attn_status transaction_begin(struct transaction *transaction, struct control *c
         transaction->claim.exclusive = true;
         TRY(claim_sequences(transaction));
     }
-    for (struct draft *draft = transaction->drafts; recalls && draft < transaction->drafts + transaction->count; draft++) {
+    for (struct draft *draft = transaction->drafts;
+         recalls && draft < transaction->drafts + transaction->count; draft++) {
         if (must_recall(keeper, draft))
             TRY(keeper->recall(cache, draft->id, draft->need, draft->may_be_new, control, error));
         draft->sequence = cache_find(cache, draft->id);
@@ -55,14 +57,16 @@ attn_status transaction_begin(struct transaction *transaction, struct control *c
     return ATTN_OK;
 }
 
-attn_status transaction_expect(struct transaction *transaction, int64_t needed, int64_t freed, attn_error *error)
+attn_status transaction_expect(struct transaction *transaction, int64_t needed, int64_t freed,
+                               attn_error *error)
 {
     int64_t limit = transaction->cache->account.store->limit;
     transaction->payer.credit = freed && needed <= freed ? UNLIMITED_CREDIT : freed;
     if (needed - freed <= limit) /* or else nothing should make room for it */
         return ATTN_OK;
     return attn_fail(error, ATTN_CACHE_FULL, NULL,
-                     "cache memory is full: the request needs %" PRId64 " bytes, but the limit is %" PRId64 "; raise the limit",
+                     "cache memory is full: the request needs %" PRId64
+                     " bytes, but the limit is %" PRId64 "; raise the limit",
                      needed - freed, limit);
 }
 
@@ -95,14 +99,16 @@ static attn_status ensure_sequence(const struct transaction *transaction, struct
 /* ---- Appending ---- */
 
 /* Where the track starts once the draft is committed. */
-static int64_t final_start(const struct track *track, const struct draft *draft, const struct extension *extension)
+static int64_t final_start(const struct track *track, const struct draft *draft,
+                           const struct extension *extension)
 {
     int64_t length = draft->position + draft->rows;
     return max64(extension->start, max64(length - track->keep, 0) / KEY_TILE * KEY_TILE);
 }
 
 /* Decides which pages stay, and counts the bytes of those that come and go. */
-static void plan_extension(const struct draft *draft, int64_t t, struct extension *extension, int64_t *needed, int64_t *freed)
+static void plan_extension(const struct draft *draft, int64_t t, struct extension *extension,
+                           int64_t *needed, int64_t *freed)
 {
     attn_cache *cache = draft->sequence->cache;
     const struct track *track = &cache->tracks[t];
@@ -110,7 +116,8 @@ static void plan_extension(const struct draft *draft, int64_t t, struct extensio
     int64_t kept = pages_for(draft->position), bytes = (int64_t)page_bytes(&track->paging);
     /* If anyone may yet read the slots to be written, their page is copied. */
     if (draft->rows && draft->position % KEY_TILE && history->pages[kept - 1])
-        kept -= draft->position < history->length || !page_open_for_writing(cache->account.store, history->pages[kept - 1]);
+        kept -= draft->position < history->length ||
+                !page_open_for_writing(cache->account.store, history->pages[kept - 1]);
     extension->pages = (struct page_list){.kept = history->pages, .kept_count = kept};
     extension->start = min64(history->start, round_up(draft->position, KEY_TILE));
     int64_t start = final_start(track, draft, extension);
@@ -121,8 +128,8 @@ static void plan_extension(const struct draft *draft, int64_t t, struct extensio
         *freed += !track_holds(track, start, i) && history->pages[i]->owners == 1 ? bytes : 0;
 }
 
-static attn_status fill_extension(const struct transaction *transaction, const struct draft *draft, int64_t t,
-                                  struct extension *extension, attn_error *error)
+static attn_status fill_extension(const struct transaction *transaction, const struct draft *draft,
+                                  int64_t t, struct extension *extension, attn_error *error)
 {
     const struct track *track = &transaction->cache->tracks[t];
     const struct history *history = &draft->sequence->tracks[t];
@@ -130,19 +137,22 @@ static attn_status fill_extension(const struct transaction *transaction, const s
     int64_t total = pages_for(draft->position + draft->rows), fresh = total - pages->kept_count;
     int64_t start = final_start(track, draft, extension);
     if (total > history->capacity)
-        TRY(history_reserve(&extension->larger, max64(total, 2 * history->capacity), transaction->payer, error));
+        TRY(history_reserve(&extension->larger, max64(total, 2 * history->capacity),
+                            transaction->payer, error));
     if (fresh && !(pages->fresh = calloc((size_t)fresh, sizeof(struct page *))))
         return out_of_memory(error);
     pages->fresh_count = fresh;
     for (int64_t i = pages->kept_count; i < total; i++)
         if (track_holds(track, start, i))
-            TRY(page_take(transaction->payer, page_bytes(&track->paging), &pages->fresh[i - pages->kept_count], error));
+            TRY(page_take(transaction->payer, page_bytes(&track->paging),
+                          &pages->fresh[i - pages->kept_count], error));
     return ATTN_OK;
 }
 
 /* Adds the pages that the commit will free again. They are on credit, which the request's own size
  * bounds. */
-static attn_status lend_pages(const struct transaction *transaction, const struct track *track, struct extension *extension, attn_error *error)
+static attn_status lend_pages(const struct transaction *transaction, const struct track *track,
+                              struct extension *extension, attn_error *error)
 {
     struct payer payer = transaction->payer;
     struct page_list *pages = &extension->pages;
@@ -162,21 +172,25 @@ attn_status transaction_append(struct transaction *transaction, bool attends, at
         TRY(ensure_sequence(transaction, draft, error));
         draft->change = APPEND;
         for (int e = 0; e < extension_count(cache); e++)
-            plan_extension(draft, track_of(cache, draft->layer, e), &draft->extensions[e], &needed, &freed);
+            plan_extension(draft, track_of(cache, draft->layer, e), &draft->extensions[e], &needed,
+                           &freed);
     }
     TRY(transaction_expect(transaction, needed, freed, error));
     for (struct draft *draft = transaction->drafts; draft < end; draft++)
         for (int e = 0; e < extension_count(cache); e++)
-            TRY(fill_extension(transaction, draft, track_of(cache, draft->layer, e), &draft->extensions[e], error));
+            TRY(fill_extension(transaction, draft, track_of(cache, draft->layer, e),
+                               &draft->extensions[e], error));
     if (needed)
         TRY(transaction_admit(transaction, error));
     for (struct draft *draft = transaction->drafts; draft < end; draft++)
         for (int e = 0; e < (attends ? extension_count(cache) : 1); e++)
-            TRY(lend_pages(transaction, &cache->tracks[track_of(cache, draft->layer, e)], &draft->extensions[e], error));
+            TRY(lend_pages(transaction, &cache->tracks[track_of(cache, draft->layer, e)],
+                           &draft->extensions[e], error));
     return ATTN_OK;
 }
 
-static void commit_extension(attn_cache *cache, const struct draft *draft, int64_t t, struct extension *extension)
+static void commit_extension(attn_cache *cache, const struct draft *draft, int64_t t,
+                             struct extension *extension)
 {
     struct history *history = &draft->sequence->tracks[t];
     struct page_list *pages = &extension->pages;
@@ -204,11 +218,13 @@ static void commit_extension(attn_cache *cache, const struct draft *draft, int64
 
 /* ---- Replacing, and the end ---- */
 
-attn_status transaction_replace(struct transaction *transaction, struct draft *draft, int64_t needed, attn_error *error)
+attn_status transaction_replace(struct transaction *transaction, struct draft *draft,
+                                int64_t needed, attn_error *error)
 {
     int64_t freed = 0;
     for (int64_t t = 0; draft->sequence && t < transaction->cache->track_count; t++)
-        freed += history_own_bytes(draft->sequence, t, 0) + draft->sequence->tracks[t].capacity * (int64_t)sizeof(struct page *);
+        freed += history_own_bytes(draft->sequence, t, 0) +
+                 draft->sequence->tracks[t].capacity * (int64_t)sizeof(struct page *);
     TRY(transaction_expect(transaction, needed, freed, error));
     TRY(ensure_sequence(transaction, draft, error));
     draft->change = REPLACE;
@@ -225,7 +241,8 @@ void transaction_commit(struct transaction *transaction)
     if (transaction->drafts->change == REPLACE)
         sequence_exchange(transaction->drafts->sequence, transaction->drafts->replacement);
     pthread_mutex_lock(&cache->lock);
-    for (struct draft *draft = transaction->drafts; draft < transaction->drafts + transaction->count; draft++) {
+    for (struct draft *draft = transaction->drafts;
+         draft < transaction->drafts + transaction->count; draft++) {
         for (int e = 0; draft->change == APPEND && e < extension_count(cache); e++)
             commit_extension(cache, draft, track_of(cache, draft->layer, e), &draft->extensions[e]);
         if (draft->change != NO_CHANGE) {
@@ -258,11 +275,14 @@ void transaction_close(struct transaction *transaction)
         release_sequences(transaction);
 }
 
-attn_status transact(attn_cache *cache, struct draft drafts[], int count, bool writes, drafter *make, void *context,
-                     struct control *control, attn_error *error)
+attn_status transact(attn_cache *cache, struct draft drafts[], int count, bool writes,
+                     drafter *make, void *context, struct control *control, attn_error *error)
 {
     struct transaction transaction = {
-        cache, {{&drafts[count - 1].id, count - writes}, {&drafts->id, writes}, .patient = writes}, drafts, .count = count};
+        cache,
+        {{&drafts[count - 1].id, count - writes}, {&drafts->id, writes}, .patient = writes},
+        drafts,
+        .count = count};
     attn_status status = transaction_begin(&transaction, control, error);
     if (status == ATTN_OK)
         status = make(&transaction, context, error);

@@ -53,28 +53,31 @@ static inline int64_t track_of(const attn_cache *cache, int64_t layer, int exten
 
 /* Waits for the claim, and finds each draft's sequence. Call transaction_close afterwards, whatever
  * it returns. */
-attn_status transaction_begin(struct transaction *transaction, struct control *control, attn_error *error);
+attn_status transaction_begin(struct transaction *transaction, struct control *control,
+                              attn_error *error);
 
 /* Says how many bytes of pages the drafts need, and how many their commit will free. A full cache
  * then takes whatever does not leave it fuller. */
-attn_status transaction_expect(struct transaction *transaction, int64_t needed, int64_t freed, attn_error *error);
+attn_status transaction_expect(struct transaction *transaction, int64_t needed, int64_t freed,
+                               attn_error *error);
 
 /* Once the drafts have their pages: fails if those could not all be kept on disk. */
 attn_status transaction_admit(const struct transaction *transaction, attn_error *error);
 
-/* Sets pages aside for each draft's layer, position and rows. A call that `attends` gets wide copies
- * of all its new tokens. */
+/* Sets pages aside for each draft's layer, position and rows. A call that `attends` gets wide
+ * copies of all its new tokens. */
 attn_status transaction_append(struct transaction *transaction, bool attends, attn_error *error);
 
 /* Gives the draft an empty replacement, for the caller to fill, which needs this many bytes. */
-attn_status transaction_replace(struct transaction *transaction, struct draft *draft, int64_t needed, attn_error *error);
+attn_status transaction_replace(struct transaction *transaction, struct draft *draft,
+                                int64_t needed, attn_error *error);
 
 void transaction_commit(struct transaction *transaction);
 void transaction_close(struct transaction *transaction);
 
 /* Runs a transaction on one or two sequences, of which the first is written if `writes`. */
 typedef attn_status drafter(struct transaction *transaction, void *context, attn_error *error);
-attn_status transact(attn_cache *cache, struct draft drafts[], int count, bool writes, drafter *make, void *context,
-                     struct control *control, attn_error *error);
+attn_status transact(attn_cache *cache, struct draft drafts[], int count, bool writes,
+                     drafter *make, void *context, struct control *control, attn_error *error);
 
 #endif

@@ -37,7 +37,8 @@ struct pen {
 
 static const struct page *page_for(const struct pen *pen, int extension, int64_t token)
 {
-    return extension < pen->extensions ? page_at(&pen->draft->extensions[extension].pages, token) : NULL;
+    return extension < pen->extensions ? page_at(&pen->draft->extensions[extension].pages, token)
+                                       : NULL;
 }
 
 /* Copies the tokens that come before the draft's position in its first fresh page. */
@@ -48,10 +49,13 @@ static void copy_prefix(const struct pen *pen, int extension)
     int64_t tokens = pen->draft->position - pages->kept_count * KEY_TILE;
     if (tokens <= 0 || !pages->fresh[0])
         return;
-    struct rows old = page_rows(paging, pages->kept[pages->kept_count], pen->head, pen->side, (int)tokens);
-    memcpy(page_row(paging, pages->fresh[0], pen->head, pen->side, 0), old.data, (size_t)(tokens * old.stride));
+    struct rows old =
+        page_rows(paging, pages->kept[pages->kept_count], pen->head, pen->side, (int)tokens);
+    memcpy(page_row(paging, pages->fresh[0], pen->head, pen->side, 0), old.data,
+           (size_t)(tokens * old.stride));
     if (old.scales)
-        memcpy(page_scales(paging, pages->fresh[0], pen->head, pen->side), old.scales, (size_t)tokens * sizeof *old.scales);
+        memcpy(page_scales(paging, pages->fresh[0], pen->head, pen->side), old.scales,
+               (size_t)tokens * sizeof *old.scales);
     if (old.centre)
         memcpy(page_centre(paging, pages->fresh[0], pen->head), old.centre, centre_bytes(paging));
 }
@@ -110,7 +114,8 @@ static const float *take_centre_out(struct pen *pen, struct centre *centre, int 
     pen->ops->to_f32(rest, (const char *)centre->elements, ATTN_BF16, pen->width);
     for (int d = 0; d < pen->width; d++)
         rest[d] = pen->row.at[d] - rest[d];
-    bool shorter = dot_product(rest, rest, pen->width) < dot_product(pen->row.at, pen->row.at, pen->width);
+    bool shorter =
+        dot_product(rest, rest, pen->width) < dot_product(pen->row.at, pen->row.at, pen->width);
     centre->keys = (centre->keys & low_bits(slot)) | (uint64_t)shorter << slot;
     return shorter ? rest : pen->row.at;
 }
@@ -150,7 +155,8 @@ static bool write_row(struct pen *pen, const struct rows *row, int64_t token)
     const struct page *page = page_for(pen, 0, token);
     int slot = (int)(token % KEY_TILE);
     if (row->dtype == paging->format->dtype)
-        return memcpy(page_row(paging, page, pen->head, pen->side, slot), row->data, (size_t)row_bytes(row->dtype, row->width));
+        return memcpy(page_row(paging, page, pen->head, pen->side, slot), row->data,
+                      (size_t)row_bytes(row->dtype, row->width));
     load_row(pen, row);
     struct centre *centre = pen->side == KEYS ? page_centre(paging, page, pen->head) : NULL;
     if (centre && slot == 0)
@@ -160,7 +166,9 @@ static bool write_row(struct pen *pen, const struct rows *row, int64_t token)
     for (int e = 0; (page = page_for(pen, e, token)); e++) {
         const struct kv_format *format = pen->pagings[e]->format;
         uint16_t *scales = page_scales(pen->pagings[e], page, pen->head, pen->side);
-        finite &= format->encode(format, pen->ops, floats, row->width, page_row(pen->pagings[e], page, pen->head, pen->side, slot), scales ? scales + slot : NULL);
+        finite &= format->encode(format, pen->ops, floats, row->width,
+                                 page_row(pen->pagings[e], page, pen->head, pen->side, slot),
+                                 scales ? scales + slot : NULL);
     }
     if (paging->format->quantised)
         measure_loss(pen, token);
@@ -214,7 +222,8 @@ static void write_head(void *context, int64_t task, struct worker *worker)
         struct rows row = view_one_row(incoming, batch, (struct row_id){pen->head, i}, pen->width);
         if (!write_row(pen, &row, token) && !fits(pen, row))
             writing->overflowed = pen->side == KEYS ? "k" : "v";
-        for (int side = pen->side; token % KEY_TILE == KEY_TILE - 1 && side <= VALUES; side += paging->sides)
+        for (int side = pen->side; token % KEY_TILE == KEY_TILE - 1 && side <= VALUES;
+             side += paging->sides)
             page_summarise(paging, page_for(pen, 0, token), pen->head, side);
     }
     if (pen->loss.error + pen->loss.energy == 0)
@@ -288,11 +297,13 @@ attn_status cached_call_write(struct cached_call *call, struct problem *problem,
     const struct transaction *transaction = &call->transaction;
     const struct paging *paging = call->pagings[0];
     struct writing writing = {call, problem, run->backend->ops, .lock = PTHREAD_MUTEX_INITIALIZER};
-    struct job job = {write_head, &writing, paging->sides * paging->heads * transaction->claim.writes.count, 0};
+    struct job job = {write_head, &writing,
+                      paging->sides * paging->heads * transaction->claim.writes.count, 0};
     for (int64_t b = 0; b < transaction->count; b++) {
         const struct draft *draft = &transaction->drafts[b];
         int64_t filled = paging->sketch ? (draft->position % KEY_TILE + draft->rows) / KEY_TILE : 0;
-        job.cost_ns += ((paging->format->quantised ? 2 : 0.5) * (double)draft->rows + 2.0 * KEY_TILE * (double)filled) *
+        job.cost_ns += ((paging->format->quantised ? 2 : 0.5) * (double)draft->rows +
+                        2.0 * KEY_TILE * (double)filled) *
                        (double)(paging->heads * (problem->head_dim + problem->value_dim));
     }
     TRY(pool_run(run->pool, &job, run->control));

@@ -21,7 +21,8 @@ struct centre {
 };
 
 /* Equally spaced rows of keys or values. A row stands for its elements times its scale, plus any
- * centre. An int4 element is its four bits less NIBBLE_MIDDLE, and the low bits of a byte come first. */
+ * centre. An int4 element is its four bits less NIBBLE_MIDDLE, and the low bits of a byte come
+ * first. */
 struct rows {
     const char *data;
     ptrdiff_t stride; /* bytes */
@@ -31,7 +32,8 @@ struct rows {
     const struct centre *centre; /* of some keys */
 };
 
-static inline struct rows plain_rows(const void *data, ptrdiff_t stride, attn_dtype dtype, int count, int width)
+static inline struct rows plain_rows(const void *data, ptrdiff_t stride, attn_dtype dtype,
+                                     int count, int width)
 {
     return (struct rows){data, stride, dtype, count, width, NULL, NULL};
 }

@@ -15,7 +15,7 @@ struct key_source {
     const void *(*identify)(const void *context, int64_t batch, int64_t tile);
     const void *context;
     attn_dtype dtypes[2]; /* by side */
-    bool mixed; /* see struct work */
+    bool mixed;           /* see struct work */
     /* If set, gives the sketch of a tile that is full. */
     const char *(*sketch)(const void *context, int64_t batch, int64_t kv_head, int64_t tile);
 };

@@ -78,8 +78,8 @@ static attn_status read_operands(struct problem *problem, const struct request *
         TRY(read_operand(&request->q, "q", layout, &problem->q, &q, error));
         TRY(read_operand(&request->k, "k", layout, &problem->k, &k, error));
         TRY(read_operand(&request->v, "v", layout, &problem->v, &v, error));
-        problem->source = (struct key_source){
-            fetch_from_tensors, NULL, problem, .dtypes = {request->k.dtype, request->v.dtype}};
+        problem->source = (struct key_source){fetch_from_tensors, NULL, problem,
+                                              .dtypes = {request->k.dtype, request->v.dtype}};
     }
     TRY(match_axis("k", &k, BATCH, "q", q.size[BATCH], error));
     TRY(match_axis("k", &k, COLUMN, "q", q.size[COLUMN], error));

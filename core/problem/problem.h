@@ -28,7 +28,7 @@ struct problem {
     int sparse_stride;
     double sparse_threshold, sparse_min_weight;
     const struct sieve *sieves; /* [batch], if a sketch has chosen keys */
-    const bool *heads; /* [batch][q_heads]: those to compute; NULL for all */
+    const bool *heads;          /* [batch][q_heads]: those to compute; NULL for all */
 };
 
 /* Validation has two halves, between which a cache supplies the lengths that the masks must fit.
@@ -70,7 +70,8 @@ static inline struct work problem_work(const struct problem *problem, int64_t ro
                          problem->value_dim,
                          problem->source.dtypes[KEYS],
                          problem->source.dtypes[VALUES],
-                         problem->precision, problem->source.mixed};
+                         problem->precision,
+                         problem->source.mixed};
 }
 
 /* The keys that lengths, causal and the window leave to query `index`. Both ends grow with

@@ -77,7 +77,7 @@ struct options options_default(void)
                             .position = ATTN_NO_POSITION,
                             .sparse_threshold = 0.9,
                             .sparse_stride = 8,
-.sparse_min_weight = 3e-4,
+                            .sparse_min_weight = 3e-4,
                             .min_pcc = NAN,
                             .max_rel_l2 = NAN};
 }
@@ -122,7 +122,7 @@ attn_status options_check(const struct options *options, attn_error *error)
         {options->sparse_stride >= 1 && options->sparse_stride <= ATTN_MAX_STRIDE, "sparse_stride",
          (double)options->sparse_stride, "from 1 to 128"},
         {options->sparse_min_weight >= 0 && options->sparse_min_weight <= 1, "sparse_min_weight",
- options->sparse_min_weight, "from 0 to 1"},
+         options->sparse_min_weight, "from 0 to 1"},
         {!(fabs(options->min_pcc) > 1), "min_pcc", options->min_pcc, "from -1 to 1"},
         {!(options->max_rel_l2 < 0), "max_rel_l2", options->max_rel_l2, "0 or more"},
         {options->timeout_ms >= 0, "timeout_ms", options->timeout_ms, "0 or more"},

@@ -42,7 +42,8 @@ static inline char *view_row(const struct view *view, int64_t batch, int64_t hea
 static inline struct rows view_rows(const struct view *view, int64_t batch, struct row_id first,
                                     int count, int width)
 {
-    return plain_rows(view_row(view, batch, first.head, first.index), view->stride[ROW], view->dtype, count, width);
+    return plain_rows(view_row(view, batch, first.head, first.index), view->stride[ROW],
+                      view->dtype, count, width);
 }
 
 static inline struct rows view_one_row(const struct view *view, int64_t batch, struct row_id id,

@@ -164,10 +164,11 @@ static void stage_keys(struct estimate *estimate, int64_t first, int count, int 
                               (struct span){first + word * KEY_TILE, estimate->span.end}, &keys,
                               &values);
             fetched = word;
-            estimate->run->backend->ops->decode(staged(estimate, cell, i), &keys, offset % KEY_TILE);
+            estimate->run->backend->ops->decode(staged(estimate, cell, i), &keys,
+                                                offset % KEY_TILE);
         }
-    estimate->step.keys = plain_rows(estimate->staging,          PACKED_STRIDE, ATTN_F32, count,
-                                        tokens * problem->head_dim);
+    estimate->step.keys =
+        plain_rows(estimate->staging, PACKED_STRIDE, ATTN_F32, count, tokens * problem->head_dim);
     if (estimate->kernel->precision != ATTN_F32)
         estimate->kernel->pack_keys(&estimate->step.keys, estimate->staging);
 }

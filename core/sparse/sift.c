@@ -83,7 +83,8 @@ static size_t tail_bytes(const struct problem *problem, const struct sieve *siev
 
 static size_t chosen_bytes(const struct problem *problem, const struct sieve *sieve)
 {
-    return (size_t)round_up(problem->kv_heads * sieve->tiles * (int64_t)sizeof(uint64_t), CACHE_LINE);
+    return (size_t)round_up(problem->kv_heads * sieve->tiles * (int64_t)sizeof(uint64_t),
+                            CACHE_LINE);
 }
 
 double sift_bytes(const struct problem *problem)
@@ -91,8 +92,10 @@ double sift_bytes(const struct problem *problem)
     double bytes = 0;
     for (int64_t b = 0; b < problem->batch; b++) {
         struct sieve sieve = sieve_for(problem, b);
-        bytes += (double)(sizeof sieve + tail_bytes(problem, &sieve) + chosen_bytes(problem, &sieve)) +
-                 (double)(problem->kv_heads * (sieve.tiles + sieve.chunks) * sieve.rows) * sizeof(struct guess);
+        bytes +=
+            (double)(sizeof sieve + tail_bytes(problem, &sieve) + chosen_bytes(problem, &sieve)) +
+            (double)(problem->kv_heads * (sieve.tiles + sieve.chunks) * sieve.rows) *
+                sizeof(struct guess);
     }
     return bytes;
 }
@@ -235,7 +238,8 @@ static struct sift_row open_row(const struct sifting *sifting, const struct chun
     }
     memset(tail, 0, sizeof(float) * (size_t)tail_width(width));
     tail[padded(width) + 1] = max;
-    double least = fmin(sifting->problem->sparse_min_weight, SHARE_OF_SQUARES * squares / sum / sum);
+    double least =
+        fmin(sifting->problem->sparse_min_weight, SHARE_OF_SQUARES * squares / sum / sum);
     return (struct sift_row){max, (float)(least * sum), tail, NAN, 0};
 }
 
@@ -256,7 +260,8 @@ static void sift_chunk(void *context, int64_t task, struct worker *worker)
         if (i % TILES_PER_CHECK == TILES_PER_CHECK - 1 && !worker_proceed(worker))
             return;
         const char *next = sketch_at(sifting, chunk, tile + 2L * TILES_AHEAD);
-        for (ptrdiff_t at = sifting->layout.means[VALUES]; at < sifting->layout.bytes; at += CACHE_LINE)
+        for (ptrdiff_t at = sifting->layout.means[VALUES]; at < sifting->layout.bytes;
+             at += CACHE_LINE)
             __builtin_prefetch(next + at);
         chosen[i] = finite && chosen[i] == 0
                         ? sifting->run->backend->sketching->sift(
@@ -306,16 +311,17 @@ static attn_status run_jobs(struct sifting *sifting)
         guesses += problem->kv_heads * sieve->tiles * sieve->rows;
         masses += problem->kv_heads * sieve->chunks * sieve->rows;
     }
-    sifting->chunks = malloc((size_t)chunks * sizeof(struct chunk) +
-                             (size_t)guesses * sizeof(struct guess) +
-                             (size_t)masses * sizeof(struct mass) + 1);
+    sifting->chunks =
+        malloc((size_t)chunks * sizeof(struct chunk) + (size_t)guesses * sizeof(struct guess) +
+               (size_t)masses * sizeof(struct mass) + 1);
     if (!sifting->chunks)
         return ATTN_NO_MEMORY;
     sifting->guesses = (struct guess *)(sifting->chunks + chunks);
     sifting->masses = (struct mass *)(sifting->guesses + guesses);
     list_chunks(sifting);
     struct job estimating = {estimate_chunk, sifting, chunks, (double)guesses * problem->head_dim},
-               choosing = {sift_chunk, sifting, chunks, 0.25 * (double)guesses * problem->value_dim};
+               choosing = {sift_chunk, sifting, chunks,
+                           0.25 * (double)guesses * problem->value_dim};
     TRY(pool_run(sifting->run->pool, &estimating, sifting->run->control));
     return pool_run(sifting->run->pool, &choosing, sifting->run->control);
 }

@@ -123,7 +123,8 @@ attn_status create_cache(struct exchange *exchange)
     struct control control;
     exchange_control(exchange, 0, &control);
     TRY(decode_cache(exchange->in.body, &request, &exchange->error));
-    attn_status status = registry_create(&service->registry, exchange->in.parts[0], &request, &control, &exchange->held.cache, &exchange->error);
+    attn_status status = registry_create(&service->registry, exchange->in.parts[0], &request,
+                                         &control, &exchange->held.cache, &exchange->error);
     free(request.design);
     TRY(status);
     TRY(open_listing(&listing, exchange));
@@ -140,7 +141,8 @@ static attn_status describe_named(struct listing *listing)
     struct named_cache *entry;
     struct control control;
     exchange_control(exchange, 0, &control);
-    TRY(registry_hold(&exchange->service->registry, exchange->in.parts[0], &control, &entry, &exchange->error));
+    TRY(registry_hold(&exchange->service->registry, exchange->in.parts[0], &control, &entry,
+                      &exchange->error));
     if (exchange->service->registry.shelf && !after)
         shelf_discover(entry->cache, &control);
     attn_status status = describe(listing, entry, after ? strtoll(after, NULL, 10) : -1);
@@ -159,6 +161,7 @@ attn_status delete_cache(struct exchange *exchange)
 {
     struct control control;
     exchange_control(exchange, 0, &control);
-    TRY(registry_delete(&exchange->service->registry, exchange->in.parts[0], &control, &exchange->error));
+    TRY(registry_delete(&exchange->service->registry, exchange->in.parts[0], &control,
+                        &exchange->error));
     return exchange_reply_changed(exchange);
 }

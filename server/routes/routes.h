@@ -12,7 +12,8 @@ handler serve_metrics;
 handler serve_attention, attend; /* the second is for a route that has begun the call itself */
 handler serve_diagnosis;
 handler list_caches, create_cache, show_cache, delete_cache;
-handler begin_sequence, save_sequence, publish_prefix, match_prefix, fork_sequence, export_sequence, import_sequence, delete_sequence;
+handler begin_sequence, save_sequence, publish_prefix, match_prefix, fork_sequence, export_sequence,
+    import_sequence, delete_sequence;
 handler serve_v2_server, serve_v2_live, serve_v2_ready, serve_model_metadata, serve_model_ready,
     serve_model_config, serve_inference;
 

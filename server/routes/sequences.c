@@ -51,14 +51,18 @@ static attn_status refuse_body(struct exchange *exchange)
         TRY(parse_json(body.data, body.size, "the body", &root, &exchange->error));
     bool empty = !root || (json_is_object(root) && json_object_size(root) == 0);
     json_decref(root);
-    return empty ? ATTN_OK : attn_fail(&exchange->error, ATTN_INVALID, NULL, "the body is not empty, but POST %s takes none", exchange->in.route->pattern);
+    return empty ? ATTN_OK
+                 : attn_fail(&exchange->error, ATTN_INVALID, NULL,
+                             "the body is not empty, but POST %s takes none",
+                             exchange->in.route->pattern);
 }
 
 /* It cannot fail, so it may follow a change. */
 static attn_status reply_number(struct exchange *exchange, const char *key, int64_t number)
 {
     exchange_reply_changed(exchange);
-    int size = snprintf(exchange->out.short_text, sizeof exchange->out.short_text, "{\"%s\":%" PRId64 "}\n", key, number);
+    int size = snprintf(exchange->out.short_text, sizeof exchange->out.short_text,
+                        "{\"%s\":%" PRId64 "}\n", key, number);
     exchange->out.body = (struct bytes){exchange->out.short_text, (size_t)size};
     return ATTN_OK;
 }
@@ -78,7 +82,9 @@ attn_status save_sequence(struct exchange *exchange)
     TRY(aim(exchange, &target));
     TRY(refuse_body(exchange));
     if (!target.cache->kept)
-        return attn_fail(&exchange->error, ATTN_CONFLICT, NULL, "this server keeps caches only in memory; start it with --data-dir to save them");
+        return attn_fail(
+            &exchange->error, ATTN_CONFLICT, NULL,
+            "this server keeps caches only in memory; start it with --data-dir to save them");
     TRY(shelf_save(target.cache, target.id, &target.control, &exchange->error));
     return exchange_reply_ok(exchange);
 }
@@ -90,7 +96,8 @@ attn_status publish_prefix(struct exchange *exchange)
     TRY(aim(exchange, &target));
     attn_status status = decode_prompt(exchange->in.body, false, &request, &exchange->error);
     if (status == ATTN_OK)
-        status = prefix_publish(target.cache, target.id, &request.prompt, &target.control, &exchange->error);
+        status = prefix_publish(target.cache, target.id, &request.prompt, &target.control,
+                                &exchange->error);
     if (status == ATTN_OK && target.cache->kept)
         shelf_share_prefix(target.cache, &request.prompt, &target.control);
     prompt_request_free(&request);
@@ -106,7 +113,8 @@ attn_status match_prefix(struct exchange *exchange)
     TRY(aim(exchange, &target));
     attn_status status = decode_prompt(exchange->in.body, true, &request, &exchange->error);
     if (status == ATTN_OK)
-        status = prefix_match(target.cache, target.id, &request.prompt, request.replace, &length, &target.control, &exchange->error);
+        status = prefix_match(target.cache, target.id, &request.prompt, request.replace, &length,
+                              &target.control, &exchange->error);
     prompt_request_free(&request);
     TRY(status);
     return reply_number(exchange, "length", length);

@@ -36,7 +36,8 @@ static void set_aside(struct registry *registry, struct named_cache *entry)
 /* Sets an expired cache aside, and then gives NULL. */
 static struct named_cache *unless_expired(struct registry *registry, struct named_cache *entry)
 {
-    if (!entry || entry->holders > 0 || !entry->ttl_s || ms_since(entry->last_used_ns) <= entry->ttl_s * 1e3)
+    if (!entry || entry->holders > 0 || !entry->ttl_s ||
+        ms_since(entry->last_used_ns) <= entry->ttl_s * 1e3)
         return entry;
     set_aside(registry, entry);
     return NULL;
@@ -48,7 +49,8 @@ static struct named_cache *find(struct registry *registry, const char *name)
     return unless_expired(registry, node ? *node : NULL);
 }
 
-/* Other servers may still use the bucket's copy. One that cannot be dropped expires again after a restart. */
+/* Other servers may still use the bucket's copy. One that cannot be dropped expires again after a
+ * restart. */
 static void free_expired(struct registry *registry)
 {
     pthread_mutex_lock(&registry->lock);
@@ -74,11 +76,13 @@ static struct named_cache *hold_here(struct registry *registry, const char *name
 }
 
 /* Takes the cache, and holds it, or else the one that has got the name meanwhile. */
-static attn_status add(struct registry *registry, const char *name, attn_cache *cache, double ttl_s, struct named_cache **held, attn_error *error)
+static attn_status add(struct registry *registry, const char *name, attn_cache *cache, double ttl_s,
+                       struct named_cache **held, attn_error *error)
 {
     struct named_cache *entry = malloc(sizeof *entry);
     *held = NULL;
-    if (entry && (!registry->shelf || cache->kept || shelf_attach(registry->shelf, cache, name, ttl_s, &(attn_error){0}) == ATTN_OK)) {
+    if (entry && (!registry->shelf || cache->kept ||
+                  shelf_attach(registry->shelf, cache, name, ttl_s, &(attn_error){0}) == ATTN_OK)) {
         *entry = (struct named_cache){.cache = cache, .ttl_s = ttl_s, .last_used_ns = now_ns()};
         snprintf(entry->name, sizeof entry->name, "%s", name);
         pthread_mutex_lock(&registry->lock);
@@ -95,8 +99,9 @@ static attn_status add(struct registry *registry, const char *name, attn_cache *
 }
 
 /* Gives NULL if neither this server nor the bucket has it. */
-static attn_status hold_anywhere(struct registry *registry, const char *name, bool needed, struct control *control,
-                                 struct named_cache **held, attn_error *error)
+static attn_status hold_anywhere(struct registry *registry, const char *name, bool needed,
+                                 struct control *control, struct named_cache **held,
+                                 attn_error *error)
 {
     if ((*held = hold_here(registry, name)) || !registry->shelf)
         return ATTN_OK;
@@ -116,24 +121,29 @@ static attn_status check_name(const char *name, attn_error *error)
         MAX_NAME_LENGTH);
 }
 
-static attn_status settle(struct registry *registry, struct named_cache *entry, const struct cache_request *request, attn_error *error)
+static attn_status settle(struct registry *registry, struct named_cache *entry,
+                          const struct cache_request *request, attn_error *error)
 {
     attn_cache *cache = entry->cache;
     char *text = design_to_text(request->design);
     if (!text)
         return out_of_memory(error);
-    bool same = strcmp(text, cache->text) == 0, sketch = request->design->sketch && !cache->design->sketch;
+    bool same = strcmp(text, cache->text) == 0,
+         sketch = request->design->sketch && !cache->design->sketch;
     free(text);
     if (!same)
-        return attn_fail(error, ATTN_CONFLICT, "name", "cache '%s' exists with another geometry: %.400s%s", entry->name, cache->text, sketch ? ", and no sketch" : "");
+        return attn_fail(error, ATTN_CONFLICT, "name",
+                         "cache '%s' exists with another geometry: %.400s%s", entry->name,
+                         cache->text, sketch ? ", and no sketch" : "");
     entry->ttl_s = request->ttl_s;
     cache->sequence_ttl_s = request->sequence_ttl_s;
     cache->next_expiry_ns = 0;
     return registry->shelf ? shelf_define(cache, request->ttl_s, error) : ATTN_OK;
 }
 
-static attn_status hold_or_make(struct registry *registry, const char *name, const struct cache_request *request,
-                                struct control *control, struct named_cache **held, attn_error *error)
+static attn_status hold_or_make(struct registry *registry, const char *name,
+                                const struct cache_request *request, struct control *control,
+                                struct named_cache **held, attn_error *error)
 {
     TRY(check_name(name, error));
     TRY(hold_anywhere(registry, name, false, control, held, error));
@@ -145,8 +155,9 @@ static attn_status hold_or_make(struct registry *registry, const char *name, con
     return add(registry, name, cache, request->ttl_s, held, error);
 }
 
-attn_status registry_create(struct registry *registry, const char *name, const struct cache_request *request,
-                            struct control *control, struct named_cache **held, attn_error *error)
+attn_status registry_create(struct registry *registry, const char *name,
+                            const struct cache_request *request, struct control *control,
+                            struct named_cache **held, attn_error *error)
 {
     TRY(hold_or_make(registry, name, request, control, held, error));
     attn_status status = settle(registry, *held, request, error);
@@ -157,14 +168,14 @@ attn_status registry_create(struct registry *registry, const char *name, const s
     return status;
 }
 
-attn_status registry_hold(struct registry *registry, const char *name, struct control *control, struct named_cache **held,
-                          attn_error *error)
+attn_status registry_hold(struct registry *registry, const char *name, struct control *control,
+                          struct named_cache **held, attn_error *error)
 {
     TRY(hold_anywhere(registry, name, true, control, held, error));
     if (*held)
         return ATTN_OK;
-    return attn_fail(error, ATTN_NOT_FOUND, "name", "there is no cache '%s'; it may have expired%s", name,
-                     registry->shelf ? "" : ", or the server restarted");
+    return attn_fail(error, ATTN_NOT_FOUND, "name", "there is no cache '%s'; it may have expired%s",
+                     name, registry->shelf ? "" : ", or the server restarted");
 }
 
 void registry_release(struct registry *registry, struct named_cache *held, bool used)
@@ -178,7 +189,8 @@ void registry_release(struct registry *registry, struct named_cache *held, bool 
         destroy(held);
 }
 
-attn_status registry_delete(struct registry *registry, const char *name, struct control *control, attn_error *error)
+attn_status registry_delete(struct registry *registry, const char *name, struct control *control,
+                            attn_error *error)
 {
     struct named_cache *entry;
     TRY(registry_hold(registry, name, control, &entry, error));
@@ -195,7 +207,8 @@ struct named_cache *registry_hold_next(struct registry *registry, const char *af
 {
     struct named_cache *entry;
     pthread_mutex_lock(&registry->lock);
-    while ((entry = tree_next(&registry->by_name, after, compare_names)) && !unless_expired(registry, entry))
+    while ((entry = tree_next(&registry->by_name, after, compare_names)) &&
+           !unless_expired(registry, entry))
         continue;
     if (entry)
         entry->holders++;
@@ -215,7 +228,8 @@ void registry_expire(struct registry *registry)
 }
 
 /* Of two caches with one name, the earlier had expired. */
-static attn_status restore(void *context, const char *name, attn_cache *cache, double ttl_s, attn_error *error)
+static attn_status restore(void *context, const char *name, attn_cache *cache, double ttl_s,
+                           attn_error *error)
 {
     struct registry *registry = context;
     struct named_cache *entry = find(registry, name);
@@ -226,10 +240,12 @@ static attn_status restore(void *context, const char *name, attn_cache *cache, d
     return ATTN_OK;
 }
 
-attn_status registry_open(struct registry *registry, attn_engine *engine, const struct shelf_settings *folder, attn_error *error)
+attn_status registry_open(struct registry *registry, attn_engine *engine,
+                          const struct shelf_settings *folder, attn_error *error)
 {
     *registry = (struct registry){PTHREAD_MUTEX_INITIALIZER, .store = &engine->store};
-    return folder ? shelf_open(folder, registry->store, restore, registry, &registry->shelf, error) : ATTN_OK;
+    return folder ? shelf_open(folder, registry->store, restore, registry, &registry->shelf, error)
+                  : ATTN_OK;
 }
 
 static void destroy_node(void *entry)

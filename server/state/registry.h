@@ -28,21 +28,24 @@ struct registry {
 };
 
 /* `folder` may be NULL. Its caches are back when this returns. */
-attn_status registry_open(struct registry *registry, attn_engine *engine, const struct shelf_settings *folder, attn_error *error);
+attn_status registry_open(struct registry *registry, attn_engine *engine,
+                          const struct shelf_settings *folder, attn_error *error);
 
 /* Once no request is left: saves the caches if there is a folder, and frees them. */
 attn_status registry_close(struct registry *registry, attn_error *error);
 
 /* Each of these two holds the cache on success. The first makes it, unless it exists as asked. */
-attn_status registry_create(struct registry *registry, const char *name, const struct cache_request *request,
-                            struct control *control, struct named_cache **held, attn_error *error);
-attn_status registry_hold(struct registry *registry, const char *name, struct control *control, struct named_cache **held,
-                          attn_error *error);
+attn_status registry_create(struct registry *registry, const char *name,
+                            const struct cache_request *request, struct control *control,
+                            struct named_cache **held, attn_error *error);
+attn_status registry_hold(struct registry *registry, const char *name, struct control *control,
+                          struct named_cache **held, attn_error *error);
 
 /* `used` restarts its idle time; a look at it does not. */
 void registry_release(struct registry *registry, struct named_cache *held, bool used);
 
-attn_status registry_delete(struct registry *registry, const char *name, struct control *control, attn_error *error);
+attn_status registry_delete(struct registry *registry, const char *name, struct control *control,
+                            attn_error *error);
 
 /* Holds the cache whose name follows `after`. NULL past the last. */
 struct named_cache *registry_hold_next(struct registry *registry, const char *after);

@@ -34,9 +34,11 @@ static const struct setting {
     {"max-reply", AT(max_reply), BYTES, "32G", 1, ANY, "largest reply"},
     {"cache-memory", AT(cache_memory), BYTES, NULL, 1, ANY,
      "memory for all caches (default half of the container's)"},
-    {"data-dir", AT(data_dir), PATH, NULL, 0, 0, "keep caches in this folder, through restarts and beyond memory"},
+    {"data-dir", AT(data_dir), PATH, NULL, 0, 0,
+     "keep caches in this folder, through restarts and beyond memory"},
     {"data-limit", AT(data_limit), BYTES, NULL, 1 << 20, ANY, "most that the folder may hold"},
-    {"store-url", AT(store_url), URL, NULL, 0, 0, "share saved caches through this S3-compatible bucket"},
+    {"store-url", AT(store_url), URL, NULL, 0, 0,
+     "share saved caches through this S3-compatible bucket"},
     {"max-in-flight", AT(max_in_flight), BYTES, NULL, 1, ANY,
      "memory for all requests (default a quarter of the container's)"},
     {"max-gflop", AT(max_gflop), NUMBER, "300000", 1, ANY, "most work for one request"},
@@ -110,7 +112,8 @@ static void assign(struct settings *settings, const struct setting *setting, con
 static void print_help(void)
 {
     static const char *const placeholders[] = {
-        [TEXT] = "TEXT", [PATH] = "PATH", [URL] = "URL", [NUMBER] = "N", [BYTES] = "SIZE", [LEVEL] = "LEVEL"};
+        [TEXT] = "TEXT", [PATH] = "PATH",  [URL] = "URL",
+        [NUMBER] = "N",  [BYTES] = "SIZE", [LEVEL] = "LEVEL"};
     puts("Usage: attnd [OPTION]...\n"
          "Serve scaled dot-product attention over HTTP, with measured accuracy.\n\n"
          "Options:");
@@ -181,5 +184,6 @@ void settings_read(struct settings *settings, int argc, char **argv)
             read_environment(settings, &table[i]);
     }
     if (!settings->data_dir && (settings->data_limit || settings->store_url))
-        errx(USAGE_ERROR, "%s needs --data-dir", settings->store_url ? "--store-url" : "--data-limit");
+        errx(USAGE_ERROR, "%s needs --data-dir",
+             settings->store_url ? "--store-url" : "--data-limit");
 }

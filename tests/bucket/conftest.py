@@ -16,7 +16,15 @@ class Store:
 
     def curl(self, *arguments):
         signing = "--aws-sigv4", "aws:amz:us-east-1:s3", "--user", ":".join(KEYS.values())
-        command = ["curl", "-sf", *signing, "-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD", *arguments]
+        command = [
+            "curl",
+            "-sfm",
+            "5",
+            *signing,
+            "-H",
+            "x-amz-content-sha256: UNSIGNED-PAYLOAD",
+            *arguments,
+        ]
         return subprocess.run(command, capture_output=True, text=True)
 
     def keys(self, url):
@@ -30,17 +38,47 @@ def store(tmp_path_factory):
     credentials = dict(zip(["accessKey", "secretKey"], KEYS.values(), strict=True))
     identity = {"name": "tester", "credentials": [credentials], "actions": ["Admin"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    ports = {f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")}
-    command = ["weed", "server", "-s3", "-s3.config=s3.json", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
-    command += ["-master.volumeSizeLimitMB=256", "-volume.max=50", "-master.telemetry=false", "-s3.port.iceberg=0"]
-    with (folder / "log").open("w") as log, subprocess.Popen(
-        command + [f"-{name}={port}" for name, port in ports.items()], cwd=folder, stdout=log, stderr=log
-    ) as process:
+    ports = {
+        f"{part}.port{kind}": free_port()
+        for part in ("master", "volume", "filer", "s3")
+        for kind in ("", ".grpc")
+    }
+    command = [
+        "weed",
+        "server",
+        "-s3",
+        "-s3.config=s3.json",
+        "-dir=.",
+        "-ip=127.0.0.1",
+        "-ip.bind=127.0.0.1",
+    ]
+    command += [
+        "-master.volumeSizeLimitMB=256",
+        "-volume.max=50",
+        "-master.telemetry=false",
+        "-s3.port.iceberg=0",
+    ]
+    with (
+        (folder / "log").open("w") as log,
+        subprocess.Popen(
+            command + [f"-{name}={port}" for name, port in ports.items()],
+            cwd=folder,
+            stdout=log,
+            stderr=log,
+        ) as process,
+    ):
         try:
             running = Store(process, ports["s3.port"])
-            until(lambda: process.poll() is not None or running.curl("-XPUT", running.bucket).returncode == 0)
+            until(
+                lambda: (
+                    process.poll() is not None
+                    or running.curl("-XPUT", running.bucket).returncode == 0
+                )
+            )
             assert process.poll() is None, (folder / "log").read_text()
-            until(lambda: running.curl("-T", folder / "s3.json", f"{running.bucket}/ready").returncode == 0)
+            # It takes plain writes some time before it takes conditional ones.
+            probe = "-T", folder / "s3.json", "-H", "If-None-Match: *"
+            until(lambda: running.curl(*probe, f"{running.bucket}/{uuid.uuid4()}").returncode == 0)
             yield running
         finally:
             process.kill()

@@ -27,7 +27,9 @@ def replica(url, tmp_path):
     return start
 
 
-def test_saves_and_prefixes_reach_another_server_and_deletions_empty_the_bucket(replica, store, url):
+def test_saves_and_prefixes_reach_another_server_and_deletions_empty_the_bucket(
+    replica, store, url
+):
     with replica("a") as (first, a), replica("b") as (_, b):
         cache = create(a, ttl_s=1e5)
         write(cache, 5, TOKENS[:300])
@@ -100,7 +102,9 @@ def test_the_bucket_repairs_a_folder_and_its_own_damage_is_named(replica, store,
             a.cache("kept").save(sequence)
     for path in (tmp_path / "a/pages").iterdir():
         path.write_bytes(b"garbage")
-    store.curl("-XDELETE", f"{store.bucket}/{next(key for key in store.keys(url) if '/parts/1/' in key)}")
+    store.curl(
+        "-XDELETE", f"{store.bucket}/{next(key for key in store.keys(url) if '/parts/1/' in key)}"
+    )
     for name in "ab":
         with replica(name) as (_, client):
             assert holds(client.cache("kept"), 0, TOKENS)
@@ -133,14 +137,20 @@ def test_a_store_that_is_down_or_refuses_is_named(replica, url, monkeypatch):
         with replica("a", store_url) as (_, a):
             cache = create(a)
             write(cache, 0, TOKENS)
-            for call in cache.save, lambda _: cache.export_sequence(7), lambda _: a.cache("x").info():  # noqa: B023
+            for call in (
+                cache.save,
+                lambda _: cache.export_sequence(7),
+                lambda _: a.cache("x").info(),
+            ):  # noqa: B023
                 with pytest.raises(attnd.Unavailable, match=cause):
                     call(0)
             assert holds(cache, 0, TOKENS)
 
 
 def test_a_killed_replicas_caches_are_served_by_another(url, tmp_path):
-    with Cluster(tmp_path, lambda n: (f"--data-dir={tmp_path / str(n)}", f"--store-url={url}")) as cluster:
+    with Cluster(
+        tmp_path, lambda n: (f"--data-dir={tmp_path / str(n)}", f"--store-url={url}")
+    ) as cluster:
         cluster.open()
         cluster.start(2, 3, drain_s=0)
         with attnd.Client(cluster.url) as client:

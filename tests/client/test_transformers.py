@@ -315,18 +315,34 @@ def test_sinks_count_under_another_name(shape):
     assert_same(output, (weights @ v).transpose(1, 2))
 
 
+LATENT = SMALL | {"num_key_value_heads": 4, "intermediate_size": 64, "first_k_dense_replace": 2}
+LATENT |= {
+    "kv_lora_rank": 16,
+    "q_lora_rank": 16,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 8,
+}
+
+
 def prompt(tokens, seed=0):
     return torch.randint(1, 90, (1, tokens), generator=torch.Generator().manual_seed(seed))
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma4_text", "deepseek_v3"])
 def test_a_prefix_is_run_once_for_each_model(client, name):
-    local, remote = tiny_twins(name)
+    local, remote = twins(name, LATENT) if name == "deepseek_v3" else tiny_twins(name)
     ids = prompt(200)
-    for expected, tokens in (0, ids), (192, ids), (128, torch.cat([ids[:, :150], prompt(60, 1)], 1)):
+    for expected, tokens in (
+        (0, ids),
+        (192, ids),
+        (128, torch.cat([ids[:, :150], prompt(60, 1)], 1)),
+    ):
         with attnd.hf.RemoteCache(remote, prefix=tokens) as cache:
             assert cache.matched == expected
-            assert_same(remote(tokens[:, expected:], cache=cache).logits, local(tokens).logits[:, expected:])
+            assert_same(
+                remote(tokens[:, expected:], cache=cache).logits, local(tokens).logits[:, expected:]
+            )
     assert cache.remote.info().lengths == {}
     assert cache.remote.info().value_from_key == (name == "deepseek_v3")
     remote.get_input_embeddings().weight.data[3, 0] += 1
@@ -344,7 +360,9 @@ def test_generation_publishes_and_only_what_it_ran():
     for given, matched, options in [*runs, *((inputs, 128, each) for each in SEARCHES.values())]:
         with attnd.hf.RemoteCache(remote, prefix=inputs["input_ids"]) as cache:
             assert cache.matched == matched
-            assert generate(remote, given, cache=cache, **options) == generate(local, given, **options)
+            assert generate(remote, given, cache=cache, **options) == generate(
+                local, given, **options
+            )
     assert not remote._forward_hooks
     cache.remote.delete()
 
@@ -375,6 +393,8 @@ def test_gpt2_keeps_its_logits_on_fewer_bytes(client, fields):
     model.set_attn_implementation("attnd")
     with attnd.hf.RemoteCache(model, **fields) as cache:
         model(ids[:, :-8], cache=cache, logits_to_keep=1)
-        logits = torch.cat([model(token, cache=cache).logits for token in ids[:, -8:].split(1, 1)], 1)
+        logits = torch.cat(
+            [model(token, cache=cache).logits for token in ids[:, -8:].split(1, 1)], 1
+        )
     assert models.pcc(logits.log_softmax(-1), expected.log_softmax(-1)) > 0.999
     assert calls[-1].quantisation or calls[-1].sparsity.method == "sketch"

@@ -85,7 +85,8 @@ START_TEST(a_kernel_that_fails_at_start_up_is_left_out)
     attn_engine_destroy(engine);
 
     attn_error error;
-    backend = (struct backend){backend.name, backend.simd, backend.ops, backend.sketching, {&broken}};
+    backend =
+        (struct backend){backend.name, backend.simd, backend.ops, backend.sketching, {&broken}};
     ck_assert_int_eq(engine_create(&(attn_engine_config){0}, &backend, &engine, &error),
                      ATTN_INVALID);
     assert_contains(error.message, "wide_broken");

@@ -9,7 +9,9 @@ BLOCK_BYTES = LAYERS * PAGE_BYTES
 
 
 def create(client, name="kept", **fields):
-    return client.create_cache(name, **{"layers": LAYERS, "kv_heads": HEADS, "head_dim": WIDTH, "dtype": "f32"} | fields)
+    return client.create_cache(
+        name, **{"layers": LAYERS, "kv_heads": HEADS, "head_dim": WIDTH, "dtype": "f32"} | fields
+    )
 
 
 def rows(tokens, layer):
@@ -31,7 +33,11 @@ def holds(cache, sequence, tokens):
 def matches(file, layers):
     got = safetensors.numpy.load(file)
     k = np.concatenate([rows(tokens, layer) for layer, tokens in enumerate(layers)])
-    return got["lengths"].tolist() == list(map(len, layers)) and np.array_equal(got["k"], k) and np.array_equal(got["v"], -k)
+    return (
+        got["lengths"].tolist() == list(map(len, layers))
+        and np.array_equal(got["k"], k)
+        and np.array_equal(got["v"], -k)
+    )
 
 
 def text(seed, count):

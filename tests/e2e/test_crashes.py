@@ -43,8 +43,12 @@ class History:
             position = min(max(min(map(len, state)) - self.random.choice([0, 0, 30]), 0), 130)
             tokens = text(self.random.getrandbits(32), self.random.choice([1, 70]))
             for layer in range(LAYERS):
-                state = [each[:position] + tokens if i == layer else each for i, each in enumerate(state)]
-                self.change(sequence, state, lambda: write(cache, sequence, tokens, position, [layer]))  # noqa: B023
+                state = [
+                    each[:position] + tokens if i == layer else each for i, each in enumerate(state)
+                ]
+                self.change(
+                    sequence, state, lambda: write(cache, sequence, tokens, position, [layer])
+                )  # noqa: B023
         elif action < 0.6:
             self.change(other, state, lambda: cache.fork(sequence, other, replace=True))
         elif action < 0.65:
@@ -75,7 +79,10 @@ class History:
 def test_kills_at_random_moments(tmp_path):
     history = History(0)
     for _ in range(KILLS):
-        with Server(f"--data-dir={tmp_path}", *FLAGS) as server, attnd.Client(server.url, retries=0) as client:
+        with (
+            Server(f"--data-dir={tmp_path}", *FLAGS) as server,
+            attnd.Client(server.url, retries=0) as client,
+        ):
             cache = history.check(client)
             threading.Timer(history.random.uniform(0, 0.1), server.process.kill).start()
             with suppress(OSError):
@@ -90,7 +97,10 @@ def test_a_fault_at_every_write_and_sync(tmp_path, fault):
     stride = 1 if KILLS >= 1000 else 5
     for at in count(1, stride):
         folder, history, log = tmp_path / str(at), History(1), ""
-        env = {"LD_PRELOAD": str(BINARY.with_name("failing-disk.so")), "ATTND_DATA_DIR": str(folder)}
+        env = {
+            "LD_PRELOAD": str(BINARY.with_name("failing-disk.so")),
+            "ATTND_DATA_DIR": str(folder),
+        }
         try:
             server = Server(*FLAGS, env=env | {"DISK_FAULT": fault, "DISK_FAULT_AT": str(at)})
         except RuntimeError as error:

@@ -23,7 +23,9 @@ DESIGNS = {
 def tokens_for(design, count, seed=0):
     """For layer 0."""
     sizes = {"value_dim": (GEOMETRY | design)["head_dim"]} | GEOMETRY | design
-    width, value_width = (torch.tensor(sizes[each]).flatten()[0] for each in ("head_dim", "value_dim"))
+    width, value_width = (
+        torch.tensor(sizes[each]).flatten()[0] for each in ("head_dim", "value_dim")
+    )
     tensors = normal(1, 4, 2, 1, count, int(width), seed=seed)
     tensors["k"] += 1
     return tensors | {"v": None if "value_from_key" in design else tensors["v"][..., :value_width]}
@@ -65,7 +67,10 @@ def test_chunks_retries_and_imports_store_the_same(server, name):
 @pytest.mark.parametrize("name", DESIGNS)
 def test_version_2_files_open_whole(server, name):
     file = (ROOT / f"tests/fixtures/sequence-v2-{name}.safetensors").read_bytes()
-    cache, tensors = Cache(server, f"{name}-released", **DESIGNS[name]), tokens_for(DESIGNS[name], 300)
+    cache, tensors = (
+        Cache(server, f"{name}-released", **DESIGNS[name]),
+        tokens_for(DESIGNS[name], 300),
+    )
     assert cache.send("PUT", "/sequences/0", file).status == 200
     assert dict(safetensors.deserialize(export(cache))) == dict(safetensors.deserialize(file))
     tensors["v"] = tensors["k"][..., :8] if tensors["v"] is None else tensors["v"]
@@ -75,7 +80,10 @@ def test_version_2_files_open_whole(server, name):
 
 
 def test_int4_is_small_and_keeps_its_ends_wide(server):
-    caches = {dtype: Cache(server, f"size-{dtype}", layers=1, head_dim=128, dtype=dtype) for dtype in ("bf16", "int4")}
+    caches = {
+        dtype: Cache(server, f"size-{dtype}", layers=1, head_dim=128, dtype=dtype)
+        for dtype in ("bf16", "int4")
+    }
     tensors = normal(1, 4, 2, 1, 8192, 128)
     loss = [write(cache, tensors, 0, 8192).metrics.get("quantisation") for cache in caches.values()]
     assert loss == [None, pytest.approx({"k_rel_l2": 0.1, "v_rel_l2": 0.1}, abs=0.015)]
@@ -90,7 +98,12 @@ def test_int4_is_small_and_keeps_its_ends_wide(server):
 def test_an_int4_prefill_sees_its_own_tokens_wide(server):
     tensors = normal(1, 4, 2, 500, 500, 64)
     cache = Cache(server, "prefill-int4", head_dim=64, dtype="int4")
-    assert rel_l2(cache.attend(tensors, position=0, causal=True).output, exact(tensors, is_causal=True)) < 0.005
+    assert (
+        rel_l2(
+            cache.attend(tensors, position=0, causal=True).output, exact(tensors, is_causal=True)
+        )
+        < 0.005
+    )
 
 
 def test_a_deep_rollback_leaves_earlier_int4_tokens_as_they_were(server):
@@ -101,7 +114,9 @@ def test_a_deep_rollback_leaves_earlier_int4_tokens_as_they_were(server):
     write(rolled, other, 230, 600)
     for start, end in (230, 240), (240, 600):
         write(rolled, tensors, start, end)
-        assert rolled.attend({"q": tensors["q"]}, verify="full").metrics["accuracy"]["rel_l2"] < 2e-4
+        assert (
+            rolled.attend({"q": tensors["q"]}, verify="full").metrics["accuracy"]["rel_l2"] < 2e-4
+        )
     assert export(rolled) == export(straight)
 
 
@@ -113,10 +128,16 @@ def test_centring_undoes_a_shared_bias_and_the_metrics_show_the_need(server, que
     tensors["k"][:, :, 300] = 1e30
     tensors["mask"] = torch.arange(1000) != 300
     results = {}
-    for name, design in {"f32": {}, "plain": {"dtype": "int8"}, "centred": {"dtype": "int8", "center_keys": True}}.items():
+    for name, design in {
+        "f32": {},
+        "plain": {"dtype": "int8"},
+        "centred": {"dtype": "int8", "center_keys": True},
+    }.items():
         cache = Cache(server, f"bias-{name}-{queries}", head_dim=64, **design)
         results[name] = cache.attend(tensors, position=0, return_lse=True)
-    errors = {name: rel_l2(results[name].output, results["f32"].output.double()) for name in results}
+    errors = {
+        name: rel_l2(results[name].output, results["f32"].output.double()) for name in results
+    }
     assert errors["centred"] < 0.02 < 0.1 < errors["plain"]
     assert (results["centred"].tensors["lse"] - results["f32"].tensors["lse"]).abs().max() < 0.005
     losses = [results[name].metrics["quantisation"]["k_rel_l2"] for name in ("centred", "plain")]
@@ -155,16 +176,31 @@ def test_values_come_from_keys(server):
 
 
 def test_each_layer_has_its_shape(server):
-    cache, tensors = Cache(server, "shapes", **DESIGNS["layers"]), normal(1, 3, 1, 1, 9, 20, torch.bfloat16)
-    assert rel_l2(cache.attend(tensors, position=0, layer=1, out_dtype="f32", precision="f32").output, exact(tensors)) < 2e-6
+    cache, tensors = (
+        Cache(server, "shapes", **DESIGNS["layers"]),
+        normal(1, 3, 1, 1, 9, 20, torch.bfloat16),
+    )
+    assert (
+        rel_l2(
+            cache.attend(tensors, position=0, layer=1, out_dtype="f32", precision="f32").output,
+            exact(tensors),
+        )
+        < 2e-6
+    )
     assert "the cache has 12" in cache.attend(tensors, position=0).error(400)["message"]
 
 
 def test_another_model_is_a_conflict(server):
-    ours, theirs, plain = Cache(server, "m1", model="one"), Cache(server, "m2", model="two"), Cache(server, "m3")
+    ours, theirs, plain = (
+        Cache(server, "m1", model="one"),
+        Cache(server, "m2", model="two"),
+        Cache(server, "m3"),
+    )
     for cache in ours, plain:
         write(cache, tokens_for({}, 5), 0, 5)
-        assert "model two" in theirs.send("PUT", "/sequences/0", export(cache)).error(409)["message"]
+        assert (
+            "model two" in theirs.send("PUT", "/sequences/0", export(cache)).error(409)["message"]
+        )
     assert "model one" in plain.send("PUT", "/sequences/1", export(ours)).error(409)["message"]
     assert "model one" in ours.send("PUT", "", GEOMETRY | {"model": "two"}).error(409)["message"]
 

@@ -36,7 +36,12 @@ def test_salts_and_near_misses_stay_apart(client, cache):
     write(cache, 0, tokens)
     cache.publish(0, tokens, "tenant")
     swapped = [tokens[1], tokens[0], *tokens[2:]]
-    misses = [(tokens, None), (tokens, "tenant2"), (swapped, "tenant"), (tokens[64:] + tokens[:64], "tenant")]
+    misses = [
+        (tokens, None),
+        (tokens, "tenant2"),
+        (swapped, "tenant"),
+        (tokens[64:] + tokens[:64], "tenant"),
+    ]
     misses += [([tokens[0] + 2**32, *tokens[1:]], "tenant")]
     assert [cache.match(1, *each) for each in misses] == [0] * 5
     with create(client, "others") as other:
@@ -61,7 +66,16 @@ def test_conflicts_change_nothing(cache):
 
 
 @pytest.mark.parametrize(
-    "body", [{}, {"tokens": "a b"}, {"tokens": [1.5]}, {"tokens": [2**53 + 1]}, {"tokens": [[1], [2]]}, {"tokens": [], "salt": 3}], ids=str
+    "body",
+    [
+        {},
+        {"tokens": "a b"},
+        {"tokens": [1.5]},
+        {"tokens": [2**53 + 1]},
+        {"tokens": [[1], [2]]},
+        {"tokens": [], "salt": 3},
+    ],
+    ids=str,
 )
 def test_a_bad_prompt_is_named(server, cache, body):
     error = send(server, "POST", f"{cache.path}/sequences/0/match", body).error(400)

@@ -47,7 +47,11 @@ def check_filled(client):
     cache, narrow = client.cache(".."), client.cache("narrow")
     assert [each.name for each in client.caches()] == ["..", "empty", "narrow"]
     info = cache.info()
-    assert (info.ttl_s, info.sequence_ttl_s, info.lengths) == (1e6, 5e5, {0: [140] * 2, 1: [139] * 2})
+    assert (info.ttl_s, info.sequence_ttl_s, info.lengths) == (
+        1e6,
+        5e5,
+        {0: [140] * 2, 1: [139] * 2},
+    )
     assert info.bytes < PAGE_BYTES
     assert holds(cache, 0, text(0, 140))
     assert holds(cache, 1, text(0, 130) + text(1, 9))
@@ -57,7 +61,8 @@ def check_filled(client):
     write(narrow, 0, text(2, 900))
     q = 30 * np.eye(16, dtype=np.float32)[None, :2, None]
     old, new = (
-        narrow.attention(q, seq_ids=[each], window_left=599, sparse="sketch").output for each in (2**53 - 1, 0)
+        narrow.attention(q, seq_ids=[each], window_left=599, sparse="sketch").output
+        for each in (2**53 - 1, 0)
     )
     np.testing.assert_allclose(old, new, atol=1e-3)
 
@@ -65,7 +70,9 @@ def check_filled(client):
 def test_everything_is_back_after_a_restart_and_shares_its_pages(folder):
     with serving(folder) as (_, client):
         fill(client)
-    assert all(stat.S_IMODE(path.stat().st_mode) & 0o77 == 0 for path in [folder, *folder.rglob("*")])
+    assert all(
+        stat.S_IMODE(path.stat().st_mode) & 0o77 == 0 for path in [folder, *folder.rglob("*")]
+    )
     with serving(folder) as (_, client):
         check_filled(client)
 
@@ -106,7 +113,9 @@ def test_changes_reach_the_disk_unasked(folder):
     with serving(folder) as (server, client):
         write(create(client), 0, text(0, 64))
         deadline = time.monotonic() + 60
-        while server.gauge("data_written_bytes_total") < BLOCK_BYTES and time.monotonic() < deadline:
+        while (
+            server.gauge("data_written_bytes_total") < BLOCK_BYTES and time.monotonic() < deadline
+        ):
             time.sleep(0.1)
         create(client)  # which waits for that write to end
         kill(server)
@@ -188,7 +197,11 @@ def test_a_harmed_file_damages_its_sequence_and_no_other(folder, harm):
     HARMS[harm](victim)
     with serving(folder) as (server, client):
         cache = client.cache("kept")
-        for use in lambda: cache.export_sequence(7), lambda: write(cache, 7, [1], 128), lambda: cache.fork(7, 9):
+        for use in (
+            lambda: cache.export_sequence(7),
+            lambda: write(cache, 7, [1], 128),
+            lambda: cache.fork(7, 9),
+        ):
             with pytest.raises(attnd.Damaged, match="sequence 7 of cache 'kept' is damaged"):
                 use()
         length = cache.match(9, text(7, 128))

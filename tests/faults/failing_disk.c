@@ -66,7 +66,9 @@ static int fault(bool lengthens)
         fputs("the disk's fault has come\n", stderr);
     if (kind && strcmp(kind, "cut") == 0)
         cut_power();
-    return kind && strcmp(kind, "full") == 0 ? (lengthens ? ENOSPC : 0) : operations == at ? EIO : 0;
+    return kind && strcmp(kind, "full") == 0 ? (lengthens ? ENOSPC : 0)
+           : operations == at                ? EIO
+                                             : 0;
 }
 
 static void remember(const char *path, off_t offset, size_t size, off_t file_size)

@@ -1,5 +1,6 @@
 /* The cache's decoders and operations. The input is messages, separated by "\n\n". The first is a
- * geometry; each other is tried as a fork, as an exported sequence, as a prompt and as an attention call. */
+ * geometry; each other is tried as a fork, as an exported sequence, as a prompt and as an attention
+ * call. */
 #include "proto/caches.h"
 #include "core/api/engine.h"
 #include "harness.h"

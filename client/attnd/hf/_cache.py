@@ -70,7 +70,15 @@ class RemoteCache(Cache):
     """
 
     def __init__(
-        self, model: Any, dtype: object = None, name: str | None = None, ttl_s: float | None = 3600, *, sketch: bool = False, bounded: bool = False, prefix: Any = None,
+        self,
+        model: Any,
+        dtype: object = None,
+        name: str | None = None,
+        ttl_s: float | None = 3600,
+        *,
+        sketch: bool = False,
+        bounded: bool = False,
+        prefix: Any = None,
     ) -> None:
         config = model.config.get_text_config(decoder=True)
         attention = AttentionInterface().get(config._attn_implementation)
@@ -94,7 +102,9 @@ class RemoteCache(Cache):
         fields = {"dtype": dtype, "ttl_s": ttl_s, "sketch": sketch or None}
         if prefix is not None:
             if bounded:
-                raise Unsupported("a prefix needs every layer's whole history, so it cannot be bounded")
+                raise Unsupported(
+                    "a prefix needs every layer's whole history, so it cannot be bounded"
+                )
             fields |= {"dtype": dtype or model.dtype, "ttl_s": None, "sequence_ttl_s": ttl_s}
             fields["model"] = _prefix.fingerprint(model)
             name = name or _prefix.cache_name(fields)
@@ -114,19 +124,29 @@ class RemoteCache(Cache):
         self._publisher: _prefix.Publisher | None = None
         self.matched = 0  # tokens of the prefix that were found
         if prefix is not None:
-            shapes = _prefix.open_cache(attention.client, self.remote.name, fields, lambda: _probe(model, dtype))
-            self._start_from(model, _prefix.tokens_of(prefix), shapes, repr(sorted(attention.options.items())))
+            shapes = _prefix.open_cache(
+                attention.client, self.remote.name, fields, lambda: _probe(model, dtype)
+            )
+            self._start_from(
+                model, _prefix.tokens_of(prefix), shapes, repr(sorted(attention.options.items()))
+            )
 
     def _start_from(self, model: Any, tokens: list[int], shapes: list[Shape], salt: str) -> None:
         """The last token is left to run, since the model needs its logits."""
         remote, sequences = self.remote, self._sequences
         sequences.join(shapes, remote.new_sequence())
         self.matched = remote.match(sequences.ids[0], tokens[:-1], salt, replace=True)
-        held = torch.full((1, 1, self.matched, 1), torch.nan, dtype=model.dtype, device=model.device)
+        held = torch.full(
+            (1, 1, self.matched, 1), torch.nan, dtype=model.dtype, device=model.device
+        )
         for layer in range(len(self.layers)) if self.matched else ():
             super().update(held, held, layer)
         self._publisher = _prefix.Publisher(
-            model, self, tokens, self.matched, lambda: remote.publish(sequences.ids[0], tokens, salt)
+            model,
+            self,
+            tokens,
+            self.matched,
+            lambda: remote.publish(sequences.ids[0], tokens, salt),
         )
 
     def _stop_publishing(self) -> None:
@@ -236,13 +256,19 @@ class RemoteCache(Cache):
 
     def send(self, history: History, q: torch.Tensor | None, arguments: dict[str, Any]) -> Any:
         window = self._windows.get(history.layer) if self._bounded else None
-        arguments = ({"window_left": window - 1} if window and q is not None else {}) | arguments | {"q": q}
+        arguments = (
+            ({"window_left": window - 1} if window and q is not None else {}) | arguments | {"q": q}
+        )
         if history.sent:
             return self._sequences.attend(history.layer, arguments)
         k, v = history.stored()
         # Quantised keys are more exact if they are rotated, which their values would not survive.
-        shape = Shape(k.shape[2], k.shape[3], v.shape[3], window, bool(history.latent) and not self._quantised)
-        result = self._sequences.write(history.layer, history.position, shape, arguments | {"k": k, "v": v})
+        shape = Shape(
+            k.shape[2], k.shape[3], v.shape[3], window, bool(history.latent) and not self._quantised
+        )
+        result = self._sequences.write(
+            history.layer, history.position, shape, arguments | {"k": k, "v": v}
+        )
         history.sent = True
         self._unsent.pop(history.layer, None)
         return result
@@ -295,7 +321,11 @@ def _probe(model: Any, dtype: object) -> list[Shape]:
         cache._end_step()
         shapes = cache._sequences.shapes
         plain = all(type(layer) is cache_utils.DynamicLayer for layer in cache.layers)
-        if not plain or len(shapes) != len(cache.layers) or len({shape.value_from_key for shape in shapes.values()}) > 1:
+        if (
+            not plain
+            or len(shapes) != len(cache.layers)
+            or len({shape.value_from_key for shape in shapes.values()}) > 1
+        ):
             raise Unsupported(
                 f"{type(model).__name__} keeps state outside attnd, so its prefixes cannot be reused: leave out prefix"
             )

@@ -33,7 +33,10 @@ def fingerprint(model: Any) -> str:
     config = model.config.to_dict()
     facts = [{key: config[key] for key in config.keys() - _NAMES_NOT_BEHAVIOUR}]
     facts += [
-        {name: getattr(module, name, None) for name in ("_active_adapter", "_disable_adapters", "scaling")}
+        {
+            name: getattr(module, name, None)
+            for name in ("_active_adapter", "_disable_adapters", "scaling")
+        }
         for module in model.modules()
         if hasattr(module, "_active_adapter")
     ]
@@ -64,15 +67,21 @@ def open_cache(
         shapes = [Shape(h, d, v, None, info.value_from_key) for h, d, v in zip(*sizes, strict=True)]
     except attnd.NotFound:
         shapes = probe()
-    lists: dict[str, Any] = {key: [getattr(shape, key) for shape in shapes] for key in Shape._fields[:3]}
-    client.create_cache(name, layers=len(shapes), value_from_key=shapes[0].value_from_key, **lists | fields)
+    lists: dict[str, Any] = {
+        key: [getattr(shape, key) for shape in shapes] for key in Shape._fields[:3]
+    }
+    client.create_cache(
+        name, layers=len(shapes), value_from_key=shapes[0].value_from_key, **lists | fields
+    )
     return shapes
 
 
 def tokens_of(prompt: Any) -> list[int]:
     ids = torch.as_tensor(prompt)
     if ids.is_floating_point() or ids.ndim == 0 or ids.numel() != ids.shape[-1]:
-        raise Unsupported(f"prefix must be the token ids of one prompt, but is {ids.dtype} {list(ids.shape)}")
+        raise Unsupported(
+            f"prefix must be the token ids of one prompt, but is {ids.dtype} {list(ids.shape)}"
+        )
     return ids.flatten().tolist()
 
 
@@ -83,8 +92,15 @@ class Publisher:
     cannot spoil what others will match.
     """
 
-    def __init__(self, model: Any, cache: Any, tokens: list[int], matched: int, publish: Callable[[], None]) -> None:
-        self._cache, self._tokens, self._seen, self._publish = weakref.ref(cache), tokens, matched, publish
+    def __init__(
+        self, model: Any, cache: Any, tokens: list[int], matched: int, publish: Callable[[], None]
+    ) -> None:
+        self._cache, self._tokens, self._seen, self._publish = (
+            weakref.ref(cache),
+            tokens,
+            matched,
+            publish,
+        )
         self._hook = model.register_forward_hook(self._after, with_kwargs=True)
         weakref.finalize(cache, self._hook.remove)
 
@@ -93,20 +109,35 @@ class Publisher:
 
     def _is_plain(self, ids: torch.Tensor, given: dict[str, Any]) -> bool:
         end = self._seen + ids.shape[-1]
-        expected = {"attention_mask": torch.ones(end), "position_ids": torch.arange(self._seen, end)}
+        expected = {
+            "attention_mask": torch.ones(end),
+            "position_ids": torch.arange(self._seen, end),
+        }
         expected["cache_position"] = expected["position_ids"]
-        return ids[0].tolist()[: len(self._tokens) - self._seen] == self._tokens[self._seen : end] and all(
-            name in expected and value.ndim <= 2 and value.shape[-1] == len(expected[name]) and bool((value.cpu() == expected[name]).all())
-            for name, value in given.items()
-            if isinstance(value, torch.Tensor) and name not in ("input_ids", "labels", "logits_to_keep")
-        ) and not isinstance(given.get("attention_mask"), dict)
+        return (
+            ids[0].tolist()[: len(self._tokens) - self._seen] == self._tokens[self._seen : end]
+            and all(
+                name in expected
+                and value.ndim <= 2
+                and value.shape[-1] == len(expected[name])
+                and bool((value.cpu() == expected[name]).all())
+                for name, value in given.items()
+                if isinstance(value, torch.Tensor)
+                and name not in ("input_ids", "labels", "logits_to_keep")
+            )
+            and not isinstance(given.get("attention_mask"), dict)
+        )
 
     def _after(self, model: Any, args: tuple[Any, ...], given: dict[str, Any], output: Any) -> None:
         cache = self._cache()
         if cache is None or not any(value is cache for value in given.values()):
             return
         ids = args[0] if len(args) == 1 else None if args else given.get("input_ids")
-        if ids is None or cache.get_seq_length() != self._seen + ids.shape[-1] or not self._is_plain(ids, given):
+        if (
+            ids is None
+            or cache.get_seq_length() != self._seen + ids.shape[-1]
+            or not self._is_plain(ids, given)
+        ):
             self.stop()
             return
         self._seen += ids.shape[-1]

@@ -30,7 +30,9 @@ def _unused_id() -> int:
 class Sequences:
     """Layers of one shape share a cache on the server. A row has the same id in each cache."""
 
-    def __init__(self, client: attnd.Client, name: str | None, layers: int, fields: dict[str, Any]) -> None:
+    def __init__(
+        self, client: attnd.Client, name: str | None, layers: int, fields: dict[str, Any]
+    ) -> None:
         """`fields` go to `create_cache`. If the dtype among them is None, the keys' is taken."""
         self.first = client.cache(name or f"hf-{uuid.uuid4().hex}")
         self.ids: list[int] = []
@@ -51,7 +53,9 @@ class Sequences:
             "use copy.deepcopy, or export them"
         )
 
-    def write(self, layer: int, position: int, shape: Shape, arguments: dict[str, Any]) -> attnd.Result[Any]:
+    def write(
+        self, layer: int, position: int, shape: Shape, arguments: dict[str, Any]
+    ) -> attnd.Result[Any]:
         """Takes k and v in `blhd` among the arguments, and attends too if those hold a q."""
         rows = len(arguments["k"])
         if self._joined and len(self.ids) == 1 < rows:  # beams or samples of the one prompt
@@ -80,7 +84,9 @@ class Sequences:
     def truncate(self, layer: int, length: int) -> None:
         if shape := self.shapes.get(layer):
             k, v = (torch.zeros(len(self.ids), 1, shape.kv_heads, width) for width in shape[1:3])
-            self.write(layer, length, shape, {"q": None, "k": k, "v": v, "kv_lens": [0] * len(self.ids)})
+            self.write(
+                layer, length, shape, {"q": None, "k": k, "v": v, "kv_lens": [0] * len(self.ids)}
+            )
 
     def _in_use(self) -> list[attnd.Cache]:
         return list(dict.fromkeys(self._caches[shape] for shape in self.shapes.values()))

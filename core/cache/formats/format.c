@@ -4,7 +4,8 @@
 
 #include <strings.h>
 
-static const struct kv_format *const formats[] = {&format_f32, &format_f16, &format_bf16, &format_int8, &format_int4};
+static const struct kv_format *const formats[] = {&format_f32, &format_f16, &format_bf16,
+                                                  &format_int8, &format_int4};
 
 const struct kv_format *format_find(const char *name, attn_error *error)
 {
@@ -15,6 +16,7 @@ const struct kv_format *format_find(const char *name, attn_error *error)
             return formats[i];
         name_list_add(&valid, own);
     }
-    attn_fail(error, ATTN_INVALID, "dtype", "dtype is %.64s, but must be one of: %s", name, valid.text);
+    attn_fail(error, ATTN_INVALID, "dtype", "dtype is %.64s, but must be one of: %s", name,
+              valid.text);
     return NULL;
 }

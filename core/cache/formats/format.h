@@ -10,8 +10,9 @@ struct kv_format {
     /* Stores one row, which is padded with zeros. False if what is stored may not be finite. */
     bool (*encode)(const struct kv_format *format, const struct row_ops *ops, const float *row,
                    int width, char *to, uint16_t *scale);
-    bool quantised;               /* each row has a bf16 scale; keys are rotated, and may be centred */
-    const struct kv_format *wide; /* if set, the first and the latest tokens are also kept in this */
+    bool quantised; /* each row has a bf16 scale; keys are rotated, and may be centred */
+    const struct kv_format
+        *wide; /* if set, the first and the latest tokens are also kept in this */
 };
 
 extern const struct kv_format format_f32, format_f16, format_bf16, format_int8, format_int4;

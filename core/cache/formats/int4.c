@@ -21,7 +21,8 @@ static bool encode(const struct kv_format *format, const struct row_ops *ops, co
                    int width, char *to, uint16_t *scale)
 {
     (void)format, (void)ops;
-    float largest = largest_magnitude(row, width), units[ATTN_MAX_HEAD_DIM], levels[ATTN_MAX_HEAD_DIM];
+    float largest = largest_magnitude(row, width), units[ATTN_MAX_HEAD_DIM],
+          levels[ATTN_MAX_HEAD_DIM];
     if (!isfinite(largest) || largest == 0) {
         memset(to, 0, (size_t)row_bytes(ATTN_I4, width));
         *scale = largest == 0 ? 0 : BF16_NAN;
@@ -34,14 +35,17 @@ static bool encode(const struct kv_format *format, const struct row_ops *ops, co
     for (int trial = 0; trial < 4; trial++) {
         float factor = NIBBLE_MIDDLE + 0.75f * (float)trial;
         round_to_levels(levels, units, width, factor);
-        float along = dot_product(levels, units, width), fit = along * along / dot_product(levels, levels, width);
+        float along = dot_product(levels, units, width),
+              fit = along * along / dot_product(levels, levels, width);
         best = fit > best_fit ? factor : best;
         best_fit = fmaxf(fit, best_fit);
     }
     round_to_levels(levels, units, width, best);
     for (int d = 0; d < width; d += 2)
         to[d / 2] = (char)((int)(levels[d] + 8) | (int)(levels[d + 1] + 8) << 4);
-    attn_store(scale, ATTN_BF16, 0, (double)largest * dot_product(units, units, width) / dot_product(levels, units, width));
+    attn_store(scale, ATTN_BF16, 0,
+               (double)largest * dot_product(units, units, width) /
+                   dot_product(levels, units, width));
     return *scale < 0x7e00; /* 7.5 times it is finite */
 }
 

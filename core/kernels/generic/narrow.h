@@ -23,7 +23,8 @@ static inline bool narrow_accepts(const struct work *work)
 INLINE struct pacer narrow_pacer(const struct tile *tile, const struct step *step)
 {
     return pacer_open(tile, step,
-                      step->count * (bytes_of(step->keys.dtype, tile->head_dim) + bytes_of(step->values.dtype, tile->value_dim)));
+                      step->count * (bytes_of(step->keys.dtype, tile->head_dim) +
+                                     bytes_of(step->values.dtype, tile->value_dim)));
 }
 
 static void narrow_begin(struct tile *tile, const char *const queries[], attn_dtype dtype,

@@ -172,11 +172,13 @@ static void apply_centre(const struct tile *tile, struct step *step)
         const float *query = (const float *)tile->queries + r * padded(tile->head_dim);
         vec sum = {0};
         for (ptrdiff_t d = 0; d < tile->head_dim; d += LANES)
-            sum = vec_fma(*(const vec *)(query + d), vec_load_bf16(step->keys.centre->elements + d), sum);
+            sum = vec_fma(*(const vec *)(query + d), vec_load_bf16(step->keys.centre->elements + d),
+                          sum);
         sum = vec_total(sum);
         UNROLL
         for (int v = 0; v < KEY_VECTORS; v++) {
-            uvec bits = ((uvec){0} + (uint32_t)(step->keys.centre->keys >> v * LANES)) >> lane_numbers();
+            uvec bits =
+                ((uvec){0} + (uint32_t)(step->keys.centre->keys >> v * LANES)) >> lane_numbers();
             ((vec *)step->scores)[r * KEY_VECTORS + v] += (vec)((uvec)sum & -(bits & 1));
         }
     }

@@ -14,7 +14,9 @@
 
 /* The same for keys and values, which may also be int8 or int4. */
 #define BY_STORED_DTYPE(dtype, function, ...)                                                      \
-    ((dtype) == ATTN_I8 ? function(ATTN_I8, __VA_ARGS__) : (dtype) == ATTN_I4 ? function(ATTN_I4, __VA_ARGS__) : BY_DTYPE(dtype, function, __VA_ARGS__))
+    ((dtype) == ATTN_I8   ? function(ATTN_I8, __VA_ARGS__)                                         \
+     : (dtype) == ATTN_I4 ? function(ATTN_I4, __VA_ARGS__)                                         \
+                          : BY_DTYPE(dtype, function, __VA_ARGS__))
 
 INLINE ptrdiff_t size_of(attn_dtype dtype)
 {
@@ -30,8 +32,10 @@ INLINE vec vec_load_i4(const void *from)
 {
     uint32_t words[2] = {0};
     memcpy(words, from, LANES / 2);
-    uvec bits = (uvec)vec_select(lane_numbers() < 8, (vec)((uvec){0} + words[0]), (vec)((uvec){0} + words[1]));
-    return __builtin_convertvector((ivec)(bits >> lane_numbers() % 8 * 4 & 15), vec) - NIBBLE_MIDDLE;
+    uvec bits = (uvec)vec_select(lane_numbers() < 8, (vec)((uvec){0} + words[0]),
+                                 (vec)((uvec){0} + words[1]));
+    return __builtin_convertvector((ivec)(bits >> lane_numbers() % 8 * 4 & 15), vec) -
+           NIBBLE_MIDDLE;
 }
 
 INLINE vec vec_load(attn_dtype dtype, const void *from)
@@ -95,7 +99,8 @@ INLINE float row_scale(attn_dtype dtype, const struct rows *rows, ptrdiff_t j)
 }
 
 /* What the elements from `i` on stand for, of which there are `count`: LANES, or else fewer. */
-INLINE vec vec_decode(attn_dtype dtype, const char *row, ptrdiff_t i, int count, float scale, const uint16_t *centre)
+INLINE vec vec_decode(attn_dtype dtype, const char *row, ptrdiff_t i, int count, float scale,
+                      const uint16_t *centre)
 {
     const char *from = row + bytes_of(dtype, i);
     vec x = (count == LANES ? vec_load(dtype, from) : vec_load_part(dtype, from, count)) * scale;
@@ -105,7 +110,8 @@ INLINE vec vec_decode(attn_dtype dtype, const char *row, ptrdiff_t i, int count,
 }
 
 /* Converts a row to f32, and pads it with zeros to a whole vector. */
-INLINE void load_row(attn_dtype dtype, float *to, const char *from, int count, float scale, const uint16_t *centre)
+INLINE void load_row(attn_dtype dtype, float *to, const char *from, int count, float scale,
+                     const uint16_t *centre)
 {
     int i = 0;
     for (; i + LANES <= count; i += LANES)
@@ -206,12 +212,14 @@ INLINE bool widen_rows_as(attn_dtype dtype, double *to, struct rows rows)
         for (; i + LANES <= rows.width; i += LANES) {
             const char *from = rows.data + bytes_of(dtype, i);
             __builtin_prefetch((const void *)((uintptr_t)from + ROWS_AHEAD * rows.stride));
-            vec x = vec_decode(dtype, rows.data, i, LANES, row_scale(dtype, &rows, j), centre_of(&rows, j));
+            vec x = vec_decode(dtype, rows.data, i, LANES, row_scale(dtype, &rows, j),
+                               centre_of(&rows, j));
             vec_store(ATTN_F64, to + i, x);
             past |= past_limit(ATTN_F32, x);
         }
         if (i < rows.width) {
-            vec x = vec_decode(dtype, rows.data, i, rows.width - i, row_scale(dtype, &rows, j), centre_of(&rows, j));
+            vec x = vec_decode(dtype, rows.data, i, rows.width - i, row_scale(dtype, &rows, j),
+                               centre_of(&rows, j));
             vec_store_part(ATTN_F64, to + i, x, rows.width - i);
             past |= past_limit(ATTN_F32, x);
         }
@@ -228,7 +236,7 @@ static inline bool to_f64(double *to, const struct rows *rows)
 
 #define ROW_OPS                                                                                    \
     {                                                                                              \
-        to_f32, decode_row, to_f64, store_row, rows_finite                                                     \
+        to_f32, decode_row, to_f64, store_row, rows_finite                                         \
     }
 
 INLINE void pack_rows_as(attn_dtype dtype, struct rows from, char *to)

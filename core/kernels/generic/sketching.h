@@ -132,7 +132,8 @@ INLINE void guess_block(int count, const struct scan *scan, struct scan_row *row
         guesses[r].max = rows[r].max;
         UNROLL
         for (ptrdiff_t v = 0; v < TILE_VECTORS; v++) {
-            half_vec halves = __builtin_convertvector(((uvec)scores[r][v] + 0x8000) >> 16, half_vec);
+            half_vec halves =
+                __builtin_convertvector(((uvec)scores[r][v] + 0x8000) >> 16, half_vec);
             memcpy(guesses[r].weights + v * LANES, &halves, sizeof halves);
         }
     }

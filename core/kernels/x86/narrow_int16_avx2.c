@@ -1,15 +1,16 @@
 /* The narrow kernel for int8 and int4 rows, with vpmaddwd.
  *
- * That multiplies pairs of 16-bit numbers, and adds each pair's products. Sixteen bits of a row hold
- * two or four channels, its parts, and a shift or two bring one part out of every lane. In the first
- * product a pair is two channels. In the second it is two keys, whose values are interleaved in
- * registers. A query, and a step's weights, are whole numbers of up to 15 bits that share a unit.
+ * That multiplies pairs of 16-bit numbers, and adds each pair's products. Sixteen bits of a row
+ * hold two or four channels, its parts, and a shift or two bring one part out of every lane. In the
+ * first product a pair is two channels. In the second it is two keys, whose values are interleaved
+ * in registers. A query, and a step's weights, are whole numbers of up to 15 bits that share a
+ * unit.
  *
  * Tiles of floats, such as the wide ones of an int4 cache, take the f32 products. So the state is
  * the narrow layout's, and the queries as whole numbers follow those as floats.
  *
- * The last vector of a row may reach into what follows it, which a page always has. Those lanes meet
- * zeros in the query, and are left out of the output. */
+ * The last vector of a row may reach into what follows it, which a page always has. Those lanes
+ * meet zeros in the query, and are left out of the output. */
 #include "simd_avx2.h"
 
 #include "core/kernels/generic/narrow_products.h"
@@ -86,7 +87,8 @@ static void order_queries(const struct tile *tile, attn_dtype dtype)
         const float *floats = (const float *)tile->queries + r * padded(width);
         struct whole_query *query = whole_query(tile, r);
         /* A dot product must fit an int32. */
-        query->unit = unit_for((const vec *)floats, (int)ceil_div(width, LANES), width <= 512 ? 32000 : 16000)[0];
+        query->unit = unit_for((const vec *)floats, (int)ceil_div(width, LANES),
+                               width <= 512 ? 32000 : 16000)[0];
         memset(query->numbers, 0, sizeof(int16_t) * (size_t)round_up(width, block));
         int total = 0;
         for (int d = 0; d < width; d++) {
@@ -105,16 +107,21 @@ INLINE vec sum_eight(const __m256i x[8])
     __m256i halves[2];
     UNROLL
     for (int i = 0; i < 2; i++, x += 4) {
-        __m256i even = _mm256_add_epi32(_mm256_unpacklo_epi32(x[0], x[2]), _mm256_unpackhi_epi32(x[0], x[2]));
-        __m256i odd = _mm256_add_epi32(_mm256_unpacklo_epi32(x[1], x[3]), _mm256_unpackhi_epi32(x[1], x[3]));
-        halves[i] = _mm256_add_epi32(_mm256_unpacklo_epi32(even, odd), _mm256_unpackhi_epi32(even, odd));
+        __m256i even =
+            _mm256_add_epi32(_mm256_unpacklo_epi32(x[0], x[2]), _mm256_unpackhi_epi32(x[0], x[2]));
+        __m256i odd =
+            _mm256_add_epi32(_mm256_unpacklo_epi32(x[1], x[3]), _mm256_unpackhi_epi32(x[1], x[3]));
+        halves[i] =
+            _mm256_add_epi32(_mm256_unpacklo_epi32(even, odd), _mm256_unpackhi_epi32(even, odd));
     }
-    return _mm256_cvtepi32_ps(_mm256_add_epi32(_mm256_blend_epi32(halves[0], halves[1], 0xf0),
-                                               _mm256_permute2x128_si256(halves[0], halves[1], 0x21)));
+    return _mm256_cvtepi32_ps(
+        _mm256_add_epi32(_mm256_blend_epi32(halves[0], halves[1], 0xf0),
+                         _mm256_permute2x128_si256(halves[0], halves[1], 0x21)));
 }
 
 INLINE void multiply_keys(attn_dtype dtype, int rows, const struct whole_query *const query[],
-                          const char *const key[], ptrdiff_t bytes, __m256i *sums, struct pacer *pacer)
+                          const char *const key[], ptrdiff_t bytes, __m256i *sums,
+                          struct pacer *pacer)
 {
     __m256i own[BLOCK_ROWS][BLOCK_KEYS] = {0};
     NO_UNROLL
@@ -162,24 +169,29 @@ INLINE void score_whole_rows(attn_dtype dtype, int rows, const struct tile *tile
         UNROLL
         for (ptrdiff_t r = 0; r < rows; r++)
             *(vec *)(step->scores + (first + r) * KEY_TILE + j) =
-                (sum_eight(sums + r * LANES) - query[r]->middle) * query[r]->unit * vec_load_bf16(keys.scales + j);
+                (sum_eight(sums + r * LANES) - query[r]->middle) * query[r]->unit *
+                vec_load_bf16(keys.scales + j);
     }
 }
 
-INLINE void narrow_weights(attn_dtype dtype, const struct step *step, ptrdiff_t r, struct whole_weights *to)
+INLINE void narrow_weights(attn_dtype dtype, const struct step *step, ptrdiff_t r,
+                           struct whole_weights *to)
 {
     vec weights[KEY_VECTORS];
     UNROLL
     for (ptrdiff_t v = 0; v < KEY_VECTORS; v++) {
-        vec scaled = ((const vec *)step->scores)[r * KEY_VECTORS + v] * vec_load_bf16(step->values.scales + v * LANES);
+        vec scaled = ((const vec *)step->scores)[r * KEY_VECTORS + v] *
+                     vec_load_bf16(step->values.scales + v * LANES);
         weights[v] = (vec)((ivec)scaled & ((ivec)lane_numbers() < step->count - (int)v * LANES));
     }
     vec unit = unit_for(weights, KEY_VECTORS, 32000), factor = 1 / unit;
     __m256i total = {0};
     UNROLL
     for (ptrdiff_t v = 0; v < KEY_VECTORS; v += 2) {
-        __m256i low = _mm256_cvtps_epi32(weights[v] * factor), high = _mm256_cvtps_epi32(weights[v + 1] * factor);
-        ((__m256i *)to->numbers)[v / 2] = _mm256_permute4x64_epi64(_mm256_packs_epi32(low, high), 0xd8);
+        __m256i low = _mm256_cvtps_epi32(weights[v] * factor),
+                high = _mm256_cvtps_epi32(weights[v + 1] * factor);
+        ((__m256i *)to->numbers)[v / 2] =
+            _mm256_permute4x64_epi64(_mm256_packs_epi32(low, high), 0xd8);
         total = _mm256_add_epi32(total, _mm256_add_epi32(low, high));
     }
     to->unit = unit[0];
@@ -187,8 +199,9 @@ INLINE void narrow_weights(attn_dtype dtype, const struct step *step, ptrdiff_t 
 }
 
 /* Sums two parts of the low or the high lanes in each half of a vector of the values. */
-INLINE void multiply_values(attn_dtype dtype, int rows, const struct step *step, ptrdiff_t at, bool high, int part,
-                            const struct whole_weights weights[], __m256i sums[][MOST_PARTS], struct pacer *pacer)
+INLINE void multiply_values(attn_dtype dtype, int rows, const struct step *step, ptrdiff_t at,
+                            bool high, int part, const struct whole_weights weights[],
+                            __m256i sums[][MOST_PARTS], struct pacer *pacer)
 {
     __m256i own[BLOCK_ROWS][2] = {0};
     ptrdiff_t stride = step->values.stride;
@@ -197,7 +210,8 @@ INLINE void multiply_values(attn_dtype dtype, int rows, const struct step *step,
     for (int j = 0, count = step->count; j < count; j += 2, even += 2 * stride) {
         if (j % (BEAT_BYTES / (int)sizeof(vec) * parts_of(dtype)) == 0)
             beat(pacer);
-        __m256i a = _mm256_loadu_si256((const void *)even), b = _mm256_loadu_si256((const void *)(even + stride));
+        __m256i a = _mm256_loadu_si256((const void *)even),
+                b = _mm256_loadu_si256((const void *)(even + stride));
         __m256i lanes = high ? _mm256_unpackhi_epi16(a, b) : _mm256_unpacklo_epi16(a, b);
         __m256i codes[] = {part_of(dtype, lanes, part), part_of(dtype, lanes, part + 1)};
         UNROLL
@@ -213,13 +227,16 @@ INLINE void multiply_values(attn_dtype dtype, int rows, const struct step *step,
 }
 
 /* Adds one row's sums to its output, of which `room` channels are left from the vector's first. */
-INLINE void add_to_output(attn_dtype dtype, const __m256i sums[], bool high, const struct whole_weights *weights,
-                          float decay, float *output, ptrdiff_t room)
+INLINE void add_to_output(attn_dtype dtype, const __m256i sums[], bool high,
+                          const struct whole_weights *weights, float decay, float *output,
+                          ptrdiff_t room)
 {
     ptrdiff_t parts = parts_of(dtype);
-    __m256i ordered[MOST_PARTS] = {_mm256_unpacklo_epi32(sums[0], sums[1]), _mm256_unpackhi_epi32(sums[0], sums[1])};
+    __m256i ordered[MOST_PARTS] = {_mm256_unpacklo_epi32(sums[0], sums[1]),
+                                   _mm256_unpackhi_epi32(sums[0], sums[1])};
     if (dtype == ATTN_I4) {
-        __m256i first = _mm256_unpacklo_epi32(sums[2], sums[3]), second = _mm256_unpackhi_epi32(sums[2], sums[3]);
+        __m256i first = _mm256_unpacklo_epi32(sums[2], sums[3]),
+                second = _mm256_unpackhi_epi32(sums[2], sums[3]);
         ordered[3] = _mm256_unpackhi_epi64(ordered[1], second);
         ordered[2] = _mm256_unpacklo_epi64(ordered[1], second);
         ordered[1] = _mm256_unpackhi_epi64(ordered[0], first);
@@ -232,8 +249,9 @@ INLINE void add_to_output(attn_dtype dtype, const __m256i sums[], bool high, con
                               : _mm256_permute2x128_si256(pair[0], pair[1], 0x20);
         ptrdiff_t d = (i % 2 * 2 + high) * 4 * parts + i / 2 * LANES;
         if (d < room)
-            *(vec *)(output + d) = vec_fma(*(vec *)(output + d), vec_splat(decay),
-                                           (_mm256_cvtepi32_ps(whole) - weights->middle) * weights->unit);
+            *(vec *)(output + d) =
+                vec_fma(*(vec *)(output + d), vec_splat(decay),
+                        (_mm256_cvtepi32_ps(whole) - weights->middle) * weights->unit);
     }
 }
 
@@ -249,10 +267,12 @@ INLINE void accumulate_whole_rows(attn_dtype dtype, int rows, struct tile *tile,
             __m256i sums[BLOCK_ROWS][MOST_PARTS];
             UNROLL
             for (int part = 0; part < parts_of(dtype); part += 2)
-                multiply_values(dtype, rows, step, bytes_of(dtype, d), high, part, weights, sums, pacer);
+                multiply_values(dtype, rows, step, bytes_of(dtype, d), high, part, weights, sums,
+                                pacer);
             for (int r = 0; r < rows; r++)
                 add_to_output(dtype, sums[r], high, &weights[r], step->decay[first + r],
-                              tile->output + (first + r) * padded(tile->value_dim) + d, tile->value_dim - d);
+                              tile->output + (first + r) * padded(tile->value_dim) + d,
+                              tile->value_dim - d);
         }
     }
 }
@@ -290,6 +310,13 @@ static bool accepts(const struct work *work)
 }
 
 const struct kernel narrow_int16_avx2 = {
-    .name = "narrow_int16_avx2", .precision = ATTN_BF16, .tile_rows = NARROW_ROWS, .accepts = accepts,
-    .begin = begin, .pack_keys = pack, .pack_values = pack, .step = step_int16, .end = narrow_end,
+    .name = "narrow_int16_avx2",
+    .precision = ATTN_BF16,
+    .tile_rows = NARROW_ROWS,
+    .accepts = accepts,
+    .begin = begin,
+    .pack_keys = pack,
+    .pack_values = pack,
+    .step = step_int16,
+    .end = narrow_end,
 };

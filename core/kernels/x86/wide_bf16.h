@@ -89,7 +89,8 @@ static void bf16_pack_values(struct rows *values, void *buffer)
     if (values->scales)
         pack_f32(values, buffer);
     BY_DTYPE(values->dtype, pack_values_as, *values, buffer);
-    *values = plain_rows(buffer, PACKED_STRIDE, ATTN_BF16, (int)ceil_div(values->count, 2), 2 * values->width);
+    *values = plain_rows(buffer, PACKED_STRIDE, ATTN_BF16, (int)ceil_div(values->count, 2),
+                         2 * values->width);
 }
 
 /* The weights of one vector of rows, as they are made. */
