@@ -31,10 +31,15 @@ groups:
         annotations: {summary: "One call in a hundred waits over a second for cores."}
 
       - alert: AttndCachesNearlyFull
-        expr: attnd_cache_bytes / attnd_cache_limit_bytes > 0.9
+        expr: attnd_cache_bytes / attnd_cache_limit_bytes > 0.9 unless attnd_data_bytes > 0
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "Cache writes will soon get 507. Set ttl_s, or add memory."}
+
+      - alert: AttndStorageFailing
+        expr: increase(attnd_data_failures_total[15m]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "The data folder or the bucket has failed, or is damaged. See the log."}
 
       - alert: AttndBudgetMissed
         expr: increase(attnd_budget_misses_total[15m]) > 0

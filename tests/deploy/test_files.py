@@ -24,11 +24,13 @@ DEPLOY = ROOT / "deploy"
     [
         f"{Path(sys.executable).parent}/hadolint Dockerfile",
         "docker-compose -f deploy/compose.yaml config -q",
+        "ATTND_STORE_URL=x docker-compose -f deploy/compose.yaml"
+        " -f deploy/compose-bucket.yaml config -q",
         "haproxy -c -dW -f deploy/haproxy.cfg",
         "promtool check config deploy/prometheus.yml",
         "promtool test rules tests/deploy/alerts_test.yml",
     ],
-    ids=["Dockerfile", "compose", "haproxy", "prometheus", "alerts"],
+    ids=["Dockerfile", "compose", "bucket", "haproxy", "prometheus", "alerts"],
 )
 def test_checker(command):
     subprocess.run(command, shell=True, cwd=ROOT, check=True)
@@ -41,8 +43,9 @@ def test_systemd_unit(tmp_path):
     assert "attnd" not in subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
 
 
-def test_kubernetes_manifests():
-    for resource in yaml.safe_load_all((DEPLOY / "kubernetes/attnd.yaml").read_text()):
+@pytest.mark.parametrize("name", ["attnd", "caches"])
+def test_kubernetes_manifests(name):
+    for resource in yaml.safe_load_all((DEPLOY / f"kubernetes/{name}.yaml").read_text()):
         kubernetes_validate.validate(resource, "1.33", strict=True)
 
 

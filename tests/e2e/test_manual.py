@@ -25,7 +25,7 @@ def test_curl_examples(server, page):
 
 
 @pytest.mark.native
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/v2.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/caches.md", "docs/python.md", "docs/v2.md"])
 def test_python_examples(server, page, capsys):
     for block in blocks(page, "python", server):
         exec(block, {})

@@ -40,7 +40,7 @@ def serving(image, port, *env):
 
 def test_it_is_not_root_and_has_no_compiler(image):
     script = "id -u; command -v cc make; find / -xdev -writable -type d 2>/dev/null; true"
-    assert output(*image.command(["sh", "-c", script])) == "65532"
+    assert output(*image.command(["sh", "-c", script])) == "65532\n/var/lib/attnd"
 
 
 def test_it_serves_as_its_variables_say_and_passes_its_health_check(image):
