@@ -218,7 +218,8 @@ def accuracy(client: attnd.Client) -> None:
     ]
     title = f"{subject.label} at {subject.context} tokens, on {cpu_kind()}"
     text = table(["Cache", "Keys read", "Speed", "Logits PCC", "KL", "Pass keys"], rows)
-    text += f"\n\nThis is {title}. The model's own attention finds {found[None]} of {len(PASS_KEYS)} pass keys."
+    text += f"\n\nThis is {title}."
+    text += f" The model's own attention finds {found[None]} of {len(PASS_KEYS)} pass keys."
     publish("accuracy.md", "reading", text)
     plot(speeds, results, title)
 

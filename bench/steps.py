@@ -47,7 +47,7 @@ class Steps:
         copies = BEYOND_CACHE_BYTES // (len(layers) * batch * 4 * layers[0].k.numel())
         layers = list(layers) * max(copies, 1)
         self.cache = client.create_cache(
-            name, layers=len(layers), kv_heads=heads, head_dim=width, **{"dtype": "bf16"} | fields
+            name, layers=len(layers), kv_heads=heads, head_dim=width, **fields
         )
         self._queries = [layer.q.expand(batch, -1, -1, -1) for layer in layers]
         for number, layer in enumerate(layers):

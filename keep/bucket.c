@@ -6,7 +6,7 @@
 
 enum {
     IDLE_HANDLES = 16,
-    SILENT_S = 15, /* after which a transfer fails */
+    SILENT_S = 30, /* after which a transfer fails */
     OPTIONAL_SILENT_S = 2,
     DOWN_MS = 5000, /* for which optional transfers are left out after a failure */
     URL_BYTES = 2048,

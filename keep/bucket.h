@@ -11,7 +11,7 @@ enum { ETAG_BYTES = 128 };
 struct bucket;
 
 /* `url` is http(s)://host/bucket, perhaps with a folder. The keys come from AWS_* variables. */
-attn_status bucket_open(const char *url, struct bucket **bucket, attn_error *error);
+attn_status bucket_open(const char *url, struct bucket **opened, attn_error *error);
 void bucket_close(struct bucket *bucket);
 
 struct transfer {

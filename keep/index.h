@@ -39,7 +39,7 @@ struct revision {
  * exist. */
 attn_status index_open(const char *path, bool fresh,
                        void (*retire)(void *context, uint64_t segment), void *context,
-                       struct index **index, attn_error *error);
+                       struct index **opened, attn_error *error);
 void index_close(struct index *index);
 
 attn_status index_revise(struct index *index, const struct revision *revision, attn_error *error);

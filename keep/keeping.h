@@ -87,8 +87,7 @@ struct stored_sequence *keeper_recall_block(attn_cache *cache, const struct sequ
  */
 attn_status read_row(const attn_cache *cache, const struct sequence_name *name,
                      struct entry_row *row, attn_error *error);
-attn_status report_damage(const attn_cache *cache, int64_t id, const char *cause,
-                          attn_error *error);
+void report_damage(const attn_cache *cache, int64_t id, const char *cause, attn_error *error);
 
 /* Removes a row. It takes the turn. */
 attn_status erase_row(const attn_cache *cache, const struct sequence_name *name,

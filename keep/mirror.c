@@ -239,9 +239,10 @@ static attn_status get_manifest(struct errand *errand, const attn_cache *cache,
         return status;
     free(row->manifest);
     row->manifest = NULL;
-    return report_damage(cache, name->id,
-                         "its manifest in the store fails its checksum, or is for another geometry",
-                         &errand->error);
+    report_damage(cache, name->id,
+                  "its manifest in the store fails its checksum, or is for another geometry",
+                  &errand->error);
+    return ATTN_DAMAGED;
 }
 
 /* A sequence that has changed here stays as it is, and its next save will meet the other version.
@@ -390,7 +391,8 @@ attn_status mirror_pull(attn_cache *cache, const struct sequence_name *name, boo
         if (status != ATTN_NOT_FOUND)
             return conclude(&errand, status, error);
     }
-    return report_damage(cache, name->id, "the store lacks some of its pages", error);
+    report_damage(cache, name->id, "the store lacks some of its pages", error);
+    return ATTN_DAMAGED;
 }
 
 /* ---- To the bucket ---- */

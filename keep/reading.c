@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-attn_status report_damage(const attn_cache *cache, int64_t id, const char *cause, attn_error *error)
+void report_damage(const attn_cache *cache, int64_t id, const char *cause, attn_error *error)
 {
     cache->kept->shelf->counters.damaged++;
     if (id == BLOCK_ID)
@@ -19,7 +19,6 @@ attn_status report_damage(const attn_cache *cache, int64_t id, const char *cause
                   " of cache '%s' is damaged: %s; delete it, or import it again",
                   id, cache->kept->name, cause);
     shelf_complain(cache->kept->shelf, error);
-    return ATTN_DAMAGED;
 }
 
 attn_status read_row(const attn_cache *cache, const struct sequence_name *name,
@@ -35,9 +34,10 @@ attn_status read_row(const attn_cache *cache, const struct sequence_name *name,
         return ATTN_OK;
     free(row->manifest);
     row->manifest = NULL;
-    return status == ATTN_OK || status == ATTN_DAMAGED
-               ? report_damage(cache, name->id, "its entry in the index fails its checksum", error)
-               : status;
+    if (status != ATTN_OK && status != ATTN_DAMAGED)
+        return status;
+    report_damage(cache, name->id, "its entry in the index fails its checksum", error);
+    return ATTN_DAMAGED;
 }
 
 static attn_status read_failure(const struct stored_sequence *sequence, uint64_t segment,
@@ -49,7 +49,8 @@ static attn_status read_failure(const struct stored_sequence *sequence, uint64_t
                          strerror(number));
     snprintf(cause, sizeof cause, "pages/%s: %s", segment_name(segment).text,
              number == EBADMSG ? "a page is short, or fails its checksum" : strerror(number));
-    return report_damage(sequence->cache, sequence->name.id, cause, error);
+    report_damage(sequence->cache, sequence->name.id, cause, error);
+    return ATTN_DAMAGED;
 }
 
 struct reader {

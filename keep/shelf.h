@@ -23,7 +23,7 @@ typedef attn_status cache_taker(void *context, const char *name, attn_cache *cac
 
 /* Makes the shelf the store's keeper. Call shelf_close afterwards, whatever it returns. */
 attn_status shelf_open(const struct shelf_settings *settings, struct store *store,
-                       cache_taker *take, void *context, struct shelf **shelf, attn_error *error);
+                       cache_taker *take, void *context, struct shelf **opened, attn_error *error);
 
 /* Writes all that is unsaved, once no request is left. The caches are then destroyed, and it is
  * closed. */

@@ -55,26 +55,26 @@ struct bytes sequence_file_finish(const attn_sequence_data *data, char *buffer)
     return (struct bytes){start, (size_t)(buffer + sequence_file_bytes(data) - start)};
 }
 
-static attn_status read_version(const struct safetensors *file, bool *second, attn_error *error)
+static attn_status read_version(const struct safetensors *file, bool *version_2, attn_error *error)
 {
     const char *format = json_string_value(safetensors_metadata(file, "format"));
     const json_t *version = safetensors_metadata(file, "format_version");
     if (!format || strcmp(format, FORMAT) != 0)
         return attn_fail(error, ATTN_INVALID, "format",
                          "the file is not an exported sequence: its metadata lacks format " FORMAT);
-    *second = json_is_string(version) && strcmp(json_string_value(version), "2") == 0;
-    if (*second || (json_is_string(version) && strcmp(json_string_value(version), "1") == 0))
+    *version_2 = json_is_string(version) && strcmp(json_string_value(version), "2") == 0;
+    if (*version_2 || (json_is_string(version) && strcmp(json_string_value(version), "1") == 0))
         return ATTN_OK;
     return attn_fail(error, ATTN_INVALID, "format_version",
                      "format_version is %s, but this server reads versions 1 and 2",
                      describe_json(version).text);
 }
 
-static size_t find_part(const char *name, bool second)
+static size_t find_part(const char *name, bool version_2)
 {
     size_t i = 0;
     while (i < COUNT(parts) &&
-           !(parts[i].names[second] && strcmp(parts[i].names[second], name) == 0))
+           !(parts[i].names[version_2] && strcmp(parts[i].names[version_2], name) == 0))
         i++;
     return i;
 }
@@ -82,13 +82,13 @@ static size_t find_part(const char *name, bool second)
 /* A later version's tensors are best explained by its version. */
 static attn_status check_name(const void *file, const char *name, attn_error *error)
 {
-    bool second;
-    TRY(read_version(file, &second, error));
-    if (find_part(name, second) < COUNT(parts))
+    bool version_2;
+    TRY(read_version(file, &version_2, error));
+    if (find_part(name, version_2) < COUNT(parts))
         return ATTN_OK;
     return attn_fail(error, ATTN_INVALID, name,
                      "unknown tensor '%.64s'; with this format_version, a sequence has: %s", name,
-                     second ? "extents, rows, design" : "lengths, k, v, k_scales, v_scales");
+                     version_2 ? "extents, rows, design" : "lengths, k, v, k_scales, v_scales");
 }
 
 attn_status sequence_file_read(struct bytes file, attn_sequence_data *data, attn_error *error)
@@ -96,12 +96,12 @@ attn_status sequence_file_read(struct bytes file, attn_sequence_data *data, attn
     struct safetensors opened = {0};
     attn_status status =
         safetensors_open(&opened, file.data, file.size, check_name, &opened, error);
-    bool second = false;
+    bool version_2 = false;
     if (status == ATTN_OK)
-        status = read_version(&opened, &second, error);
+        status = read_version(&opened, &version_2, error);
     *data = (attn_sequence_data){0};
     for (int i = 0; status == ATTN_OK && i < opened.count; i++)
-        *part(data, find_part(opened.tensors[i].name, second)) = opened.tensors[i].tensor;
+        *part(data, find_part(opened.tensors[i].name, version_2)) = opened.tensors[i].tensor;
     safetensors_close(&opened);
     return status;
 }

@@ -85,7 +85,7 @@ class Cache:
     def match(
         self, sequence: int, tokens: Any, salt: str | None = None, replace: bool = False
     ) -> int:
-        """Starts the sequence from the longest published prefix of `tokens`, and gives its length."""
+        """Starts the sequence from the longest published prefix, and gives that length."""
         message = {"tokens": _listed(tokens), "salt": salt, "replace": replace}
         return int(
             call_json(self._transport, "POST", f"{self._sequence(sequence)}/match", message)[

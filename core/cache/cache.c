@@ -201,7 +201,7 @@ attn_status history_grow(attn_cache *cache, struct history *history, int64_t pag
 {
     struct history larger = {history->length, .start = history->start};
     TRY(history_reserve(&larger, pages, payer, error));
-    for (int64_t i = 0; i < pages_for(history->length); i++)
+    for (int64_t i = 0; larger.pages && i < pages_for(history->length); i++)
         larger.pages[i] = history->pages[i];
     history_free_table(cache, history);
     *history = larger;

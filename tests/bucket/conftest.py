@@ -76,9 +76,14 @@ def store(tmp_path_factory):
                 )
             )
             assert process.poll() is None, (folder / "log").read_text()
-            # It takes plain writes some time before it takes conditional ones.
+            # For its first 15 s, it lets a write into a new folder hang.
             probe = "-T", folder / "s3.json", "-H", "If-None-Match: *"
-            until(lambda: running.curl(*probe, f"{running.bucket}/{uuid.uuid4()}").returncode == 0)
+            until(
+                lambda: (
+                    running.curl(*probe, f"{running.bucket}/{uuid.uuid4()}/new/ready").returncode
+                    == 0
+                )
+            )
             yield running
         finally:
             process.kill()

@@ -4,6 +4,7 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 from cluster import Cluster
@@ -138,12 +139,12 @@ def test_a_store_that_is_down_or_refuses_is_named(replica, url, monkeypatch):
             cache = create(a)
             write(cache, 0, TOKENS)
             for call in (
-                cache.save,
-                lambda _: cache.export_sequence(7),
-                lambda _: a.cache("x").info(),
-            ):  # noqa: B023
+                partial(cache.save, 0),
+                partial(cache.export_sequence, 7),
+                a.cache("x").info,
+            ):
                 with pytest.raises(attnd.Unavailable, match=cause):
-                    call(0)
+                    call()
             assert holds(cache, 0, TOKENS)
 
 

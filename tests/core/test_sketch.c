@@ -27,9 +27,10 @@ static void plant_needles(attn_request *request, struct random *random)
     double squares = 0;
     for (size_t d = 0; d < width; d++)
         squares += tensor_get(direction, d) * tensor_get(direction, d);
-    for (size_t i = 0; i < tensor_count(request->q); i++)
-        tensor_set(request->q, i,
-                   0.05 * tensor_get(request->q, i) + tensor_get(direction, i % width));
+    for (size_t row = 0; row < tensor_count(request->q); row += width)
+        for (size_t d = 0; d < width; d++)
+            tensor_set(request->q, row + d,
+                       0.05 * tensor_get(request->q, row + d) + tensor_get(direction, d));
     for (size_t head = 0; head < BATCH * KV_HEADS; head++)
         for (int i = 0; i < NEEDLES; i++) {
             size_t key = head * KEYS + (size_t)random_between(random, 0, KEYS - 1);

@@ -1,9 +1,10 @@
-"""After any crash or disk fault, each sequence is in a state that it had, at or after its last save."""
+"""After a crash or a disk fault, each sequence is as it was at its last save, or later."""
 
 import os
 import random
 import threading
 from contextlib import suppress
+from functools import partial
 from itertools import count
 
 import pytest
@@ -18,7 +19,7 @@ SEQUENCES, ABSENT = 5, None
 
 
 class History:
-    """Makes random changes, and knows the states that a crash may leave. A state is each layer's tokens."""
+    """Makes random changes, and knows which states a crash may leave: each layer's tokens."""
 
     def __init__(self, seed):
         self.random = random.Random(seed)
@@ -47,8 +48,8 @@ class History:
                     each[:position] + tokens if i == layer else each for i, each in enumerate(state)
                 ]
                 self.change(
-                    sequence, state, lambda: write(cache, sequence, tokens, position, [layer])
-                )  # noqa: B023
+                    sequence, state, partial(write, cache, sequence, tokens, position, [layer])
+                )
         elif action < 0.6:
             self.change(other, state, lambda: cache.fork(sequence, other, replace=True))
         elif action < 0.65:

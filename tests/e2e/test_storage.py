@@ -146,7 +146,7 @@ def test_ten_times_the_memory_is_served_to_several_callers(folder):
 def test_a_full_folder_evicts_prefixes_then_refuses_and_loses_nothing(folder):
     limit = 100 * BLOCK_BYTES
     flags = f"--cache-memory={20 * BLOCK_BYTES}", f"--data-limit={limit}"
-    with serving(folder, *flags) as (server, client):
+    with serving(folder, *flags) as (_, client):
         cache = create(client)
         for seed in range(100, 130):
             write(cache, 0, text(seed, 320))

@@ -327,6 +327,7 @@ def _probe(model: Any, dtype: object) -> list[Shape]:
             or len({shape.value_from_key for shape in shapes.values()}) > 1
         ):
             raise Unsupported(
-                f"{type(model).__name__} keeps state outside attnd, so its prefixes cannot be reused: leave out prefix"
+                f"{type(model).__name__} keeps state outside attnd, so its prefixes cannot be "
+                "reused: leave out prefix"
             )
         return [shapes[layer] for layer in range(len(shapes))]

@@ -43,7 +43,7 @@ class Sequences:
         self._caches: dict[Shape, attnd.Cache] = {}
 
     def join(self, shapes: list[Shape], sequence: int) -> None:
-        """Goes on with a sequence of the first cache, which has all layers and will outlive this."""
+        """Goes on with a sequence of the first cache, which has all layers and outlives this."""
         self.ids, self.shapes, self._joined = [sequence], dict(enumerate(shapes)), True
         self._caches = dict.fromkeys(shapes, self.first)
 
