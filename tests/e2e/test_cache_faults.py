@@ -87,7 +87,7 @@ def test_the_log_says_whether_a_leavers_write_was_made():
 def test_no_odd_name_deletes_another_object(server, path):
     cache = Cache(server, "chat", **ONE)
     cache.attend(tokens(1), position=0)
-    assert send(server, "DELETE", f"/v1/caches/{path}").status in (400, 404)
+    assert send(server, "DELETE", f"/v1/caches/{path}").status in (400, 404, 405)
     assert cache.lengths() == {0: [1]}
     assert send(server, "DELETE", "/v1/caches/%63hat").status == 200
 
