@@ -161,9 +161,10 @@ attn_status make_room(struct store *store, struct control *control, attn_error *
     while ((status = residents->keeper->spill(residents->keeper, control, error)) ==
                ATTN_NOT_FOUND &&
            store->used >= used && residents->active > residents->starved &&
-           ms_since(start) < PATIENCE_MS)
+           ms_since(start) < PATIENCE_MS && control_proceed(control, now_ns()))
         usleep(POLL_NS / 1000);
     residents->starved--;
+    status = status == ATTN_NOT_FOUND && control->status != ATTN_OK ? control->status : status;
     if (status != ATTN_NOT_FOUND)
         return control_explain(control, status, error);
     if (store->used < used)

@@ -8,7 +8,8 @@ int main(void)
         {"engine", engine_tests},     {"sparse", sparse_tests},
         {"cache", cache_tests},       {"cache-model", cache_model_tests},
         {"kernels", kernel_tests},    {"sharing", sharing_tests},
-        {"sketch", sketch_tests},     {"api", api_tests},
+        {"sketch", sketch_tests},     {"quantised", quantised_tests},
+        {"api", api_tests},
     };
     return run_suite("core", files, COUNT(files));
 }
