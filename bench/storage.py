@@ -139,7 +139,7 @@ def beyond_memory(folder: Path, memory: int = 256 << 20) -> list[list[str]]:
         [
             f"A step on each of {count} sequences, ten times the memory",
             f"{statistics.fmean(times):.0f} ms",
-            f"all right, in {held / memory:.0%} of the limit",
+            f"every output exact, in {held / memory:.0%} of the limit",
         ]
     ]
 
