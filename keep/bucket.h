@@ -19,8 +19,9 @@ struct transfer {
     const char *key;    /* of characters that need no escaping */
     FILE *body;         /* to send, or to fill */
     int64_t size;       /* to send */
-    const char *expect; /* of a PUT, if set: the object's ETag, or "" if there must be no object */
-    bool optional;      /* it waits less, and is not tried while the bucket seems to be down */
+    const char
+        *expect;   /* of a change, if set: the object's ETag, or "" if there must be no object */
+    bool optional; /* it waits less, and is not tried while the bucket seems to be down */
     char etag[ETAG_BYTES]; /* the object's, afterwards */
 };
 

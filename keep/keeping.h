@@ -10,6 +10,9 @@
 #include "index.h"
 #include "shelf.h"
 
+/* A version is the checksum of an ETag. Its lowest bit says that the folder holds later changes. */
+enum { AHEAD = 1 };
+
 struct shelf {
     struct keeper keeper; /* first */
     struct store *store;

@@ -70,11 +70,21 @@ void manifest_seal(struct manifest *manifest)
     *seal_of(manifest) = checksum(manifest, manifest_bytes(manifest) - sizeof(uint64_t));
 }
 
+uint64_t manifest_read_seal(const struct manifest *manifest)
+{
+    return *seal_of(manifest);
+}
+
+bool manifest_is_whole(const struct manifest *manifest, size_t size)
+{
+    return size >= sizeof *manifest && (uint64_t)manifest->tracks <= size &&
+           (uint64_t)manifest->pages <= size && size == manifest_bytes(manifest) &&
+           *seal_of(manifest) == checksum(manifest, size - sizeof(uint64_t));
+}
+
 bool manifest_is_sound(const struct manifest *manifest, size_t size, const attn_cache *cache)
 {
-    if (size < sizeof *manifest || manifest->tracks != cache->track_count ||
-        (uint64_t)manifest->pages > size || size != manifest_bytes(manifest) ||
-        *seal_of(manifest) != checksum(manifest, size - sizeof(uint64_t)))
+    if (!manifest_is_whole(manifest, size) || manifest->tracks != cache->track_count)
         return false;
     int64_t pages = 0;
     for (int64_t t = 0; t < manifest->tracks; t++) {

@@ -41,7 +41,10 @@ static inline struct place *manifest_places(const struct manifest *manifest)
     return (struct place *)(manifest->extents + manifest->tracks);
 }
 
-/* Whether these bytes, which must be aligned, are a whole manifest for a cache of this design. */
+uint64_t manifest_read_seal(const struct manifest *manifest);
+
+/* Whether these bytes, which must be aligned, pass their checksum; and also suit the cache. */
+bool manifest_is_whole(const struct manifest *manifest, size_t size);
 bool manifest_is_sound(const struct manifest *manifest, size_t size, const attn_cache *cache);
 
 /* A sequence of those lengths, in no tree, and not resident. */

@@ -48,11 +48,10 @@ static struct key manifest_key(const attn_cache *cache, const struct sequence_na
     return cache_key(cache->kept->name, rest);
 }
 
-/* With no segment, their folder. */
 static struct key segment_key(const attn_cache *cache, int64_t id, uint64_t segment)
 {
     char rest[64];
-    struct segment_name name = segment ? segment_name(segment) : (struct segment_name){""};
+    struct segment_name name = segment_name(segment);
     if (id == BLOCK_ID)
         snprintf(rest, sizeof rest, "pages/%s", name.text);
     else
@@ -82,7 +81,7 @@ static attn_status carry(struct errand *errand, struct transfer *transfer)
 
 static uint64_t version_of(const char *etag)
 {
-    return *etag ? checksum(etag, strlen(etag)) : 0;
+    return *etag ? (checksum(etag, strlen(etag)) | 2) & ~(uint64_t)AHEAD : 0;
 }
 
 /* A small object in memory, with a NUL after it. */
@@ -180,6 +179,12 @@ attn_status shelf_adopt(struct shelf *shelf, const char *name, bool needed, attn
     return ATTN_OK;
 }
 
+static const char *design_in(const struct object *object)
+{
+    const char *line = strchr(object->data, '\n');
+    return line ? line + 1 : "";
+}
+
 static attn_status push_design(struct errand *errand, const attn_cache *cache, bool optional)
 {
     struct key key = cache_key(cache->kept->name, "design");
@@ -196,11 +201,10 @@ static attn_status push_design(struct errand *errand, const attn_cache *cache, b
             status = get(errand, key, false, &object);
         }
     }
-    const char *text = status == ATTN_OK ? strchr(object.data, '\n') : NULL;
-    if (status == ATTN_OK && (!text || strcmp(text + 1, cache->text) != 0))
+    if (status == ATTN_OK && strcmp(design_in(&object), cache->text) != 0)
         status = attn_fail(&errand->error, ATTN_CONFLICT, "name",
                            "the store has cache '%s' with another geometry: %.300s",
-                           cache->kept->name, text ? text + 1 : "");
+                           cache->kept->name, design_in(&object));
     free(object.data);
     return status;
 }
@@ -211,6 +215,12 @@ attn_status mirror_drop(const attn_cache *cache, struct control *control, attn_e
 {
     static const char *const folders[] = {"heads/", "blocks/", "parts/", "pages/"};
     struct errand errand = {cache->kept->shelf, .control = control};
+    struct object design;
+    attn_status status = get(&errand, cache_key(cache->kept->name, "design"), false, &design);
+    bool ours = status == ATTN_OK && strcmp(design_in(&design), cache->text) == 0;
+    free(design.data);
+    if (!ours)
+        return conclude(&errand, status == ATTN_NOT_FOUND ? ATTN_OK : status, error);
     for (size_t i = 0; i < COUNT(folders); i++)
         TRY(conclude(&errand, delete_folder(&errand, cache_key(cache->kept->name, folders[i])),
                      error));
@@ -219,6 +229,12 @@ attn_status mirror_drop(const attn_cache *cache, struct control *control, attn_e
 }
 
 /* ---- From the bucket ---- */
+
+static attn_status free_row(const struct entry_row *row, attn_status status)
+{
+    free(row->manifest);
+    return status;
+}
 
 static attn_status get_manifest(struct errand *errand, const attn_cache *cache,
                                 const struct sequence_name *name, bool optional,
@@ -237,16 +253,37 @@ static attn_status get_manifest(struct errand *errand, const attn_cache *cache,
     if (status != ATTN_OK || (manifest_is_sound(row->manifest, row->size, cache) &&
                               memcmp(&row->manifest->name, name, sizeof *name) == 0))
         return status;
+    bool foreign = manifest_is_whole(row->manifest, row->size);
     free(row->manifest);
     row->manifest = NULL;
-    report_damage(cache, name->id,
-                  "its manifest in the store fails its checksum, or is for another geometry",
-                  &errand->error);
+    if (foreign)
+        return attn_fail(&errand->error, ATTN_CONFLICT, "name",
+                         "the store has cache '%s' with another geometry", cache->kept->name);
+    report_damage(cache, name->id, "its manifest in the store fails its checksum", &errand->error);
     return ATTN_DAMAGED;
 }
 
-/* A sequence that has changed here stays as it is, and its next save will meet the other version.
- */
+/* Whether the bucket's manifest is one that this server has seen, or has sent. */
+static bool is_known(const struct stored_sequence *sequence, const struct entry_row *row)
+{
+    return row->version == (sequence->keeping.version & ~(uint64_t)AHEAD) ||
+           (row->manifest && manifest_read_seal(row->manifest) == sequence->keeping.sent);
+}
+
+/* What the folder has is given up only once the later version is there. */
+static attn_status catch_up(struct errand *errand, attn_cache *cache,
+                            const struct stored_sequence *sequence, struct entry_row *row)
+{
+    bool shelved = sequence && sequence->keeping.shelved;
+    if (shelved) {
+        TRY(mirror_pull(cache, &sequence->name, false, errand->control, &errand->error));
+        free(row->manifest);
+        TRY(read_row(cache, &sequence->name, row, &errand->error));
+    }
+    return take_outline(cache, row, shelved, errand->control, &errand->error);
+}
+
+/* A sequence that has changed here stays as it is, and its next save meets the other version. */
 attn_status mirror_refresh(attn_cache *cache, int64_t id, bool needed, struct control *control,
                            attn_error *error)
 {
@@ -257,21 +294,15 @@ attn_status mirror_refresh(attn_cache *cache, int64_t id, bool needed, struct co
         return ATTN_OK;
     attn_status status =
         get_manifest(&errand, cache, &(struct sequence_name){.id = id}, !needed, &row, NULL);
+    if (status == ATTN_NOT_FOUND && sequence && !sequence->keeping.shelved && !sequence->resident)
+        cache_remove(sequence); /* it was only in the bucket */
     /* A damaged one becomes known too, so that it can be deleted or replaced. */
-    bool newer = sequence ? status == ATTN_OK && row.version != sequence->keeping.version
-                          : status == ATTN_OK || status == ATTN_DAMAGED;
-    if (newer) {
-        status = sequence && sequence->keeping.shelved
-                     ? erase_row(cache, &row.name, control, &errand.error)
-                     : ATTN_OK;
-        status =
-            status == ATTN_OK ? take_outline(cache, &row, false, control, &errand.error) : status;
-    } else if (status == ATTN_NOT_FOUND || status == ATTN_DAMAGED ||
-               (status == ATTN_BUSY && !needed)) {
-        status = ATTN_OK;
-    }
-    free(row.manifest);
-    return conclude(&errand, status, error);
+    else if (sequence ? status == ATTN_OK && !is_known(sequence, &row)
+                      : status == ATTN_OK || status == ATTN_DAMAGED)
+        return free_row(&row, conclude(&errand, catch_up(&errand, cache, sequence, &row), error));
+    bool harmless =
+        status == ATTN_NOT_FOUND || status == ATTN_DAMAGED || (status == ATTN_BUSY && !needed);
+    return free_row(&row, conclude(&errand, harmless ? ATTN_OK : status, error));
 }
 
 static attn_status nothing_more(struct transaction *transaction, void *context, attn_error *error)
@@ -461,13 +492,16 @@ static attn_status push_sequence(struct errand *errand, struct stored_sequence *
     char etag[ETAG_BYTES];
     TRY(push_design(errand, cache, false));
     attn_status status = get_manifest(errand, cache, &row->name, false, &old, etag);
-    if (status == ATTN_OK && old.size == row->size &&
-        memcmp(old.manifest, row->manifest, old.size) == 0)
-        row->version = old.version; /* perhaps by a save whose answer was lost */
-    else if (status == ATTN_OK && old.version != sequence->keeping.version)
+    if (status == ATTN_OK &&
+        manifest_read_seal(old.manifest) == manifest_read_seal(row->manifest)) {
+        row->version = old.version;
+    } else if (status == ATTN_OK && !is_known(sequence, &old)) {
         status = ATTN_CONFLICT;
-    else if (status == ATTN_OK || status == ATTN_NOT_FOUND || status == ATTN_DAMAGED)
+    } else if (status == ATTN_OK || status == ATTN_NOT_FOUND || status == ATTN_DAMAGED) {
+        sequence->keeping.version = old.version | AHEAD;
+        sequence->keeping.sent = manifest_read_seal(row->manifest);
         status = push_row(errand, cache, row, old.manifest, etag);
+    }
     free(old.manifest);
     if (status == ATTN_CONFLICT)
         return attn_fail(
@@ -504,14 +538,25 @@ attn_status mirror_erase(const struct stored_sequence *sequence, struct control 
 {
     const attn_cache *cache = sequence->cache;
     struct errand errand = {cache->kept->shelf, .control = control};
-    struct key key = manifest_key(cache, &sequence->name);
-    struct transfer look = {"HEAD", .key = key.text};
-    attn_status status = carry(&errand, &look);
-    if (status != ATTN_OK || version_of(look.etag) != sequence->keeping.version)
-        return conclude(&errand, status == ATTN_NOT_FOUND ? ATTN_OK : status, error);
-    TRY(conclude(&errand, delete_object(&errand, key.text), error));
-    delete_folder(&errand, segment_key(cache, sequence->name.id, 0));
-    return ATTN_OK;
+    struct entry_row row;
+    char etag[ETAG_BYTES];
+    attn_status status = get_manifest(&errand, cache, &sequence->name, false, &row, etag);
+    if (status == ATTN_OK || status == ATTN_DAMAGED)
+        status =
+            is_known(sequence, &row)
+                ? carry(&errand, &(struct transfer){"DELETE", manifest_key(cache, &row.name).text,
+                                                    .expect = etag})
+                : ATTN_CONFLICT;
+    /* Only its own segments, since another server may be saving the id anew. */
+    uint64_t *segments = status == ATTN_OK && row.manifest ? manifest_segments(row.manifest) : NULL;
+    for (size_t i = 0; segments && segments[i]; i++)
+        if (delete_object(&errand, segment_key(cache, row.name.id, segments[i]).text) != ATTN_OK)
+            break;
+    free(segments);
+    return free_row(&row,
+                    conclude(&errand,
+                             status == ATTN_NOT_FOUND || status == ATTN_CONFLICT ? ATTN_OK : status,
+                             error));
 }
 
 static attn_status push_block(struct errand *errand, const attn_cache *cache,

@@ -172,7 +172,7 @@ attn_status keeper_recall(attn_cache *cache, int64_t id, enum need need, bool ma
     attn_error failure;
     attn_status status = load(cache, &sequence->name, control, &loaded, &failure);
     /* The bucket's copy would silently undo what has been written since. */
-    if (status == ATTN_DAMAGED && shelf->bucket && !sequence->keeping.diverged &&
+    if (status == ATTN_DAMAGED && shelf->bucket && !(sequence->keeping.version & AHEAD) &&
         mirror_pull(cache, &sequence->name, true, control, &(attn_error){0}) == ATTN_OK)
         status = load(cache, &sequence->name, control, &loaded, &failure);
     if (status != ATTN_OK) {

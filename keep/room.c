@@ -148,7 +148,9 @@ attn_status make_disk_room(struct shelf *shelf, int64_t bytes, attn_error *error
     /* Writing frees what has been replaced, and brings the ages of blocks up to date. */
     for (int64_t start = now_ns(); status == ATTN_OK && excess(shelf, bytes) > 0;)
         status = write_unsaved(shelf, start, &failure);
-    for (status = ATTN_OK; status == ATTN_OK && excess(shelf, bytes) > 0;)
+    bool hopeless = excess(shelf, bytes) > index_folder_bytes(shelf->index);
+    for (status = hopeless ? ATTN_CACHE_FULL : ATTN_OK;
+         status == ATTN_OK && excess(shelf, bytes) > 0;)
         status = evict_from_disk(shelf, excess(shelf, bytes), &failure);
     if (status == ATTN_OK)
         return ATTN_OK;

@@ -150,9 +150,10 @@ attn_status shelf_drop(attn_cache *cache, bool everywhere, struct control *contr
                        attn_error *error)
 {
     struct shelf *shelf = cache->kept->shelf;
+    struct control patient = {0}; /* once the bucket has changed, no deadline counts */
     if (everywhere && shelf->bucket)
         TRY(mirror_drop(cache, control, error));
-    TRY(turn_take(shelf, control, error));
+    TRY(turn_take(shelf, shelf->bucket ? &patient : control, error));
     attn_status status =
         index_revise(shelf->index, &(struct revision){.erase_cache = cache->kept->key}, error);
     if (status == ATTN_OK)
@@ -178,8 +179,12 @@ attn_status erase_row(const attn_cache *cache, const struct sequence_name *name,
 static attn_status erase(struct stored_sequence *sequence, bool everywhere, struct control *control,
                          attn_error *error)
 {
-    if (everywhere && sequence->cache->kept->shelf->bucket && sequence->keeping.version)
+    struct control patient = {0}; /* once the bucket has changed, no deadline counts */
+    if (everywhere && sequence->cache->kept->shelf->bucket &&
+        (sequence->keeping.version > AHEAD || sequence->keeping.sent)) {
         TRY(mirror_erase(sequence, control, error));
+        control = &patient;
+    }
     return sequence->keeping.shelved ? erase_row(sequence->cache, &sequence->name, control, error)
                                      : ATTN_OK;
 }

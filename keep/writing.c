@@ -41,7 +41,7 @@ bool batch_add(struct batch *batch, struct stored_sequence *sequence)
         }
     copy->name = sequence->name;
     copy->used_ns = sequence->used_ns;
-    copy->keeping.version = sequence->keeping.version;
+    copy->keeping.version = sequence->keeping.version |= sequence->keeping.diverged ? AHEAD : 0;
     batch->copies[batch->count++] = copy;
     sequence->keeping.shelved = true;
     resident_mark_saved(sequence);

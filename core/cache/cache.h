@@ -49,8 +49,9 @@ struct stored_sequence {
 
     struct keeping {
         atomic_bool shelved; /* the data folder may have it */
-        bool diverged;       /* it has changed since it came from the bucket or went there */
-        uint64_t version;    /* of that copy in the bucket, or 0 */
+        bool diverged; /* this process has changed it since it came from the bucket or went there */
+        uint64_t version; /* of that copy in the bucket, or 0; see keep/keeping.h */
+        uint64_t sent; /* the seal of the last manifest that was sent there, perhaps unanswered */
     } keeping;
 
     struct history tracks[];

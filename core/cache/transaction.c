@@ -48,13 +48,17 @@ attn_status transaction_begin(struct transaction *transaction, struct control *c
         transaction->claim.exclusive = true;
         TRY(claim_sequences(transaction));
     }
-    for (struct draft *draft = transaction->drafts;
-         recalls && draft < transaction->drafts + transaction->count; draft++) {
-        if (must_recall(keeper, draft))
-            TRY(keeper->recall(cache, draft->id, draft->need, draft->may_be_new, control, error));
+    attn_status status = ATTN_OK;
+    for (int64_t i = 0; recalls && status == ATTN_OK && i < transaction->count; i++) {
+        struct draft *draft = &transaction->drafts[i];
         draft->sequence = cache_find(cache, draft->id);
+        if (must_recall(keeper, draft))
+            status =
+                keeper->recall(cache, draft->id, draft->need, draft->may_be_new, control, error);
     }
-    return ATTN_OK;
+    for (int64_t i = 0; recalls && i < transaction->count; i++) /* sequences have come and gone */
+        transaction->drafts[i].sequence = cache_find(cache, transaction->drafts[i].id);
+    return status;
 }
 
 attn_status transaction_expect(struct transaction *transaction, int64_t needed, int64_t freed,

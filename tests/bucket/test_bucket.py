@@ -1,10 +1,14 @@
 """Servers that share a bucket."""
 
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
 
 import pytest
 from cluster import Cluster
@@ -166,3 +170,76 @@ def test_a_killed_replicas_caches_are_served_by_another(url, tmp_path):
                 write(cache, 0, text(seed, 110)[100:], 100)
                 cache.save(0)
                 assert holds(cache, 0, text(seed, 110))
+
+
+def test_a_repair_never_undoes_what_was_written_after_the_save(replica, tmp_path):
+    with replica("a") as (_, a):
+        write(create(a), 0, TOKENS[:100])
+        a.cache("kept").save(0)
+        write(a.cache("kept"), 0, TOKENS[100:], 100)
+    for path in (tmp_path / "a/pages").iterdir():
+        path.write_bytes(b"garbage")
+    with replica("a") as (_, a), pytest.raises(attnd.Damaged):
+        a.cache("kept").export_sequence(0)
+
+
+def test_a_server_with_another_geometry_harms_no_save(replica):
+    with replica("a") as (_, a), replica("b") as (_, b):
+        ours, theirs = create(a), create(b, model="other")
+        write(ours, 0, TOKENS)
+        ours.save(0)
+        for call in partial(write, theirs, 0, TOKENS), partial(theirs.delete_sequence, 0):
+            with pytest.raises(attnd.Conflict, match="another geometry"):
+                call()
+        theirs.delete()
+        assert holds(b.cache("kept"), 0, TOKENS)
+
+
+def test_a_sequence_that_was_only_listed_goes_when_another_server_deletes_it(replica):
+    with replica("a") as (_, a), replica("b") as (_, b):
+        write(create(a), 0, TOKENS)
+        a.cache("kept").save(0)
+        assert list(b.cache("kept").info().lengths) == [0]
+        a.cache("kept").delete_sequence(0)
+        write(b.cache("kept"), 0, [7])
+        assert holds(b.cache("kept"), 0, [7])
+
+
+def test_a_save_whose_answer_was_lost_is_no_conflict(url, replica):
+    """A proxy passes the first manifest on, and then reports a failure."""
+    lost = []
+
+    class Proxy(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def relay(self):
+            body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+            with closing(HTTPConnection(urlsplit(url).netloc)) as upstream:
+                upstream.request(self.command, self.path, body, dict(self.headers))
+                reply = upstream.getresponse()
+                data = reply.read()
+            if self.command == "PUT" and "/heads/" in self.path and not lost:
+                lost.append(self.path)
+                self.close_connection = True
+                self.wfile.write(b"HTTP/1.1 504 Lost\r\nContent-Length: 0\r\n\r\n")
+                return
+            self.send_response(reply.status)
+            self.send_header("Content-Length", len(data))
+            self.send_header("ETag", reply.headers["ETag"] or "")
+            self.end_headers()
+            self.wfile.write(data)
+
+        do_GET = do_PUT = do_DELETE = relay
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        with replica("a", f"http://127.0.0.1:{proxy.server_port}{urlsplit(url).path}") as (_, a):
+            cache = create(a)
+            write(cache, 0, TOKENS[:100])
+            with pytest.raises(attnd.Unavailable, match="504"):
+                cache.save(0)
+            write(cache, 0, TOKENS[100:], 100)
+            cache.save(0)
+        proxy.shutdown()
+    with replica("b") as (_, b):
+        assert holds(b.cache("kept"), 0, TOKENS)
