@@ -6,6 +6,7 @@ PYTHON     ?= python3
 VENV       ?= .venv
 PREFIX     ?= /usr/local
 LIBDIR     ?= $(PREFIX)/lib
+NEEDS      ?= build
 VERSION    := $(shell sed -n 's/.*define ATTN_VERSION "\(.*\)"/\1/p' core/attn.h)
 ARCH       := $(firstword $(subst -, ,$(shell $(CC) -dumpmachine)))
 
@@ -53,6 +54,9 @@ all: $(BUILD)/attnd $(BUILD)/$(SONAME) ## Build the server and the library; inst
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "%-14s %s\n", $$1, $$2}' Makefile
 
+# clang takes many minutes to instrument the unrolled kernels for a fuzzer. `make sanitize` does.
+$(BUILD)/core/kernels/%.o: SANITIZERS := $(if $(findstring fuzzer,$(SANITIZE)),-fsanitize=address,$(SANITIZERS))
+
 COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) $(CPPFLAGS) $(CFLAGS) $(SANITIZERS) -fPIC \
           -fvisibility=hidden -pthread -MMD -MP -c -o $@ $<
 
@@ -73,7 +77,7 @@ $(BUILD)/plain/%.o: %.c Makefile | $(BUILD)/libraries-found
 $(BUILD)/proto/openapi.o: proto/openapi.json
 
 $(BUILD)/libraries-found:
-	@$(if $(CORE_ONLY),,scripts/packages check build)
+	@scripts/packages check $(NEEDS)
 	@mkdir -p $(@D) && touch $@
 
 $(BUILD)/attnd: $(SERVER) $(PROTO) $(CORE)
@@ -82,6 +86,13 @@ $(BUILD)/attnd: $(SERVER) $(PROTO) $(CORE)
 $(BUILD)/$(SONAME): $(CORE) core/libattn.map
 	$(LINK) -shared -Wl,-soname,$(SONAME),--version-script,core/libattn.map \
 	    $(call library_libs,$(CORE_LIBRARIES))
+
+# The module behind attnd.Engine. setup.py builds it for a wheel, and the tests use it from here.
+PYTHON_HEADERS = -isystem '$(shell '$(PYTHON)' -c "import sysconfig; print(sysconfig.get_path('include'))")'
+$(BUILD)/python/%.o tidy/python/%: CPPFLAGS += $(PYTHON_HEADERS)
+
+$(BUILD)/python/_attnd.so: $(call objects,python) $(PROTO) $(CORE) python/module.map
+	$(LINK) -shared -Wl,--version-script,python/module.map $(call library_libs,$(PROTO_LIBRARIES))
 
 $(BUILD)/attnd.1: server/attnd.1.in $(BUILD)/attnd
 	$(BUILD)/attnd --help | sed -n 's/-/\\-/g; s/^  \(\S\+\( [A-Z]\+\)\?\) \+/.TP\n.B \1\n/p' \
@@ -139,7 +150,7 @@ test-c: $(BUILD)/check-core $(BUILD)/check-proto
 	$(BUILD)/check-core
 	$(BUILD)/check-proto
 
-test-e2e: $(BUILD)/attnd $(BUILD)/failing-malloc.so $(BUILD)/failing-disk.so $(VENV)/test.installed
+test-e2e: $(BUILD)/attnd $(if $(SANITIZE),,$(BUILD)/python/_attnd.so) $(BUILD)/failing-malloc.so $(BUILD)/failing-disk.so $(VENV)/test.installed
 	ATTND_BINARY=$(BUILD)/attnd $(VENV)/bin/pytest $(PYTEST_ARGS)
 
 test-browser: ## Check the diagnosis page in Chromium
@@ -174,7 +185,7 @@ test-emulated: ## Run the core's tests on emulated CPUs (x86-64 Debian; adds arm
 	@scripts/packages install build test emulated
 	@$(SUBMAKE) -s $(BUILD)/check-core
 	@PKG_CONFIG_LIBDIR=/usr/lib/$(ARM)/pkgconfig $(SUBMAKE) -s CC=$(ARM)-gcc BUILD=$(BUILD)/arm \
-	    CORE_ONLY=1 $(BUILD)/arm/check-core
+	    NEEDS= $(BUILD)/arm/check-core
 	ATTN_TEST_SEEDS=25 qemu-aarch64 $(BUILD)/arm/check-core
 	ATTN_TEST_NO_PLAIN=1 CK_RUN_CASE=cases qemu-x86_64 -cpu max,-avx512f $(BUILD)/check-core
 
@@ -199,13 +210,13 @@ fuzz/%: $(BUILD)/fuzz-%
 	    tests/fuzz/seeds/$* 2>$(BUILD)/$*.log || { tail -n 60 $(BUILD)/$*.log; exit 1; }
 	echo "$*: $$(tail -n 1 $(BUILD)/$*.log)"
 
-C_FILES = $(shell find core keep proto server tests bench examples -name '*.[ch]')
+C_FILES = $(shell find core keep proto python server tests bench examples -name '*.[ch]')
 TIDY    = $(addprefix tidy/,$(filter-out $(FOREIGN),$(filter %.c,$(C_FILES))))
 
 lint: $(VENV)/test.installed $(VENV)/lint.installed ## Check the layers and the ABI; run clang-format, clang-tidy, ruff and mypy
 	@scripts/packages install build test lint
 	@clang-format --dry-run --Werror $(C_FILES)
-	scripts/check-layers core keep proto server
+	scripts/check-layers core keep proto python server
 	@$(SUBMAKE) -s abi $(TIDY)
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
@@ -217,7 +228,7 @@ abi: $(BUILD)/$(SONAME)
 	    tests/fixtures/libattn-0.1.abi $<
 
 tidy/%:
-	clang-tidy --quiet $* -- $(LANGUAGE) $(WARNINGS) $(call target_flags,$*) -Icore -fno-caret-diagnostics
+	clang-tidy --quiet $* -- $(LANGUAGE) $(WARNINGS) $(CPPFLAGS) $(call target_flags,$*) -Icore -fno-caret-diagnostics
 
 format: $(VENV)/lint.installed ## Format the C and Python sources
 	@clang-format -i $(C_FILES)
@@ -226,7 +237,7 @@ format: $(VENV)/lint.installed ## Format the C and Python sources
 # These variables pin OpenBLAS to an older kernel, which would flatter everything beside it.
 BEST_BLAS = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 
-RUN_PYTHON = PYTHONPATH=client $(VENV)/bin/python
+RUN_PYTHON = PYTHONPATH=client:$(BUILD)/python $(VENV)/bin/python
 
 bench: bench-kernels bench-caches ## Run the next two
 

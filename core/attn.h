@@ -80,7 +80,7 @@ typedef enum attn_dtype {
     ATTN_I4, /* of caches, and never of tensors */
 } attn_dtype;
 
-/* Dense, row-major and of any alignment. A tensor whose dtype is ATTN_NO_DTYPE is absent.
+/* Row-major, of any alignment, and dense unless given strides. A tensor whose dtype is ATTN_NO_DTYPE is absent.
  * The library never writes to a request's tensors. */
 typedef struct attn_tensor {
     void *data;
@@ -138,6 +138,9 @@ const char *attn_engine_kernel(const attn_engine *engine, int index);
 
 /* What the engine's owner should log, such as a kernel that was left out; NULL past the last. */
 const char *attn_engine_notice(const attn_engine *engine, int index);
+
+/* Starts the engine's threads again in a forked child. No call may have been under way at the fork. */
+attn_status attn_engine_revive(attn_engine *engine, attn_error *error);
 
 /* Gives the system back memory that caches have freed. Until then, caches reuse it. */
 void attn_engine_trim(attn_engine *engine);
@@ -335,6 +338,16 @@ attn_status attn_call_set_option(attn_call *call, const char *name, const char *
                                  attn_error *error);
 attn_status attn_call_set_number(attn_call *call, const char *name, double value,
                                  attn_error *error);
+
+/* Says how many elements lie from one entry to the next along each axis of q, k, v, mask or output.
+ * The last stride must be 1. A rank of 0 makes the tensor dense again, and so does setting it. */
+attn_status attn_call_set_strides(attn_call *call, const char *name, int rank,
+                                  const int64_t strides[], attn_error *error);
+
+/* Lends the call threads that the program has already, so that they and the engine's do not compete
+ * for cores. `run` has `work` called on each of them, and waits; it has GOMP_parallel's signature. */
+typedef void attn_team_runner(void (*work)(void *), void *context, unsigned threads, unsigned flags);
+void attn_call_set_team(attn_call *call, attn_team_runner *run, int threads);
 
 /* As the members of attn_request. */
 void attn_call_set_cache(attn_call *call, attn_cache *cache);

@@ -52,7 +52,7 @@ static json_t *encode_stage(const attn_stage_report *stage)
                            &stage->accuracy);
 }
 
-json_t *encode_diagnosis(const attn_diagnosis *diagnosis, double total_ms)
+static json_t *encode_findings(const attn_diagnosis *diagnosis, double total_ms)
 {
     json_t *heads = json_array(), *rows = json_array(), *causes = json_array();
     for (const attn_head_report *head = diagnosis->heads;
@@ -81,4 +81,17 @@ json_t *encode_diagnosis(const attn_diagnosis *diagnosis, double total_ms)
         stage_names[1], encode_stage(&diagnosis->stages[1]), stage_names[2],
         encode_stage(&diagnosis->stages[2]), "inputs", encode_inputs(&diagnosis->inputs),
         "worst_rows", rows, "heads", heads, "time_ms", total_ms);
+}
+
+json_t *encode_diagnosis(const attn_diagnosis *diagnosis, double total_ms, bool with_page)
+{
+    json_t *report = encode_findings(diagnosis, total_ms);
+    if (!with_page)
+        return report;
+    struct bytes page = encode_diagnosis_page(diagnosis);
+    int failed = json_object_set_new(report, "html", json_stringn(page.data, page.size));
+    free(page.data);
+    if (failed)
+        json_decref(report);
+    return failed ? NULL : report;
 }

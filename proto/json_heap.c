@@ -2,32 +2,45 @@
  * parses, its blocks are kept on a list, and a failure frees them all and jumps out. */
 #include "json_heap.h"
 
+#include <malloc.h>
 #include <setjmp.h>
 #include <stdlib.h>
 #include <sys/queue.h>
 
-struct block {
-    _Alignas(16) LIST_ENTRY(block) link;
+/* It lies at the end of a block. So blocks stay malloc's own, as other users of jansson in a host
+ * process expect. */
+struct trailer {
+    LIST_ENTRY(trailer) link;
+    void *block;
 };
 
-static _Thread_local LIST_HEAD(, block) parsed;
+static _Thread_local LIST_HEAD(, trailer) parsed;
 static _Thread_local jmp_buf *escape; /* set while this thread parses */
+
+static struct trailer *trailer_of(void *block)
+{
+    return (struct trailer *)((char *)block + malloc_usable_size(block)) - 1;
+}
 
 static void *allocate(size_t size)
 {
-    struct block *block = malloc(sizeof *block + size);
-    if (!block && escape)
+    if (!escape)
+        return malloc(size);
+    void *block = malloc((size + 7) / 8 * 8 + sizeof(struct trailer));
+    if (!block)
         longjmp(*escape, 1);
-    if (escape)
-        LIST_INSERT_HEAD(&parsed, block, link);
-    return block ? block + 1 : NULL;
+    struct trailer *trailer = trailer_of(block);
+    trailer->block = block;
+    LIST_INSERT_HEAD(&parsed, trailer, link);
+    return block;
 }
 
-static void release(void *memory)
+static void release(void *block)
 {
-    struct block *block = (struct block *)memory - 1;
-    if (escape)
-        LIST_REMOVE(block, link);
+    if (escape) {
+        struct trailer *trailer = trailer_of(block);
+        LIST_REMOVE(trailer, link);
+    }
     free(block);
 }
 
@@ -47,9 +60,9 @@ json_t *json_load_guarded(const char *text, size_t size, size_t flags, json_erro
         return value;
     }
     escape = NULL;
-    for (struct block *block = LIST_FIRST(&parsed), *next; block; block = next) {
-        next = LIST_NEXT(block, link);
-        free(block);
+    for (struct trailer *trailer = LIST_FIRST(&parsed), *next; trailer; trailer = next) {
+        next = LIST_NEXT(trailer, link);
+        free(trailer->block);
     }
     failure->text[0] = '\0';
     return NULL;

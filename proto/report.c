@@ -63,6 +63,30 @@ void report_metrics(struct metrics_text *out, const struct metrics *metrics, dou
     sprintf(text, "}");
 }
 
+static json_t *backend_names(void)
+{
+    json_t *names = json_array();
+    for (int i = 0; attn_backend_name(i); i++)
+        names = json_appended(names, json_string(attn_backend_name(i)));
+    return names;
+}
+
+static json_t *kernel_names(const attn_engine *engine)
+{
+    json_t *names = json_array();
+    for (int i = 0; attn_engine_kernel(engine, i); i++)
+        names = json_appended(names, json_string(attn_engine_kernel(engine, i)));
+    return names;
+}
+
+json_t *report_engine(const attn_engine *engine, json_t *limits)
+{
+    attn_engine_info info = attn_engine_describe(engine);
+    return json_pack("{ss ss so so ss ss si so}", "version", ATTN_VERSION, "backend", info.backend,
+                     "backends", backend_names(), "kernels", kernel_names(engine), "simd", info.simd,
+                     "openblas_kernel", info.blas_kernel, "threads", info.threads, "limits", limits);
+}
+
 json_t *json_client_text(const char *text)
 {
     json_t *string = json_string(text);

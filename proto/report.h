@@ -1,4 +1,4 @@
-/* Metrics and errors as JSON. */
+/* Metrics, errors and an engine's description as JSON. */
 #ifndef PROTO_REPORT_H
 #define PROTO_REPORT_H
 
@@ -15,6 +15,9 @@ struct metrics_text {
 
 /* One line of ASCII, so it also serves as a header's value. */
 void report_metrics(struct metrics_text *out, const struct metrics *metrics, double parse_ms);
+
+/* Takes `limits`. NULL if memory ran out. */
+json_t *report_engine(const attn_engine *engine, json_t *limits);
 
 /* A JSON string of text that a client may have had a hand in, and so need not be UTF-8. */
 json_t *json_client_text(const char *text);

@@ -7,7 +7,7 @@
 
 #include <jansson.h>
 
-enum { SAFETENSORS_MAX_HEADER = 1 << 20, SAFETENSORS_MAX_TENSORS = 16 };
+enum { SAFETENSORS_MAX_HEADER = 1 << 20, SAFETENSORS_MAX_TENSORS = 24 };
 
 struct named_tensor {
     const char *name;

@@ -75,6 +75,30 @@ static void greet(const struct http *http, const attn_engine *engine)
     fflush(stdout);
 }
 
+static attn_status open_caches(struct service *service, attn_error *error)
+{
+    const struct settings *settings = service->settings;
+    struct registry *registry = &service->registry;
+    registry_init(registry, service->engine);
+    if (!settings->data_dir)
+        return ATTN_OK;
+    registry->archive = (struct archive){NULL, shelf_attach, shelf_define, shelf_drop, shelf_adopt};
+    struct shelf_settings folder = {settings->data_dir, settings->store_url, settings->data_limit};
+    attn_status status = shelf_open(&folder, registry->store, registry_restore, registry,
+                                    &registry->archive.shelf, error);
+    service->shelf = registry->archive.shelf;
+    return status;
+}
+
+static attn_status close_caches(struct service *service, attn_error *error)
+{
+    registry_expire(&service->registry);
+    attn_status status = service->shelf ? shelf_finish(service->shelf, error) : ATTN_OK;
+    registry_free(&service->registry);
+    shelf_close(service->shelf);
+    return status;
+}
+
 int main(int argc, char **argv)
 {
     static struct settings settings;
@@ -96,13 +120,11 @@ int main(int argc, char **argv)
     attn_engine_config config = {.threads = (int)settings.threads,
                                  .backend = settings.backend,
                                  .cache_memory = settings.cache_memory};
-    struct shelf_settings folder = {settings.data_dir, settings.store_url, settings.data_limit};
     static struct http http;
     attn_error error;
     if (access_load(&service.access, &settings, &error) != ATTN_OK ||
         attn_engine_create(&config, &service.engine, &error) != ATTN_OK ||
-        registry_open(&service.registry, service.engine, folder.folder ? &folder : NULL, &error) !=
-            ATTN_OK ||
+        open_caches(&service, &error) != ATTN_OK ||
         log_start(&log, &error) != ATTN_OK || http_start(&http, &service, &error) != ATTN_OK)
         errx(error.status == ATTN_INVALID ? USAGE_ERROR : 1, "%s", error.message);
     if (!http.loopback && !service.access.has_key)
@@ -118,7 +140,7 @@ int main(int argc, char **argv)
     http_stop(&http);
     log_stop(&log);
     buffers_trim(&service.buffers, 0);
-    bool saved = registry_close(&service.registry, &error) == ATTN_OK;
+    bool saved = close_caches(&service, &error) == ATTN_OK;
     if (!saved)
         warnx("some caches could not be saved: %s", error.message);
     access_free(&service.access);

@@ -14,3 +14,15 @@ def server():
 def client(server):
     with attnd.Client(server.url) as connected:
         yield connected
+
+
+@pytest.fixture
+def engine():
+    with attnd.Engine(2) as made:
+        yield made
+
+
+@pytest.fixture(params=["client", pytest.param("engine", marks=pytest.mark.native)])
+def anywhere(request):
+    """Each kind of client in turn."""
+    return request.getfixturevalue(request.param)

@@ -1,12 +1,13 @@
 """Client for attnd, the attention-offload service.
 
-`attnd.hf` (transformers) and `attnd.capture` (PyTorch) are imported on their own.
+`attnd.hf` (transformers), `attnd.pytorch` and `attnd.capture` (PyTorch) are imported on their own.
 """
 
 from attnd.asynchronous import AsyncCache, AsyncClient
 from attnd.cache import Cache, CacheInfo
 from attnd.client import Client
 from attnd.diagnosis import Diagnosis
+from attnd.engine import Engine
 from attnd.errors import (
     AttndError,
     CacheFull,
@@ -31,6 +32,7 @@ __all__ = [
     "Conflict",
     "Damaged",
     "Diagnosis",
+    "Engine",
     "InvalidRequest",
     "Metrics",
     "NotFound",

@@ -1,4 +1,4 @@
-"""The two shapes of call that every route has."""
+"""Keyword arguments as a call's tensors and options."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from attnd import _tensors
-from attnd._transport import Part, Transport
-from attnd.results import Metrics, Result
+from attnd._link import Link, Part
+from attnd.errors import InvalidRequest
 
 _TENSORS = {"q", "k", "v", "mask", "block_mask", "q_lens", "kv_lens", "sinks", "alibi_slopes"}
 _TENSORS |= {"seq_ids", "positions", "candidate", "scores", "probs"}
+_TENSORS |= {"cu_seqlens_q", "cu_seqlens_k", "block_table"}
+_SIMPLE = (int, float, str)
 
 
 def is_causal_bias(mask: object) -> bool:
@@ -32,30 +34,41 @@ def _as_options(arguments: dict[str, Any], cached: bool) -> dict[str, Any]:
     return {"mask": None, "causal": True, "align": "bottom_right" if lower_right else "top_left"}
 
 
-def _is_tensor(name: str, value: object) -> bool:
-    return name in _TENSORS or (
-        isinstance(shape := getattr(value, "shape", None), tuple) and math.prod(shape) != 1
-    )
+def _is_tensor(value: object) -> bool:
+    return isinstance(shape := getattr(value, "shape", None), tuple) and math.prod(shape) != 1
+
+
+def split(arguments: dict[str, Any], cached: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Sorts keyword arguments into tensors and options. attnd names any that it lacks."""
+    if is_causal_bias(arguments.get("mask")):
+        arguments = arguments | _as_options(arguments, cached)
+    tensors, options = {}, {}
+    for name, value in arguments.items():
+        if name in _TENSORS:
+            if value is not None:
+                tensors[name] = value
+        elif value is None or isinstance(value, _SIMPLE):
+            options[name] = value
+        elif _is_tensor(value):
+            tensors[name] = value
+        else:
+            options[name] = _tensors.plain(value)
+    return tensors, options
 
 
 def encode(arguments: dict[str, Any], cached: bool = False) -> list[Part]:
-    """Sorts keyword arguments into tensors and options. The server names any that it lacks."""
-    if is_causal_bias(arguments.get("mask")):
-        arguments = arguments | _as_options(arguments, cached)
-    tensors = {name: value for name, value in arguments.items() if _is_tensor(name, value)}
-    return _tensors.encode(
-        tensors, {name: value for name, value in arguments.items() if name not in tensors}
-    )
+    return _tensors.encode(*split(arguments, cached))
 
 
-def attend(transport: Transport, path: str, arguments: dict[str, Any]) -> Result[Any]:
-    body = transport.request("POST", path, encode(arguments, path.startswith("/v1/caches/")))
-    tensors, metrics = _tensors.decode(body, arguments.get("q"))
-    return Result(
-        tensors.get("output"), Metrics.parse(metrics), tensors.get("lse"), tensors.get("block_mask")
-    )
+def copy_out(output: Any, out: Any) -> Any:
+    found, given = (f"{_tensors.dtype_name(t.dtype)} {[*t.shape]}" for t in (output, out))
+    if found != given:
+        message = f"out is {given}, but the output is {found}"
+        raise InvalidRequest(message, 400, "invalid_request", "out")
+    out[...] = output
+    return out
 
 
-def call_json(transport: Transport, method: str, path: str, message: object = None) -> Any:
+def call_json(link: Link, method: str, path: str, message: object = None) -> Any:
     body = [] if message is None else [_tensors.to_json(message).encode()]
-    return json.loads(transport.request(method, path, body).tobytes())
+    return json.loads(link.request(method, path, body).tobytes() or "{}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -41,6 +42,31 @@ def _repeat_heads(tensor: torch.Tensor, heads: int) -> torch.Tensor:
     return tensor.repeat_interleave(heads // tensor.shape[1], 1)
 
 
+def _is_plain(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, grouped: bool
+) -> bool:
+    """Whether attnd takes the tensors as they are. A decode step has no time for more."""
+    if q.is_nested or k.is_nested or v.is_nested or not q.dtype == k.dtype == v.dtype:
+        return False
+    queries, keys, values = q.shape, k.shape, v.shape
+    return (
+        len(queries) == len(keys) == len(values) == 4
+        and queries[0] == keys[0] == values[0]
+        and keys[1] == values[1]
+        and (queries[1] == keys[1] or (grouped and queries[1] > 1))
+        and 0 not in (*queries, *keys, *values)
+        and (mask is None or (type(mask) is torch.Tensor and mask.dtype in (torch.bool, q.dtype)))
+        and not (mask is not None and mask.requires_grad)
+        and not (q.requires_grad or k.requires_grad or v.requires_grad)
+        and q.is_cpu
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def _unchanged(output: torch.Tensor) -> torch.Tensor:
+    return output
+
+
 def translate(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -50,11 +76,14 @@ def translate(
     is_causal: bool,
     scale: float | None,
     enable_gqa: bool,
-) -> tuple[dict[str, Any] | None, torch.Tensor]:
-    """The arguments of `Client.attention`, and zeros in the result's shape, which take no memory.
+) -> tuple[dict[str, Any] | None, Callable[[Any], torch.Tensor]]:
+    """The arguments of `Client.attention`, and what turns its output into PyTorch's result.
 
-    There are no arguments if those zeros are the result.
+    There are no arguments if there is nothing to compute.
     """
+    options = {"causal": is_causal, "scale": scale, "align": "top_left", "verify": "none"}
+    if not dropout_p and _is_plain(query, key, value, mask, enable_gqa):
+        return {"q": query, "k": key, "v": value, "mask": mask, **options}, _unchanged
     if any(
         t is not None and not is_causal_bias(t) and t.is_nested for t in (query, key, value, mask)
     ):
@@ -81,7 +110,7 @@ def translate(
     shape = (*batch, heads, q.shape[-2], v.shape[-1])[-rank:]
     zeros = query.new_zeros(()).expand(shape)
     if 0 in shape or k.shape[-2] == 0:
-        return None, zeros
+        return None, lambda _: zeros.contiguous()
 
     q, k, v = (
         _repeat_heads(_flatten(t, batch), count)
@@ -89,5 +118,4 @@ def translate(
     )
     if mask is not None and len(batch) > 1 and mask.ndim > 3:
         mask = _flatten(mask, batch)
-    options = {"causal": is_causal, "scale": scale, "align": "top_left", "verify": "none"}
-    return {"q": q, "k": k, "v": v, "mask": mask, **options}, zeros
+    return {"q": q, "k": k, "v": v, "mask": mask, **options}, lambda output: output.view_as(zeros)

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from attnd._transport import Part
+from attnd._link import Part
 
-_NAMES = {
+NAMES = {
     "F64": "float64",
     "F32": "float32",
     "F16": "float16",
@@ -25,7 +25,7 @@ _NAMES = {
     "I32": "int32",
     "I64": "int64",
 }
-_CODES = {name: code for code, name in _NAMES.items()}
+_CODES = {name: code for code, name in NAMES.items()}
 _FLOATS = {"q", "k", "v", "sinks", "alibi_slopes", "candidate", "scores", "probs"}
 
 
@@ -41,17 +41,17 @@ def dtype_name(dtype: object) -> str:
 
 
 @lru_cache
-def _code(name: str, dtype: object) -> str:
+def dtype_code(name: str, dtype: object) -> str:
     if code := _CODES.get(dtype_name(dtype)):
         return code
     raise TypeError(f"{name} has dtype {dtype}, but attnd takes {', '.join(_CODES)}")
 
 
-def _array(name: str, value: Any) -> tuple[str, NDArray[Any]]:
+def as_array(name: str, value: Any) -> tuple[str, NDArray[Any]]:
     if torch := torch_of(value):
         if value.is_nested:
             raise ValueError(f"{name} is a nested tensor: pad it, and pass q_lens and kv_lens")
-        code = _code(name, value.dtype)
+        code = dtype_code(name, value.dtype)
         return code, (value.detach().view(torch.int16) if code == "BF16" else value).numpy(
             force=True
         )
@@ -64,10 +64,10 @@ def _array(name: str, value: Any) -> tuple[str, NDArray[Any]]:
         and np.isin(array, (0, 1)).all()
     ):
         raise ValueError("a list of 0.0 and 1.0 is an ambiguous mask: use bools, or a float array")
-    return _code(name, array.dtype), array
+    return dtype_code(name, array.dtype), array
 
 
-def _plain(value: object) -> object:
+def plain(value: object) -> object:
     """For options: a scalar of either library as a number, and a dtype as its name."""
     return (
         value.item()
@@ -76,12 +76,12 @@ def _plain(value: object) -> object:
     )
 
 
-to_json = json.JSONEncoder(default=_plain).encode
+to_json = json.JSONEncoder(default=plain).encode
 
 
 def encode(tensors: Mapping[str, Any], options: Mapping[str, object]) -> list[Part]:
-    """The parts of a safetensors file, in order. Tensors that are None are left out."""
-    arrays = [(name, *_array(name, value)) for name, value in tensors.items() if value is not None]
+    """The parts of a safetensors file, in order."""
+    arrays = [(name, *as_array(name, value)) for name, value in tensors.items()]
     arrays.sort(key=lambda entry: -entry[2].itemsize)  # which keeps each one aligned
     header = f'{{"__metadata__":{{"options":{json.dumps(to_json(options))}}}'
     parts: list[Part] = [b""]
@@ -98,15 +98,15 @@ def encode(tensors: Mapping[str, Any], options: Mapping[str, object]) -> list[Pa
     return parts
 
 
-def decode(body: NDArray[np.uint8], like: object) -> tuple[dict[str, Any], Any]:
-    """A reply's tensors, of the kind and on the device of `like`, and its metrics."""
-    data = 8 + int.from_bytes(body.data[:8], "little")
-    header = json.loads(str(body.data[8:data], "utf-8"))
-    metrics = json.loads(header.pop("__metadata__")["metrics"])
+def read_file(body: memoryview, like: object) -> tuple[dict[str, Any], dict[str, str]]:
+    """A file's tensors, of the kind and on the device of `like`, and its metadata."""
+    data = 8 + int.from_bytes(body[:8], "little")
+    header = json.loads(str(body[8:data], "utf-8"))
+    metadata = header.pop("__metadata__")
     torch, tensors = torch_of(like), {}
     for name, entry in header.items():
         dtype, shape, offset = (
-            _NAMES[entry["dtype"]],
+            NAMES[entry["dtype"]],
             entry["shape"],
             data + entry["data_offsets"][0],
         )
@@ -116,5 +116,5 @@ def decode(body: NDArray[np.uint8], like: object) -> tuple[dict[str, Any], Any]:
             )
             tensors[name] = flat.view(shape).to(getattr(like, "device", None))
         else:  # NumPy knows bfloat16 once ml_dtypes is imported
-            tensors[name] = np.ndarray(shape, dtype, body.data, offset)
-    return tensors, metrics
+            tensors[name] = np.ndarray(shape, dtype, body, offset)
+    return tensors, metadata

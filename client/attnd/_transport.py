@@ -8,25 +8,26 @@ from __future__ import annotations
 
 import http.client
 import io
+import json
 import os
 import random
 import re
 import socket
 import ssl
-import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from contextvars import ContextVar
 from typing import Any, NamedTuple
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 import numpy as np
 from numpy.typing import NDArray
 
-from attnd import errors
+from attnd import _tensors, errors
+from attnd._calls import copy_out, encode
+from attnd._link import Part, cancellation
+from attnd.results import Metrics, Result
 
-Part = bytes | memoryview
 _JOINED_BYTES = 1 << 18  # a smaller request is copied together, to go out in one packet
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)")
 _RETRY_AFTER = re.compile(rb"\r\nretry-after: *(\d+)")
@@ -36,30 +37,6 @@ class Reply(NamedTuple):
     status: int
     head: bytes  # in lower case
     body: NDArray[np.uint8]
-
-
-class Cancellation:
-    """Lets one thread stop the request of another. The server then drops its work."""
-
-    def __init__(self) -> None:
-        self.asked = threading.Event()
-        self._lock = threading.Lock()
-        self._connection: socket.socket | None = None
-
-    def watch(self, connection: socket.socket | None) -> None:
-        with self._lock:
-            self._connection = connection
-        if self.asked.is_set():
-            raise InterruptedError("the call was cancelled")
-
-    def cancel(self) -> None:
-        with self._lock, suppress(OSError):
-            self.asked.set()
-            if self._connection:
-                socket.socket.shutdown(self._connection, socket.SHUT_RDWR)
-
-
-cancellation: ContextVar[Cancellation | None] = ContextVar("cancellation", default=None)
 
 
 class Transport:
@@ -107,6 +84,19 @@ class Transport:
     def __deepcopy__(self, memo: object) -> Transport:
         return Transport(*self._arguments)  # which shares the SSL context, since none can be copied
 
+    def attend(self, cache: str | None, arguments: dict[str, Any]) -> Result[Any]:
+        out = arguments.pop("out", None)
+        place = "" if cache is None else f"/caches/{quote(cache, safe='')}"
+        body = self.request("POST", f"/v1{place}/attention", encode(arguments, cache is not None))
+        tensors, metadata = _tensors.read_file(body, arguments.get("q"))
+        output: Any = tensors.get("output")
+        return Result(
+            output if out is None else copy_out(output, out),
+            Metrics.parse(json.loads(metadata["metrics"])),
+            tensors.get("lse"),
+            tensors.get("block_mask"),
+        )
+
     def request(
         self,
         method: str,
@@ -114,8 +104,7 @@ class Transport:
         body: Sequence[Part] = (),
         accept: str = "*/*",
         retry: bool = True,
-    ) -> NDArray[np.uint8]:
-        """Returns the body of a 200, and raises for anything else."""
+    ) -> memoryview:
         size = sum(map(len, body))
         head = (
             f"{method} {self._prefix}{path} HTTP/1.1\r\n"
@@ -132,7 +121,7 @@ class Transport:
             reply = self._exchange(parts)
         if reply.status != 200:
             raise errors.from_reply(reply.status, reply.body.tobytes())
-        return reply.body
+        return reply.body.data
 
     def _exchange(self, parts: Sequence[Part]) -> Reply:
         if self._process != os.getpid():  # a forked child must not share its parent's sockets

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
-from attnd._transport import Cancellation, cancellation
+from attnd._link import Cancellation, cancellation
 from attnd.cache import Cache
 from attnd.client import Client
 from attnd.errors import NotFound
@@ -84,8 +84,9 @@ class AsyncCache:
 class AsyncClient:
     """`Client` for asyncio: the same arguments, and the same methods, to be awaited."""
 
-    def __init__(self, url: str = "http://127.0.0.1:8080", **settings: Any) -> None:
-        self.blocking, self.url = Client(url, **settings), url
+    def __init__(self, url: str | Client = "http://127.0.0.1:8080", **settings: Any) -> None:
+        self.blocking = Client(url, **settings)
+        self.url = self.blocking.url
 
     async def __aenter__(self) -> AsyncClient:
         return self
@@ -117,13 +118,10 @@ class AsyncClient:
     ) -> torch.Tensor:
         from attnd._sdpa import translate  # on this thread, whose autocast and grad modes count
 
-        arguments, zeros = translate(
+        arguments, finish = translate(
             query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
         )
-        if not arguments:
-            return zeros.contiguous()
-        output: torch.Tensor = (await self.attention(**arguments | options)).output
-        return output.view_as(zeros)
+        return finish(arguments and (await self.attention(**arguments | options)).output)
 
     async def create_cache(self, name: str, **geometry: Any) -> AsyncCache:
         return AsyncCache(await _run(lambda: self.blocking.create_cache(name, **geometry)))

@@ -1,4 +1,4 @@
-"""KV caches on the server. docs/caches.md gives the rules."""
+"""KV caches. docs/caches.md gives the rules."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
-from attnd._calls import attend, call_json
-from attnd._transport import Transport
+from attnd._calls import call_json
+from attnd._link import Link
 from attnd.errors import NotFound
 from attnd.results import Metrics, Result, Tensor, record
 
@@ -44,10 +44,10 @@ def _listed(tokens: Any) -> Any:
 class Cache:
     """A handle from `Client.create_cache` or `Client.cache`. Leaving a `with` block deletes it."""
 
-    def __init__(self, transport: Transport, name: str) -> None:
+    def __init__(self, link: Link, name: str) -> None:
         self.name = name
         self.path = f"/v1/caches/{quote(name, safe='')}"
-        self._transport = transport
+        self._link = link
 
     def __enter__(self) -> Cache:
         return self
@@ -63,24 +63,22 @@ class Cache:
 
         Takes `layer`, `seq_ids` and all that `Client.attention` takes.
         """
-        return attend(
-            self._transport, f"{self.path}/attention", {"q": q, "k": k, "v": v, **arguments}
+        return self._link.attend(self.name, {"q": q, "k": k, "v": v, **arguments}
         )
 
     def write(self, /, k: Tensor, v: Tensor | None = None, **arguments: Any) -> Metrics:
         """Writes without attending."""
-        return attend(
-            self._transport, f"{self.path}/attention", {"k": k, "v": v, **arguments}
+        return self._link.attend(self.name, {"k": k, "v": v, **arguments}
         ).metrics
 
     def new_sequence(self) -> int:
         """Makes an empty sequence, and gives its id."""
-        return int(call_json(self._transport, "POST", f"{self.path}/sequences")["id"])
+        return int(call_json(self._link, "POST", f"{self.path}/sequences")["id"])
 
     def publish(self, sequence: int, tokens: Any, salt: str | None = None) -> None:
         """Offers the sequence's first `len(tokens)` tokens for reuse."""
         message = {"tokens": _listed(tokens), "salt": salt}
-        call_json(self._transport, "POST", f"{self._sequence(sequence)}/publish", message)
+        call_json(self._link, "POST", f"{self._sequence(sequence)}/publish", message)
 
     def match(
         self, sequence: int, tokens: Any, salt: str | None = None, replace: bool = False
@@ -88,35 +86,35 @@ class Cache:
         """Starts the sequence from the longest published prefix, and gives that length."""
         message = {"tokens": _listed(tokens), "salt": salt, "replace": replace}
         return int(
-            call_json(self._transport, "POST", f"{self._sequence(sequence)}/match", message)[
+            call_json(self._link, "POST", f"{self._sequence(sequence)}/match", message)[
                 "length"
             ]
         )
 
     def save(self, sequence: int) -> None:
         """Returns once the sequence would survive a power cut."""
-        self._transport.request("POST", f"{self._sequence(sequence)}/save")
+        self._link.request("POST", f"{self._sequence(sequence)}/save")
 
     def fork(self, source: int, to: int, length: int | None = None, replace: bool = False) -> None:
         """Makes sequence `to` share the first `length` tokens of `source`, or all of them."""
         message = {"to": to, "length": length, "replace": replace}
-        call_json(self._transport, "POST", f"{self._sequence(source)}/fork", message)
+        call_json(self._link, "POST", f"{self._sequence(source)}/fork", message)
 
     def export_sequence(self, sequence: int) -> bytes:
         """The sequence as a safetensors file."""
-        return self._transport.request("GET", self._sequence(sequence)).tobytes()
+        return self._link.request("GET", self._sequence(sequence)).tobytes()
 
     def import_sequence(self, sequence: int, file: bytes) -> None:
-        self._transport.request("PUT", self._sequence(sequence), [file])
+        self._link.request("PUT", self._sequence(sequence), [file])
 
     def delete_sequence(self, sequence: int) -> None:
-        self._transport.request("DELETE", self._sequence(sequence))
+        self._link.request("DELETE", self._sequence(sequence))
 
     def info(self) -> CacheInfo:
-        return CacheInfo.parse(call_json(self._transport, "GET", self.path))
+        return CacheInfo.parse(call_json(self._link, "GET", self.path))
 
     def delete(self) -> None:
-        self._transport.request("DELETE", self.path)
+        self._link.request("DELETE", self.path)
 
     def _sequence(self, sequence: int) -> str:
         return f"{self.path}/sequences/{int(sequence)}"

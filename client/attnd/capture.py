@@ -7,20 +7,18 @@ calls[7].save("layer7.safetensors")
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
-from unittest import mock
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from attnd._calls import encode, is_causal_bias
+from attnd._intercept import SDPA, Interceptor
 from attnd._sdpa import autocast
 
-_SDPA = torch.nn.functional.scaled_dot_product_attention
 _SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
 
 
@@ -55,29 +53,14 @@ def _copy(tensor: Any) -> Any:
     return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
-class _Recorder(TorchFunctionMode):
+class _Recorder(Interceptor):
     def __init__(self, wanted: Container[int] | None) -> None:
         super().__init__()
         self.wanted, self.seen = wanted, 0
         self.calls: dict[int, Call] = {}
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        if func is _SDPA:
-            return self.attend(*args, **(kwargs or {}))
-        if func is not torch.nn.functional.multi_head_attention_forward:
-            return func(*args, **(kwargs or {}))
-        # This mode is off within the functions that it sees, and that one calls attention itself.
-        with mock.patch("torch.nn.functional.scaled_dot_product_attention", self.attend):
-            return func(*args, **(kwargs or {}))
-
     def attend(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        output = _SDPA(*args, **kwargs)
+        output = SDPA(*args, **kwargs)
         if self.wanted is None or self.seen in self.wanted:
             given = dict(zip(_SDPA_ARGUMENTS, args, strict=False)) | kwargs
             if given.get("dropout_p"):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 import json
 import ssl
 from collections.abc import Sequence
@@ -9,9 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
 
-from attnd._calls import attend, call_json, encode
+from attnd._calls import call_json, encode
 from attnd._tensors import dtype_name
-from attnd._transport import Part, Transport
+from attnd._link import Link, Part
+from attnd._transport import Transport
 from attnd.cache import Cache, CacheInfo
 from attnd.diagnosis import Diagnosis
 from attnd.errors import Unavailable
@@ -21,17 +24,23 @@ if TYPE_CHECKING:
     import torch
 
 
+@functools.cache
+def _sdpa() -> Any:
+    """It imports PyTorch, and an import statement in each call would take a microsecond."""
+    return importlib.import_module("attnd._sdpa")
+
+
 class Client:
     """A connection to attnd, which threads may share.
 
     Tensors are NumPy arrays or PyTorch tensors, and come back like `q`, on its device.
     `timeout` bounds each wait on the socket, in seconds. A 503 is tried `retries` more times.
-    `api_key` is sent as a bearer token.
+    `api_key` is sent as a bearer token. An Engine may stand for the URL.
     """
 
     def __init__(
         self,
-        url: str = "http://127.0.0.1:8080",
+        url: str | Client = "http://127.0.0.1:8080",
         *,
         api_key: str | None = None,
         timeout: float | None = 660,
@@ -39,8 +48,12 @@ class Client:
         retries: int = 5,
         ssl_context: ssl.SSLContext | None = None,
     ) -> None:
-        self.url = url
-        self._transport = Transport(url, api_key, timeout, connect_timeout, retries, ssl_context)
+        self.url: str = url.url if isinstance(url, Client) else url
+        self._link: Link = (
+            url._link
+            if isinstance(url, Client)
+            else Transport(url, api_key, timeout, connect_timeout, retries, ssl_context)
+        )
 
     def __enter__(self) -> Client:
         return self
@@ -49,11 +62,14 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        self._transport.close()
+        self._link.close()
 
     def attention(self, /, q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Result[Tensor]:
-        """Keyword arguments are the other tensors and the options of POST /v1/attention."""
-        return attend(self._transport, "/v1/attention", {"q": q, "k": k, "v": v, **arguments})
+        """Keyword arguments are the other tensors and the options of POST /v1/attention.
+
+        `out` is a tensor that receives the output.
+        """
+        return self._link.attend(None, {"q": q, "k": k, "v": v, **arguments})
 
     def scaled_dot_product_attention(
         self,
@@ -68,15 +84,11 @@ class Client:
         **options: Any,
     ) -> torch.Tensor:
         """PyTorch's function of this name, for inference. Further keywords are attnd's options."""
-        from attnd._sdpa import translate  # which imports PyTorch
-
-        arguments, zeros = translate(
+        arguments, finish = _sdpa().translate(
             query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
         )
-        if not arguments:
-            return zeros.contiguous()
-        output: torch.Tensor = self.attention(**arguments | options).output
-        return output.view_as(zeros)
+        output: torch.Tensor = finish(arguments and self._link.attend(None, arguments | options).output)
+        return output
 
     def diagnose(
         self,
@@ -107,7 +119,7 @@ class Client:
     ) -> Diagnosis:
         options = options | {"return_html": True if html else None}
         query = urlencode({name: value for name, value in options.items() if value is not None})
-        reply = self._transport.request("POST", f"/v1/diagnose?{query}", body, "application/json")
+        reply = self._link.request("POST", f"/v1/diagnose?{query}", body, "application/json")
         report = json.loads(reply.tobytes())
         if html:
             Path(html).write_text(report.pop("html"), "utf-8")
@@ -133,25 +145,25 @@ class Client:
         fields |= {"layers": layers, "kv_heads": kv_heads, "head_dim": head_dim}
         fields |= {"value_dim": value_dim, "dtype": dtype_name(dtype), "ttl_s": ttl_s}
         given = {field: value for field, value in fields.items() if value is not None}
-        call_json(self._transport, "PUT", cache.path, given)
+        call_json(self._link, "PUT", cache.path, given)
         return cache
 
     def cache(self, name: str) -> Cache:
         """A handle on an existing cache. It sends nothing."""
-        return Cache(self._transport, name)
+        return Cache(self._link, name)
 
     def caches(self) -> list[CacheInfo]:
         return [
             CacheInfo.parse(each)
-            for each in call_json(self._transport, "GET", "/v1/caches")["caches"]
+            for each in call_json(self._link, "GET", "/v1/caches")["caches"]
         ]
 
     def info(self) -> dict[str, Any]:
-        return dict(call_json(self._transport, "GET", "/v1/info"))
+        return dict(call_json(self._link, "GET", "/v1/info"))
 
     def metrics(self) -> str:
         """The server's counters, as Prometheus text."""
-        return self._transport.request("GET", "/metrics").tobytes().decode()
+        return self._link.request("GET", "/metrics").tobytes().decode()
 
     def healthy(self) -> bool:
         return self._probe("/healthz")
@@ -161,7 +173,7 @@ class Client:
 
     def _probe(self, path: str) -> bool:
         try:
-            self._transport.request("GET", path, retry=False)
+            self._link.request("GET", path, retry=False)
         except (OSError, Unavailable):
             return False
         return True

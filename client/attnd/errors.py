@@ -47,11 +47,14 @@ _BY_STATUS = {
 }
 
 
+def from_parts(message: str, status: int, code: str, field: str | None) -> AttndError:
+    kind = Damaged if code == "damaged" else _BY_STATUS.get(status, AttndError)
+    return kind(message, status, code, field or None)
+
+
 def from_reply(status: int, body: bytes) -> AttndError:
-    kind = _BY_STATUS.get(status, AttndError)
     try:
         error = json.loads(body)["error"]
-        kind = Damaged if error["code"] == "damaged" else kind
-        return kind(error["message"], status, error["code"], error["field"])
+        return from_parts(error["message"], status, error["code"], error["field"])
     except (ValueError, KeyError, TypeError):  # a proxy's own page
-        return kind(f"HTTP {status}: {body[:200].decode(errors='replace')}", status)
+        return from_parts(f"HTTP {status}: {body[:200].decode(errors='replace')}", status, "", None)

@@ -61,7 +61,32 @@ attn_status attn_call_set_tensor(attn_call *call, const char *name, const attn_t
     if (!field)
         return error->status;
     *request_tensor(&call->request, field) = tensor ? *tensor : (attn_tensor){0};
+    if (field->strides)
+        *request_strides(&call->request, field) = (struct strides){0};
     return ATTN_OK;
+}
+
+attn_status attn_call_set_strides(attn_call *call, const char *name, int rank,
+                                  const int64_t strides[], attn_error *error)
+{
+    struct strides *place = strcmp(name, "output") == 0 ? &call->request.output_strides : NULL;
+    for (const struct tensor_field *field = tensor_fields; field->name; field++)
+        if (strcmp(field->name, name) == 0)
+            place = request_strides(&call->request, field);
+    if (!place || rank < 0 || rank > ATTN_MAX_RANK)
+        return attn_fail(error, ATTN_INVALID, name,
+                         "'%.64s' is given %d strides, but only q, k, v, mask and output take any, "
+                         "and at most %d",
+                         name, rank, ATTN_MAX_RANK);
+    *place = (struct strides){.given = rank > 0};
+    for (int axis = 0; axis < rank; axis++)
+        place->of[axis] = strides[axis];
+    return ATTN_OK;
+}
+
+void attn_call_set_team(attn_call *call, attn_team_runner *run, int threads)
+{
+    call->request.team = (struct team){run, run ? threads : 0};
 }
 
 attn_status attn_call_set_option(attn_call *call, const char *name, const char *value,

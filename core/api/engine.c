@@ -101,6 +101,17 @@ attn_engine_info attn_engine_describe(const attn_engine *engine)
                               .cache_bytes = engine->store.used};
 }
 
+attn_status attn_engine_revive(attn_engine *engine, attn_error *error)
+{
+    struct pool *pool = pool_create(engine->threads);
+    if (!pool)
+        return attn_fail(error, ATTN_NO_MEMORY, "threads", "could not start %d threads",
+                         engine->threads);
+    pool_discard(engine->pool);
+    engine->pool = pool;
+    return ATTN_OK;
+}
+
 void attn_engine_trim(attn_engine *engine)
 {
     store_trim(&engine->store);

@@ -30,6 +30,7 @@ static attn_status prepare(attn_plan *plan, attn_error *error)
         TRY(cached_call_geometry(request, &geometry, error));
     TRY(problem_begin(problem, request, request->cache ? &geometry : NULL, error));
     plan->control.step = is_step(problem, request);
+    plan->control.team = request->team;
     plan->control.most_flops = request->most_flops;
     if (!options->verify)
         options->verify = request->cache ? ATTN_UNVERIFIED : ATTN_SAMPLE;
@@ -110,11 +111,12 @@ attn_status attn_plan_execute(attn_plan *plan, attn_error *error)
             return attn_fail(error, ATTN_INVALID, field->name, "%s needs %zu bytes of data",
                              field->name, attn_tensor_bytes(output));
     }
-    attn_tensor lse = plan->outputs.lse;
-    if (lse.dtype)
-        lse.shape[lse.rank++] = 1; /* rows of one element */
-    plan->problem.lse = view_of(&lse, ATTN_BHLD);
-    plan->problem.output = view_of(&plan->outputs.output, plan->request.options.layout);
+    const struct request *request = &plan->request;
+    struct problem *problem = &plan->problem;
+    TRY(check_strides(&plan->outputs.output, &request->output_strides, "output", error));
+    problem->lse = problem_view_like_lse(problem, &plan->outputs.lse);
+    problem->output = problem_view_like_q(problem, &plan->outputs.output, &request->output_strides,
+                                          request->options.layout);
 
     struct run run = run_of(plan);
     plan->metrics = (struct metrics){.backend = run.backend->name, .threads = run.threads};
@@ -141,7 +143,7 @@ attn_status attn_plan_diagnose(attn_plan *plan, attn_diagnosis *diagnosis, attn_
     TRY(check_floats_like(&request->candidate, "candidate", &plan->outputs.output, error));
     TRY(check_floats_like(&request->scores, "scores", &matrix, error));
     TRY(check_floats_like(&request->probs, "probs", &matrix, error));
-    problem->output = view_of(&request->candidate, request->options.layout);
+    problem->output = problem_view_like_q(problem, &request->candidate, &(struct strides){0}, request->options.layout);
     struct view scores = view_of(&request->scores, ATTN_BHLD),
                 probs = view_of(&request->probs, ATTN_BHLD);
     struct run run = run_of(plan);

@@ -67,6 +67,7 @@ struct walk {
     struct worker *worker;
     struct query_tile *tiles, *tiles_end;
     struct rows keys, values; /* the present key tile */
+    char *room;               /* for the source to copy it to */
     float *spare;
     char *blanked_values; /* on the second walk only */
     uint64_t blanked;     /* bit j: value j of this key tile was not finite */
@@ -99,6 +100,7 @@ static struct walk *open_walk(struct run *run, const struct panel *panel, struct
             role == MAIN ? panel->item->kernel : panel->item->partner,
             worker_scratch(worker, PACK_BYTES), .value_buffer = worker_scratch(worker, PACK_BYTES)};
     walk->worker = worker;
+    walk->room = worker_scratch(worker, problem->source.room_bytes);
     walk->spare = worker_scratch(
         worker, line_bytes * (size_t)padded((int)max64(problem->head_dim, problem->value_dim)));
     walk->tiles = worker_scratch(worker, (size_t)tiles * sizeof *walk->tiles);
@@ -277,7 +279,7 @@ static int64_t look_ahead(struct walk *walk, int64_t first, int direction)
         if (is_wanted(walk, first)) {
             struct rows keys, values;
             problem_fetch(walk->problem, panel->segments->batch, panel->kv_head,
-                          (struct span){first, panel->item->keys.end}, &keys, &values);
+                          (struct span){first, panel->item->keys.end}, NULL, &keys, &values);
             step->next_keys = prefetch_of(&keys);
             step->next_values = prefetch_of(&values);
             for (int j = 0; keys.scales && j < KEY_TILE; j += CACHE_LINE / sizeof *keys.scales) {
@@ -298,7 +300,7 @@ static void visit_key_tile(struct walk *walk, int64_t first)
     const struct row_ops *ops = walk->run->backend->ops;
     struct step *step = &walk->step;
     problem_fetch(walk->problem, panel->segments->batch, panel->kv_head,
-                  (struct span){first, panel->item->keys.end}, &walk->keys, &walk->values);
+                  (struct span){first, panel->item->keys.end}, walk->room, &walk->keys, &walk->values);
     if (walk->blanked_values)
         walk->blanked = blank_nonfinite(ops, &walk->values, walk->blanked_values);
     walk->players[MAIN].packed = walk->players[PARTNER].packed = false;

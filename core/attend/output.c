@@ -187,6 +187,8 @@ int64_t output_exactly(struct run *run, int64_t batch, const struct row_id *ids,
 
 void output_padding(const struct problem *problem, const struct segment *segment)
 {
+    if (problem->q_starts)
+        return;
     for (int64_t head = segment->first_head; head < segment->first_head + segment->fold; head++)
         for (int64_t i = problem->sequences[segment->batch].q_len; i < problem->q_rows; i++)
             write_blind_row(problem, segment->batch, (struct row_id){head, i});

@@ -13,18 +13,19 @@ static int64_t whole_tiles(const struct problem *problem, int64_t batch)
     return problem->sequences[batch].kv_len / KEY_TILE;
 }
 
-static const void *identity(const struct problem *problem, int64_t batch, int64_t tile)
+/* Orders sequences by a tile. Those that do not fill it come first, and are equal to no other. */
+static int compare_tiles(const struct problem *problem, int64_t a, int64_t b, int64_t tile)
 {
-    return tile < whole_tiles(problem, batch)
-               ? problem->source.identify(problem->source.context, batch, tile)
-               : NULL;
+    bool has_a = tile < whole_tiles(problem, a), has_b = tile < whole_tiles(problem, b);
+    if (has_a && has_b)
+        return problem->source.compare(problem->source.context, a, b, tile);
+    return has_a || has_b ? has_a - has_b : (a > b) - (a < b);
 }
 
 /* How many tiles two sequences have in common, given that they have the first `tiles`. */
 static int64_t common_tiles(const struct problem *problem, int64_t a, int64_t b, int64_t tiles)
 {
-    for (const void *tile;
-         (tile = identity(problem, a, tiles)) && tile == identity(problem, b, tiles);)
+    while (compare_tiles(problem, a, b, tiles) == 0)
         tiles++;
     return tiles;
 }
@@ -38,9 +39,8 @@ static int by_tile(const void *left, const void *right, void *context)
 {
     const struct fork *fork = context;
     int64_t a = *(const int64_t *)left, b = *(const int64_t *)right;
-    uintptr_t x = (uintptr_t)identity(fork->problem, a, fork->tile),
-              y = (uintptr_t)identity(fork->problem, b, fork->tile);
-    return x != y ? (x > y) - (x < y) : (a > b) - (a < b);
+    int order = compare_tiles(fork->problem, a, b, fork->tile);
+    return order ? order : (a > b) - (a < b);
 }
 
 /* The run gets a copy of its members, which are in the batch's order. Sorting by address goes on
@@ -85,7 +85,7 @@ static bool branch(struct sharing *sharing, const struct problem *problem, int64
 attn_status sharing_find(struct sharing *sharing, const struct problem *problem, int64_t most_rows)
 {
     *sharing = (struct sharing){0};
-    if (!problem->source.identify || problem->batch < 2)
+    if (!problem->source.compare || problem->batch < 2)
         return ATTN_OK;
     int64_t *candidates = malloc((size_t)problem->batch * sizeof *candidates), count = 0;
     sharing->runs = malloc((size_t)problem->batch * sizeof *sharing->runs);

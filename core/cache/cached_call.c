@@ -3,7 +3,6 @@
 #include "core/problem/checks.h"
 
 #include <inttypes.h>
-#include <math.h>
 #include <stdlib.h>
 
 attn_status cached_call_geometry(struct request *request, attn_cache_geometry *geometry,
@@ -22,6 +21,7 @@ attn_status cached_call_geometry(struct request *request, attn_cache_geometry *g
         return attn_fail(error, ATTN_INVALID, "v",
                          "the cache has value_from_key, so it takes k without v");
     request->v = request->k; /* only its shape is looked at */
+    request->v_strides = request->k_strides;
     if (request->v.rank >= 1 && request->v.rank <= ATTN_MAX_RANK)
         request->v.shape[request->v.rank - 1] = geometry->value_dim;
     return ATTN_OK;
@@ -46,9 +46,7 @@ static attn_status check_addressing(const struct request *request, bool writes, 
 
 static int64_t entry(const attn_tensor *tensor, int64_t index, int64_t otherwise)
 {
-    return tensor->dtype
-               ? (int64_t)fmin(attn_load(tensor->data, tensor->dtype, (size_t)index), 0x1p62)
-               : otherwise;
+    return tensor->dtype ? integer_at(tensor, index) : otherwise;
 }
 
 static attn_status read_drafts(struct cached_call *call, const struct request *request,
@@ -150,15 +148,22 @@ static const struct page *page_of(const struct cached_call *call, int64_t batch,
                : NULL;
 }
 
-static const void *identify_page(const void *call, int64_t batch, int64_t tile)
+static uintptr_t identity(const void *call, int64_t batch, int64_t tile)
 {
     const struct page *wide = page_of(call, batch, 1, tile), *page = page_of(call, batch, 0, tile);
-    return wide && page ? wide : page;
+    return (uintptr_t)(wide && page ? wide : page);
+}
+
+static int compare_pages(const void *call, int64_t a, int64_t b, int64_t tile)
+{
+    uintptr_t x = identity(call, a, tile), y = identity(call, b, tile);
+    return (x > y) - (x < y);
 }
 
 static void fetch_from_page(const void *context, int64_t batch, int64_t kv_head, int64_t first,
-                            int count, struct rows rows[2])
+                            int count, char *room, struct rows rows[2])
 {
+    (void)room;
     const struct cached_call *call = context;
     const struct page *page = page_of(call, batch, 0, first / KEY_TILE),
                       *wide = page_of(call, batch, 1, first / KEY_TILE);
@@ -180,11 +185,11 @@ static void redirect(const struct cached_call *call, struct problem *problem)
     const struct paging *paging = call->pagings[0];
     attn_dtype dtype = paging->format->dtype;
     problem->source = (struct key_source){fetch_from_page,
-                                          identify_page,
+                                          compare_pages,
                                           call,
                                           {dtype, dtype},
                                           paging->centre || paging->format->wide,
-                                          paging->sketch ? sketch_of_page : NULL};
+                                          .sketch = paging->sketch ? sketch_of_page : NULL};
     problem->kv_rows = 1;
     for (int64_t b = 0; b < problem->batch; b++) {
         const struct draft *draft = &transaction->drafts[b];

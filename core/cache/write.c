@@ -281,11 +281,14 @@ static attn_status rotate_queries(struct cached_call *call, const struct run *ru
     const struct problem *problem = writing->problem;
     attn_tensor rotated = {
         NULL, dtype, 4, {problem->batch, problem->q_heads, problem->q_rows, problem->head_dim}};
+    if (problem->q_starts)
+        rotated =
+            (attn_tensor){NULL, dtype, 3, {problem->q_tokens, problem->q_heads, problem->head_dim}};
     free(call->rotated_queries);
     rotated.data = call->rotated_queries = malloc(attn_tensor_bytes(&rotated));
     if (!rotated.data)
         return ATTN_NO_MEMORY;
-    writing->rotated = view_of(&rotated, ATTN_BHLD);
+    writing->rotated = problem_view_like_q(problem, &rotated, &(struct strides){0}, ATTN_BHLD);
     struct job job = {rotate_head, writing, problem->batch * problem->q_heads,
                       0.4 * (double)attn_tensor_bytes(&rotated)};
     return pool_run(run->pool, &job, run->control);

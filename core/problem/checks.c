@@ -73,13 +73,24 @@ attn_status check_floats_like(const attn_tensor *tensor, const char *name, const
                      format_shape(model->shape, model->rank).text);
 }
 
-attn_status check_zeros_and_ones(const attn_tensor *mask, const char *name, attn_error *error)
+attn_status check_strides(const attn_tensor *tensor, const struct strides *strides,
+                          const char *name, attn_error *error)
 {
-    size_t size = attn_dtype_size(mask->dtype), bytes = attn_tensor_bytes(mask);
+    int last = tensor->rank - 1;
+    if (!strides->given || last < 0 || tensor->shape[last] == 1 || strides->of[last] == 1)
+        return ATTN_OK;
+    return attn_fail(error, ATTN_INVALID, name,
+                     "%s has stride %" PRId64 " along its last axis, but that must be 1", name,
+                     strides->of[last]);
+}
+
+static attn_status check_mask_row(const char *data, attn_dtype dtype, int64_t count,
+                                  const char *name, attn_error *error)
+{
+    size_t size = attn_dtype_size(dtype), bytes = size * (size_t)count;
     uint64_t word = 0, ones = size == 1   ? UINT64_C(0x0101010101010101)
                               : size == 4 ? UINT64_C(0x100000001)
                                           : 1;
-    const char *data = mask->data;
     size_t at = 0;
     for (; at + sizeof word <= bytes; at += sizeof word) {
         memcpy(&word, data + at, sizeof word);
@@ -87,11 +98,22 @@ attn_status check_zeros_and_ones(const attn_tensor *mask, const char *name, attn
             break;
     }
     for (; at < bytes; at += size) {
-        double value = attn_load(data + at, mask->dtype, 0);
+        double value = attn_load(data + at, dtype, 0);
         if (value != 0 && value != 1)
             return attn_fail(error, ATTN_INVALID, name,
                              "%s holds %.0f, but an integer mask holds 1 to attend and 0 to hide",
                              name, value);
     }
+    return ATTN_OK;
+}
+
+attn_status check_zeros_and_ones(const struct view *mask, struct extent shape, const char *name,
+                                 attn_error *error)
+{
+    for (int64_t b = 0; b < shape.size[BATCH]; b++)
+        for (int64_t h = 0; h < shape.size[HEAD]; h++)
+            for (int64_t i = 0; i < shape.size[ROW]; i++)
+                TRY(check_mask_row(view_row(mask, b, h, i), mask->dtype, shape.size[COLUMN], name,
+                                   error));
     return ATTN_OK;
 }

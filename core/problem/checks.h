@@ -14,7 +14,19 @@ attn_status check_vector(const attn_tensor *tensor, const char *name, enum kind 
                          const char *each, attn_error *error);
 
 /* An integer mask with other values than 0 and 1 was probably meant to be added. */
-attn_status check_zeros_and_ones(const attn_tensor *mask, const char *name, attn_error *error);
+attn_status check_zeros_and_ones(const struct view *mask, struct extent shape, const char *name,
+                                 attn_error *error);
+
+/* Kernels read a row as one run, so the elements along the last axis must be neighbours. */
+attn_status check_strides(const attn_tensor *tensor, const struct strides *strides,
+                          const char *name, attn_error *error);
+
+/* An element of a checked integer tensor, at most 2^62. */
+static inline int64_t integer_at(const attn_tensor *tensor, int64_t index)
+{
+    double value = attn_load(tensor->data, tensor->dtype, (size_t)index);
+    return (int64_t)(value < 0x1p62 ? value : 0x1p62);
+}
 
 /* Checks a tensor, which may be absent, of one integer for each sequence. */
 attn_status check_integers(const attn_tensor *tensor, const char *name, int64_t batch,

@@ -11,15 +11,24 @@ struct sequence {
     int64_t shift; /* query i stands at position i + shift */
 };
 
+/* A checked copy of block_table. With one, the batch axis of k and v counts pages. */
+struct page_table {
+    int64_t *entries; /* [batch][width], owned */
+    int64_t width, page_rows;
+};
+
 #define UNLIMITED (INT64_C(1) << 60)
 
 struct problem {
     int64_t batch, q_heads, kv_heads, group; /* group = q_heads / kv_heads */
-    int64_t q_rows, kv_rows;                 /* with padding */
+    int64_t q_rows, kv_rows;                 /* with padding, or else the longest sequence's */
+    int64_t q_tokens;                        /* the rows that q holds for each head */
     int head_dim, value_dim;
     struct view q, k, v, mask, block_mask, sinks, slopes, output, lse;
     struct key_source source;        /* with a cache, k and v are only the new tokens */
     struct sequence *sequences;      /* [batch], owned */
+    int64_t *q_starts, *kv_starts;   /* [batch + 1], owned; if those tensors are packed */
+    struct page_table pages;
     int64_t reach_left, reach_right; /* causal and the window in one; or UNLIMITED */
     int64_t block_size;
     double scale, softcap;
@@ -39,16 +48,30 @@ attn_status problem_complete(struct problem *problem, const struct request *requ
                              attn_outputs *outputs, attn_error *error);
 void problem_free(struct problem *problem);
 
+/* Views a tensor that has q's rows and heads, as the output does. */
+static inline struct view problem_view_like_q(const struct problem *problem,
+                                              const attn_tensor *tensor,
+                                              const struct strides *strides, attn_layout layout)
+{
+    return view_batch(tensor, strides, layout, problem->q_starts);
+}
+
+/* Views a tensor with the shape of lse, as rows of one element. */
+struct view problem_view_like_lse(const struct problem *problem, const attn_tensor *tensor);
+attn_tensor problem_lse(const struct problem *problem);
+
 /* The type of a block mask that broadcasts nothing. */
 attn_tensor problem_blocks(const struct problem *problem);
 
-/* Up to KEY_TILE keys and values, from `first`, a multiple of KEY_TILE, up to `end`. */
+/* Up to KEY_TILE keys and values, from `first`, a multiple of KEY_TILE, up to `end`.
+ * `room` has the source's room_bytes. */
 static inline void problem_fetch(const struct problem *problem, int64_t batch, int64_t kv_head,
-                                 struct span keys, struct rows *key_rows, struct rows *value_rows)
+                                 struct span keys, char *room, struct rows *key_rows,
+                                 struct rows *value_rows)
 {
     struct rows rows[2];
     problem->source.fetch(problem->source.context, batch, kv_head, keys.first,
-                          (int)min64(keys.end - keys.first, KEY_TILE), rows);
+                          (int)min64(keys.end - keys.first, KEY_TILE), room, rows);
     *key_rows = rows[KEYS];
     *value_rows = rows[VALUES];
 }

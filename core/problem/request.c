@@ -4,24 +4,29 @@
 #include <string.h>
 
 #define TENSOR(name) #name, offsetof(struct request, name)
+#define STRIDED(name) offsetof(struct request, name##_strides)
+#define DENSE 0
 #define OPTION(name) #name, offsetof(struct options, name)
 #define OUTPUT(name) #name, offsetof(attn_outputs, name)
 
 const struct tensor_field tensor_fields[] = {
-    {TENSOR(q), ATTN_F32, ANY_CALL, 4, true},
-    {TENSOR(k), ATTN_F32, ANY_CALL, 4, true},
-    {TENSOR(v), ATTN_F32, ANY_CALL, 4, true},
-    {TENSOR(mask), ATTN_F32, ANY_CALL, 4, false},
-    {TENSOR(block_mask), ATTN_I64, ANY_CALL, 4, false},
-    {TENSOR(q_lens), ATTN_I64, ANY_CALL, 1, false},
-    {TENSOR(kv_lens), ATTN_I64, ANY_CALL, 1, false},
-    {TENSOR(sinks), ATTN_F32, ANY_CALL, 1, false},
-    {TENSOR(alibi_slopes), ATTN_F32, ANY_CALL, 1, false},
-    {TENSOR(candidate), ATTN_F32, CALL_DIAGNOSIS, 4, false},
-    {TENSOR(scores), ATTN_F32, CALL_DIAGNOSIS, 4, false},
-    {TENSOR(probs), ATTN_F32, CALL_DIAGNOSIS, 4, false},
-    {TENSOR(seq_ids), ATTN_I64, CALL_CACHED, 1, false},
-    {TENSOR(positions), ATTN_I64, CALL_CACHED, 1, false},
+    {TENSOR(q), ATTN_F32, ANY_CALL, 4, true, STRIDED(q)},
+    {TENSOR(k), ATTN_F32, ANY_CALL, 4, true, STRIDED(k)},
+    {TENSOR(v), ATTN_F32, ANY_CALL, 4, true, STRIDED(v)},
+    {TENSOR(mask), ATTN_F32, ANY_CALL, 4, false, STRIDED(mask)},
+    {TENSOR(block_mask), ATTN_I64, ANY_CALL, 4, false, DENSE},
+    {TENSOR(q_lens), ATTN_I64, ANY_CALL, 1, false, DENSE},
+    {TENSOR(kv_lens), ATTN_I64, ANY_CALL, 1, false, DENSE},
+    {TENSOR(sinks), ATTN_F32, ANY_CALL, 1, false, DENSE},
+    {TENSOR(alibi_slopes), ATTN_F32, ANY_CALL, 1, false, DENSE},
+    {TENSOR(cu_seqlens_q), ATTN_I64, ANY_CALL, 1, false, DENSE},
+    {TENSOR(cu_seqlens_k), ATTN_I64, ANY_CALL, 1, false, DENSE},
+    {TENSOR(block_table), ATTN_I64, CALL_ATTENTION | CALL_DIAGNOSIS, 2, false, DENSE},
+    {TENSOR(candidate), ATTN_F32, CALL_DIAGNOSIS, 4, false, DENSE},
+    {TENSOR(scores), ATTN_F32, CALL_DIAGNOSIS, 4, false, DENSE},
+    {TENSOR(probs), ATTN_F32, CALL_DIAGNOSIS, 4, false, DENSE},
+    {TENSOR(seq_ids), ATTN_I64, CALL_CACHED, 1, false, DENSE},
+    {TENSOR(positions), ATTN_I64, CALL_CACHED, 1, false, DENSE},
     {0},
 };
 

@@ -4,6 +4,8 @@
 #define ATTN_REQUEST_H
 
 #include "core/base/keys.h"
+#include "core/runtime/control.h"
+#include "view.h"
 
 #include <math.h>
 
@@ -37,9 +39,12 @@ struct options {
 struct request {
     struct options options;
     attn_tensor q, k, v, mask, block_mask, q_lens, kv_lens, sinks, alibi_slopes;
+    attn_tensor cu_seqlens_q, cu_seqlens_k, block_table;
     attn_tensor seq_ids, positions;       /* with a cache */
     attn_tensor candidate, scores, probs; /* for a diagnosis */
+    struct strides q_strides, k_strides, v_strides, mask_strides, output_strides;
     attn_cache *cache;
+    struct team team;
     bool (*cancelled)(void *context);
     void *context;
     double most_flops; /* of all work, with reruns; 0: no limit */
@@ -59,7 +64,8 @@ struct tensor_field {
     attn_dtype bare; /* what numbers without a dtype are */
     unsigned kinds;
     int rank;     /* in full */
-    bool operand; /* q, k or v */
+    bool operand;   /* q, k or v */
+    size_t strides; /* the offset of its strides, if it may have any */
 };
 
 struct output_field {
@@ -70,7 +76,7 @@ struct output_field {
     const char *option; /* the flag that asks for it, if one must */
 };
 
-enum { MAX_CALL_TENSORS = 16, MAX_CALL_OUTPUTS = 3 };
+enum { MAX_CALL_TENSORS = 24, MAX_CALL_OUTPUTS = 3 };
 
 /* Each ends with an entry whose name is NULL. Options' offsets are in struct options. */
 extern const struct tensor_field tensor_fields[];
@@ -84,6 +90,12 @@ const struct tensor_field *tensor_find(unsigned kinds, const char *name, const c
 static inline attn_tensor *request_tensor(struct request *request, const struct tensor_field *field)
 {
     return (attn_tensor *)((char *)request + field->offset);
+}
+
+static inline struct strides *request_strides(struct request *request,
+                                              const struct tensor_field *field)
+{
+    return field->strides ? (struct strides *)((char *)request + field->strides) : NULL;
 }
 
 static inline attn_tensor *output_tensor(const attn_outputs *outputs,

@@ -19,17 +19,17 @@ struct extent extent_of(const attn_tensor *tensor, attn_layout layout)
     return shape;
 }
 
-struct view view_of(const attn_tensor *tensor, attn_layout layout)
+struct view view_strided(const attn_tensor *tensor, const struct strides *strides,
+                         attn_layout layout)
 {
     if (!tensor->dtype)
         return (struct view){0};
     struct view view = {.data = tensor->data, .dtype = tensor->dtype};
-    struct extent shape = extent_of(tensor, ATTN_BHLD);
-    int64_t stride = (int64_t)attn_dtype_size(tensor->dtype);
-    for (int axis = 3; axis >= 0; axis--) {
-        view.stride[axis] = shape.size[axis] == 1 ? 0 : stride;
-        stride *= shape.size[axis];
-    }
+    int64_t size = (int64_t)attn_dtype_size(tensor->dtype), dense = 1;
+    for (int axis = tensor->rank - 1; axis >= 0; dense *= tensor->shape[axis--])
+        if (tensor->shape[axis] > 1)
+            view.stride[4 - tensor->rank + axis] =
+                size * (strides->given ? strides->of[axis] : dense);
     apply_layout(view.stride, layout);
     return view;
 }

@@ -15,7 +15,14 @@ struct extent {
 struct view {
     char *data;
     attn_dtype dtype;
-    int64_t stride[4]; /* bytes */
+    int64_t stride[4];     /* bytes */
+    const int64_t *starts; /* if the batch is packed: each sequence's first row */
+};
+
+/* From one element to the next along each of a tensor's axes, in elements. */
+struct strides {
+    bool given; /* otherwise the tensor is dense */
+    int64_t of[ATTN_MAX_RANK];
 };
 
 /* A query row within a sequence. */
@@ -32,10 +39,26 @@ struct span {
 struct extent extent_of(const attn_tensor *tensor, attn_layout layout);
 
 /* Views a tensor of up to four axes, with missing leading axes taken as 1. */
-struct view view_of(const attn_tensor *tensor, attn_layout layout);
+struct view view_strided(const attn_tensor *tensor, const struct strides *strides,
+                         attn_layout layout);
+
+static inline struct view view_of(const attn_tensor *tensor, attn_layout layout)
+{
+    return view_strided(tensor, &(struct strides){0}, layout);
+}
+
+/* With `starts`, views a packed tensor, [rows, heads, columns], whatever the layout. */
+static inline struct view view_batch(const attn_tensor *tensor, const struct strides *strides,
+                                     attn_layout layout, const int64_t *starts)
+{
+    struct view view = view_strided(tensor, strides, starts ? ATTN_BLHD : layout);
+    view.starts = starts;
+    return view;
+}
 
 static inline char *view_row(const struct view *view, int64_t batch, int64_t head, int64_t row)
 {
+    row += view->starts ? view->starts[batch] : 0;
     return view->data + batch * view->stride[0] + head * view->stride[1] + row * view->stride[2];
 }
 

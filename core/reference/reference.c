@@ -34,6 +34,7 @@ struct pass {
     double scores[REFERENCE_ROWS][KEY_TILE]; /* and then weights */
     double bias[REFERENCE_ROWS][KEY_TILE];
     double *queries, *keys, *values, *output;
+    char *room;
 };
 
 static void open_row(struct pass *pass, int r, struct row_id id)
@@ -90,7 +91,7 @@ static bool fetch(struct pass *pass, int64_t first)
 {
     struct rows keys, values;
     problem_fetch(pass->problem, pass->batch, pass->kv_head, (struct span){first, pass->span.end},
-                  &keys, &values);
+                  pass->room, &keys, &values);
     pass->count = keys.count;
     pass->ops->to_f64(pass->keys, &keys);
     return pass->ops->to_f64(pass->values, &values);
@@ -257,6 +258,7 @@ bool reference_rows(const struct problem *problem, const struct row_ops *ops, in
     pass->queries = worker_scratch(worker, (size_t)rows * key_bytes);
     pass->keys = worker_scratch(worker, KEY_TILE * key_bytes);
     pass->values = worker_scratch(worker, KEY_TILE * value_bytes);
+    pass->room = worker_scratch(worker, problem->source.room_bytes);
     pass->output = memset(result->output, 0, (size_t)rows * value_bytes);
     long double *extended = worker_scratch(worker, sizeof *extended * (size_t)problem->value_dim);
     for (int r = 0; r < rows; r++)

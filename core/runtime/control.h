@@ -9,11 +9,18 @@
 
 enum { POLL_NS = 1000000 }; /* between calls of `cancelled` */
 
+/* Threads of the host program that a request may borrow. */
+struct team {
+    attn_team_runner *run;
+    int threads; /* with the caller; 0 if there is no team */
+};
+
 struct control {
     double timeout_ms;
     int64_t deadline_ns; /* 0: none */
     bool (*cancelled)(void *context);
     void *context;
+    struct team team;
     bool step;         /* of decoding, for which a model waits however large the batch is */
     double most_flops; /* 0: no limit */
     _Atomic int64_t spent_mflop;

@@ -2,7 +2,8 @@
  *
  * A thread computes only while it holds one of the `threads` seats, each with its own scratch
  * memory. The caller of pool_run takes a free seat itself, so a small job costs no hand-over,
- * and the pool's own threads take the rest.
+ * and the pool's own threads take the rest. If the host program lends a team of threads, those come
+ * first: they are awake already, and would otherwise spin on the cores that ours need.
  *
  * A thread takes the lock to join a job and to leave it. In between it claims tasks from an atomic
  * cursor. Each NUMA node has a cursor over its own run of the tasks, since neighbouring tasks read
@@ -38,6 +39,7 @@ struct cursor {
 /* A job in progress. It lives on its caller's stack. The pool's lock guards what is not atomic. */
 struct ticket {
     struct cursor cursors[MOST_NODES];
+    struct pool *pool;
     const struct job *job;
     struct control *control;
     enum urgency urgency;
@@ -192,13 +194,41 @@ static void await(struct pool *pool, struct ticket *ticket)
         pthread_cond_wait(&ticket->finished, &pool->lock);
 }
 
+/* A thread that is not the pool's serves only its own job, and leaves when it is another's turn.
+ * Holds the pool's lock on entry and on return. */
+static void take_part(struct ticket *ticket, int64_t helpers)
+{
+    struct pool *pool = ticket->pool;
+    struct worker *worker = take_seat(pool, numa_here());
+    if (!worker)
+        return;
+    wake_threads(pool, helpers);
+    while (TAILQ_FIRST(&pool->queue) == ticket)
+        serve(worker, ticket);
+    SLIST_INSERT_HEAD(&pool->free_seats, worker, link);
+    if (!TAILQ_EMPTY(&pool->queue))
+        wake_threads(pool, 1);
+}
+
+static void take_part_in_team(void *context)
+{
+    struct ticket *ticket = context;
+    pthread_mutex_lock(&ticket->pool->lock);
+    take_part(ticket, 0);
+    pthread_mutex_unlock(&ticket->pool->lock);
+}
+
 attn_status pool_run(struct pool *pool, const struct job *job, struct control *control)
 {
     if (job->tasks == 0 || control->status != ATTN_OK)
         return control->status;
-    int64_t claims = job->cost_ns < PARALLEL_COST_NS ? 1 : (int64_t)(job->cost_ns / CLAIM_NS);
+    const struct team *team = &control->team;
+    bool worthwhile = job->cost_ns >= (team->threads > 1 ? 2 * CLAIM_NS : PARALLEL_COST_NS);
+    int64_t claims = worthwhile ? (int64_t)(job->cost_ns / CLAIM_NS) : 1;
+    int64_t wanted = min64(min64(claims, job->tasks), pool->threads);
     int64_t submitted_ns = now_ns();
-    struct ticket ticket = {.job = job,
+    struct ticket ticket = {.pool = pool,
+ .job = job,
                             .control = control,
                             .urgency = job->cost_ns <= LIGHT_COST_NS ? LIGHT
                                        : control->step               ? STEP
@@ -210,19 +240,17 @@ attn_status pool_run(struct pool *pool, const struct job *job, struct control *c
         atomic_init(&ticket.cursors[node].next, job->tasks * node / ticket.nodes);
         ticket.cursors[node].end = job->tasks * (node + 1) / ticket.nodes;
     }
-    int node = numa_here();
 
     pthread_mutex_lock(&pool->lock);
     set_queued(pool, &ticket, true);
-    struct worker *worker = take_seat(pool, node);
-    if (worker) {
-        wake_threads(pool, min64(claims, job->tasks) - 1);
-        /* The caller serves only its own job, so it leaves when it is another's turn. */
-        while (TAILQ_FIRST(&pool->queue) == &ticket)
-            serve(worker, &ticket);
-        SLIST_INSERT_HEAD(&pool->free_seats, worker, link);
-        if (!TAILQ_EMPTY(&pool->queue))
-            wake_threads(pool, 1);
+    if (wanted > 1 && team->threads > 1) {
+        wake_threads(pool, wanted - team->threads);
+        pthread_mutex_unlock(&pool->lock);
+        /* Always the whole team, since OpenMP ends the threads that a smaller one leaves out. */
+        team->run(take_part_in_team, &ticket, (unsigned)team->threads, 0);
+        pthread_mutex_lock(&pool->lock);
+    } else {
+        take_part(&ticket, wanted - 1);
     }
     await(pool, &ticket);
     pthread_mutex_unlock(&pool->lock);
@@ -287,7 +315,7 @@ struct pool *pool_create(int threads)
         return NULL;
     size_t count = (size_t)threads;
     *pool = (struct pool){
-        .lock = PTHREAD_MUTEX_INITIALIZER,
+        .lock = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP,
         .work = PTHREAD_COND_INITIALIZER,
         .queue = TAILQ_HEAD_INITIALIZER(pool->queue),
         .threads = threads,
@@ -323,6 +351,11 @@ void pool_destroy(struct pool *pool)
     pthread_mutex_unlock(&pool->lock);
     for (int i = 0; i < pool->started; i++)
         pthread_join(pool->thread_ids[i], NULL);
+    pool_discard(pool);
+}
+
+void pool_discard(struct pool *pool)
+{
     if (pool->scratch != MAP_FAILED)
         munmap(pool->scratch, (size_t)pool->threads * SEAT_BYTES);
     free(pool->thread_ids);

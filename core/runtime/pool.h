@@ -15,13 +15,14 @@ struct job {
 };
 
 /* The most scratch memory that one task may take. */
-enum { TASK_SCRATCH_BYTES = 6 << 20 };
+enum { TASK_SCRATCH_BYTES = 8 << 20 };
 
 /* Below this cost, waking a second thread loses more than it gains. */
 enum { PARALLEL_COST_NS = 60000 };
 
 struct pool *pool_create(int threads); /* NULL on failure */
 void pool_destroy(struct pool *pool);
+void pool_discard(struct pool *pool); /* one whose threads are gone, as after a fork */
 
 /* Returns when every task has run, or when `control` says stop and no task is running. */
 attn_status pool_run(struct pool *pool, const struct job *job, struct control *control);

@@ -21,6 +21,7 @@ struct estimate {
     /* A cell wider than the kernels' limit is multiplied in chunks of so many tokens. */
     int stride, chunk_tokens, chunks;
     char *staging; /* KEY_TILE packed rows */
+    char *room;    /* for the source of keys */
     struct tile (*tiles)[MOST_CHUNKS];
 
     /* The panel. */
@@ -161,7 +162,7 @@ static void stage_keys(struct estimate *estimate, int64_t first, int count, int 
             }
             if (word != fetched)
                 problem_fetch(problem, estimate->region->batch, estimate->region->kv_head,
-                              (struct span){first + word * KEY_TILE, estimate->span.end}, &keys,
+                              (struct span){first + word * KEY_TILE, estimate->span.end}, estimate->room, &keys,
                               &values);
             fetched = word;
             estimate->run->backend->ops->decode(staged(estimate, cell, i), &keys,
@@ -317,6 +318,7 @@ attn_status estimate_mass(const struct run *run, const struct region *region, st
     estimate->stride = problem->sparse_stride;
     estimate->chunk_tokens = (int)min64(ATTN_MAX_HEAD_DIM / problem->head_dim, estimate->stride);
     estimate->chunks = (int)ceil_div(estimate->stride, estimate->chunk_tokens);
+    estimate->room = worker_scratch(worker, estimate->problem->source.room_bytes);
     estimate->staging = worker_scratch(worker, (size_t)KEY_TILE * PACKED_STRIDE);
     memset(&estimate->step, 0, sizeof estimate->step);
     estimate->step.scale = (float)(problem->scale / estimate->stride);

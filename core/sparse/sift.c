@@ -166,7 +166,7 @@ static void weigh_exactly(const struct sifting *sifting, const struct chunk *chu
     struct rows keys, values;
     uint64_t visible[MAX_TILE_ROWS];
     problem_fetch(sifting->problem, chunk->batch, chunk->kv_head,
-                  (struct span){first, visibility->any.end}, &keys, &values);
+                  (struct span){first, visibility->any.end}, NULL, &keys, &values);
     visibility_bits(visibility, first, visible);
     sifting->run->backend->sketching->weigh(scan, &keys, visible);
 }

@@ -5,22 +5,6 @@
 
 #include <string.h>
 
-static json_t *backend_names(void)
-{
-    json_t *names = json_array();
-    for (int i = 0; attn_backend_name(i); i++)
-        names = json_appended(names, json_string(attn_backend_name(i)));
-    return names;
-}
-
-static json_t *kernel_names(const attn_engine *engine)
-{
-    json_t *names = json_array();
-    for (int i = 0; attn_engine_kernel(engine, i); i++)
-        names = json_appended(names, json_string(attn_engine_kernel(engine, i)));
-    return names;
-}
-
 static json_t *limits(const struct settings *settings, const attn_engine_info *info)
 {
     const struct {
@@ -67,12 +51,7 @@ attn_status serve_readiness(struct exchange *exchange)
 attn_status serve_info(struct exchange *exchange)
 {
     attn_engine_info info = attn_engine_describe(exchange->service->engine);
-    return exchange_reply_json(
-        exchange,
-        json_pack("{ss ss so so ss ss si so}", "version", ATTN_VERSION, "backend", info.backend,
-                  "backends", backend_names(), "kernels", kernel_names(exchange->service->engine),
-                  "simd", info.simd, "openblas_kernel", info.blas_kernel, "threads", info.threads,
-                  "limits", limits(exchange->service->settings, &info)));
+    return exchange_reply_json(exchange, report_engine(exchange->service->engine, limits(exchange->service->settings, &info)));
 }
 
 attn_status serve_openapi(struct exchange *exchange)

@@ -143,7 +143,7 @@ static attn_status describe_named(struct listing *listing)
     exchange_control(exchange, 0, &control);
     TRY(registry_hold(&exchange->service->registry, exchange->in.parts[0], &control, &entry,
                       &exchange->error));
-    if (exchange->service->registry.shelf && !after)
+    if (exchange->service->shelf && !after)
         shelf_discover(entry->cache, &control);
     attn_status status = describe(listing, entry, after ? strtoll(after, NULL, 10) : -1);
     registry_release(&exchange->service->registry, entry, false);

@@ -51,7 +51,7 @@ static void print_storage(FILE *out, const struct service *service)
 {
     static const struct shelf_counters none;
     const struct residents *residents = &service->engine->store.residents;
-    const struct shelf *shelf = service->registry.shelf;
+    const struct shelf *shelf = service->shelf;
     const struct shelf_counters *kept = shelf ? shelf_counters(shelf) : &none;
     const struct {
         const char *name;

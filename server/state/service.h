@@ -7,7 +7,8 @@
 #include "buffers.h"
 #include "connections.h"
 #include "log.h"
-#include "registry.h"
+#include "keep/shelf.h"
+#include "proto/registry.h"
 #include "telemetry.h"
 
 struct service {
@@ -16,6 +17,7 @@ struct service {
     attn_engine *engine;
     struct buffers buffers;
     struct registry registry;
+    struct shelf *shelf; /* or NULL */
     struct access access;
     struct admission admission;
     struct connections connections;

@@ -3,7 +3,7 @@
 #define SERVER_TELEMETRY_H
 
 #include "core/problem/metrics.h"
-#include "statuses.h"
+#include "proto/statuses.h"
 
 #include <pthread.h>
 

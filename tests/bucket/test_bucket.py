@@ -127,7 +127,7 @@ def test_a_store_that_hangs_delays_little_and_loses_nothing(replica, store):
             cache.publish(1, TOKENS)
             assert cache.match(2, TOKENS) == 384
             with pytest.raises(attnd.AttndError, match="deadline"):
-                a._transport.request("POST", f"{cache.path}/sequences/0/save?timeout_ms=300")
+                a._link.request("POST", f"{cache.path}/sequences/0/save?timeout_ms=300")
         finally:
             store.process.send_signal(signal.SIGCONT)
         cache.save(0)

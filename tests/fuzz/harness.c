@@ -55,7 +55,7 @@ static void diagnose(attn_plan *plan)
     attn_error error;
     if (attn_plan_diagnose(plan, &diagnosis, &error) != ATTN_OK)
         return;
-    json_t *encoded = encode_diagnosis(&diagnosis, 0);
+    json_t *encoded = encode_diagnosis(&diagnosis, 0, false);
     assert(encoded && diagnosis.passed == (diagnosis.cause_count == 0));
     json_decref(encoded);
     free(encode_diagnosis_page(&diagnosis).data);

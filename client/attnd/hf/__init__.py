@@ -35,7 +35,8 @@ def register(
 ) -> attnd.Client:
     """Makes `attn_implementation=name` send attention to the server, with these options.
 
-    Pass a Client instead of a URL to set a key or timeouts. Registering again takes effect at once.
+    Pass a Client instead of a URL to set a key or timeouts, or an Engine to need no server.
+    Registering again takes effect at once.
     """
     client = attnd.Client(url) if isinstance(url, str) else url
     AttentionInterface.register(name, Attention(client, options, on_metrics))

@@ -15,7 +15,9 @@ enum { SGEMM_CHANNELS = 192 };
 
 static void pack_unless_f32(struct rows *rows, void *buffer)
 {
-    if (rows->dtype != ATTN_F32 || (uintptr_t)rows->data % sizeof(float))
+    bool leads = rows->count == 1 ||
+                 (rows->stride >= row_bytes(ATTN_F32, rows->width) && rows->stride < 1 << 24);
+    if (rows->dtype != ATTN_F32 || (uintptr_t)rows->data % sizeof(float) || !leads)
         pack_f32(rows, buffer);
 }
 
@@ -26,7 +28,7 @@ INLINE const float *floats(const struct rows *rows)
 
 INLINE int leading(const struct rows *rows)
 {
-    return (int)max64(rows->stride / size_of(ATTN_F32), rows->width); /* a lone row has stride 0 */
+    return rows->count > 1 ? (int)(rows->stride / size_of(ATTN_F32)) : rows->width;
 }
 
 static void sgemm_wide_score(const struct tile *tile, struct step *step)

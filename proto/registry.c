@@ -2,7 +2,7 @@
 
 #include "core/api/engine.h"
 #include "core/base/tree.h"
-#include "proto/values.h"
+#include "values.h"
 
 #include <search.h>
 #include <stdlib.h>
@@ -59,8 +59,8 @@ static void free_expired(struct registry *registry)
     pthread_mutex_unlock(&registry->lock);
     for (struct named_cache *next; entry; entry = next) {
         next = entry->next_expired;
-        if (registry->shelf)
-            shelf_drop(entry->cache, false, &(struct control){0}, &(attn_error){0});
+        if (registry->archive.shelf)
+            registry->archive.drop(entry->cache, false, &(struct control){0}, &(attn_error){0});
         destroy(entry);
     }
 }
@@ -81,8 +81,8 @@ static attn_status add(struct registry *registry, const char *name, attn_cache *
 {
     struct named_cache *entry = malloc(sizeof *entry);
     *held = NULL;
-    if (entry && (!registry->shelf || cache->kept ||
-                  shelf_attach(registry->shelf, cache, name, ttl_s, &(attn_error){0}) == ATTN_OK)) {
+    if (entry && (!registry->archive.shelf || cache->kept ||
+                  registry->archive.attach(registry->archive.shelf, cache, name, ttl_s, &(attn_error){0}) == ATTN_OK)) {
         *entry = (struct named_cache){.cache = cache, .ttl_s = ttl_s, .last_used_ns = now_ns()};
         snprintf(entry->name, sizeof entry->name, "%s", name);
         pthread_mutex_lock(&registry->lock);
@@ -103,11 +103,11 @@ static attn_status hold_anywhere(struct registry *registry, const char *name, bo
                                  struct control *control, struct named_cache **held,
                                  attn_error *error)
 {
-    if ((*held = hold_here(registry, name)) || !registry->shelf)
+    if ((*held = hold_here(registry, name)) || !registry->archive.shelf)
         return ATTN_OK;
     attn_cache *cache;
     double ttl_s;
-    TRY(shelf_adopt(registry->shelf, name, needed, &cache, &ttl_s, control, error));
+    TRY(registry->archive.adopt(registry->archive.shelf, name, needed, &cache, &ttl_s, control, error));
     return cache ? add(registry, name, cache, ttl_s, held, error) : ATTN_OK;
 }
 
@@ -138,7 +138,7 @@ static attn_status settle(struct registry *registry, struct named_cache *entry,
     entry->ttl_s = request->ttl_s;
     cache->sequence_ttl_s = request->sequence_ttl_s;
     cache->next_expiry_ns = 0;
-    return registry->shelf ? shelf_define(cache, request->ttl_s, error) : ATTN_OK;
+    return registry->archive.shelf ? registry->archive.define(cache, request->ttl_s, error) : ATTN_OK;
 }
 
 static attn_status hold_or_make(struct registry *registry, const char *name,
@@ -175,7 +175,7 @@ attn_status registry_hold(struct registry *registry, const char *name, struct co
     if (*held)
         return ATTN_OK;
     return attn_fail(error, ATTN_NOT_FOUND, "name", "there is no cache '%s'; it may have expired%s",
-                     name, registry->shelf ? "" : ", or the server restarted");
+                     name, registry->archive.shelf ? "" : ", or the server restarted");
 }
 
 void registry_release(struct registry *registry, struct named_cache *held, bool used)
@@ -194,7 +194,7 @@ attn_status registry_delete(struct registry *registry, const char *name, struct 
 {
     struct named_cache *entry;
     TRY(registry_hold(registry, name, control, &entry, error));
-    attn_status status = registry->shelf ? shelf_drop(entry->cache, true, control, error) : ATTN_OK;
+    attn_status status = registry->archive.shelf ? registry->archive.drop(entry->cache, true, control, error) : ATTN_OK;
     pthread_mutex_lock(&registry->lock);
     if (status == ATTN_OK && !entry->deleted)
         withdraw(registry, entry);
@@ -228,7 +228,7 @@ void registry_expire(struct registry *registry)
 }
 
 /* Of two caches with one name, the earlier had expired. */
-static attn_status restore(void *context, const char *name, attn_cache *cache, double ttl_s,
+attn_status registry_restore(void *context, const char *name, attn_cache *cache, double ttl_s,
                            attn_error *error)
 {
     struct registry *registry = context;
@@ -240,12 +240,9 @@ static attn_status restore(void *context, const char *name, attn_cache *cache, d
     return ATTN_OK;
 }
 
-attn_status registry_open(struct registry *registry, attn_engine *engine,
-                          const struct shelf_settings *folder, attn_error *error)
+void registry_init(struct registry *registry, attn_engine *engine)
 {
     *registry = (struct registry){PTHREAD_MUTEX_INITIALIZER, .store = &engine->store};
-    return folder ? shelf_open(folder, registry->store, restore, registry, &registry->shelf, error)
-                  : ATTN_OK;
 }
 
 static void destroy_node(void *entry)
@@ -253,11 +250,8 @@ static void destroy_node(void *entry)
     destroy(entry);
 }
 
-attn_status registry_close(struct registry *registry, attn_error *error)
+void registry_free(struct registry *registry)
 {
     free_expired(registry);
-    attn_status status = registry->shelf ? shelf_finish(registry->shelf, error) : ATTN_OK;
     tdestroy(registry->by_name, destroy_node);
-    shelf_close(registry->shelf);
-    return status;
 }

@@ -1,9 +1,8 @@
 /* The caches by name, and their expiry. Its lock is never held while a cache is made or freed. */
-#ifndef SERVER_REGISTRY_H
-#define SERVER_REGISTRY_H
+#ifndef PROTO_REGISTRY_H
+#define PROTO_REGISTRY_H
 
-#include "keep/shelf.h"
-#include "proto/caches.h"
+#include "caches.h"
 
 #include <pthread.h>
 
@@ -19,20 +18,36 @@ struct named_cache {
     struct named_cache *next_expired;
 };
 
+struct shelf;
+
+/* Where caches outlive the process. keep/shelf.h says what each function does. */
+struct archive {
+    struct shelf *shelf; /* or NULL, if nowhere */
+    attn_status (*attach)(struct shelf *shelf, attn_cache *cache, const char *name, double ttl_s,
+                          attn_error *error);
+    attn_status (*define)(attn_cache *cache, double ttl_s, attn_error *error);
+    attn_status (*drop)(attn_cache *cache, bool everywhere, struct control *control,
+                        attn_error *error);
+    attn_status (*adopt)(struct shelf *shelf, const char *name, bool needed, attn_cache **cache,
+                         double *ttl_s, struct control *control, attn_error *error);
+};
+
 struct registry {
     pthread_mutex_t lock;
     void *by_name;               /* a tsearch tree */
     struct named_cache *expired; /* out of the tree, and soon to be freed */
     struct store *store;
-    struct shelf *shelf; /* or NULL */
+    struct archive archive;
 };
 
-/* `folder` may be NULL. Its caches are back when this returns. */
-attn_status registry_open(struct registry *registry, attn_engine *engine,
-                          const struct shelf_settings *folder, attn_error *error);
+void registry_init(struct registry *registry, attn_engine *engine);
 
-/* Once no request is left: saves the caches if there is a folder, and frees them. */
-attn_status registry_close(struct registry *registry, attn_error *error);
+/* Takes a cache that the archive held at start-up. */
+attn_status registry_restore(void *registry, const char *name, attn_cache *cache, double ttl_s,
+                             attn_error *error);
+
+/* Once no request is left. */
+void registry_free(struct registry *registry);
 
 /* Each of these two holds the cache on success. The first makes it, unless it exists as asked. */
 attn_status registry_create(struct registry *registry, const char *name,

@@ -1,6 +1,6 @@
 /* The one mapping from statuses to HTTP. */
-#ifndef SERVER_STATUSES_H
-#define SERVER_STATUSES_H
+#ifndef PROTO_STATUSES_H
+#define PROTO_STATUSES_H
 
 #include "core/base/base.h"
 

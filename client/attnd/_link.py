@@ -1,0 +1,55 @@
+"""What a client needs of the place that computes: a server, or this process."""
+
+from __future__ import annotations
+
+import socket
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+from attnd.results import Result
+
+Part = bytes | memoryview
+
+
+class Link(Protocol):
+    def attend(self, cache: str | None, arguments: dict[str, Any]) -> Result[Any]:
+        """An attention call, on the cache of that name if there is one."""
+
+    def request(
+        self,
+        method: str,
+        path: str,
+        body: Sequence[Part] = (),
+        accept: str = "*/*",
+        retry: bool = True,
+    ) -> memoryview:
+        """Any other route of the HTTP API. Returns the body of a 200, and raises otherwise."""
+
+    def close(self) -> None: ...
+
+
+class Cancellation:
+    """Lets one thread stop the request of another. The server then drops its work."""
+
+    def __init__(self) -> None:
+        self.asked = bytearray(1)  # which an Engine reads without the GIL
+        self._lock = threading.Lock()
+        self._connection: socket.socket | None = None
+
+    def watch(self, connection: socket.socket | None) -> None:
+        with self._lock:
+            self._connection = connection
+        if self.asked[0]:
+            raise InterruptedError("the call was cancelled")
+
+    def cancel(self) -> None:
+        with self._lock, suppress(OSError):
+            self.asked[0] = 1
+            if self._connection:
+                socket.socket.shutdown(self._connection, socket.SHUT_RDWR)
+
+
+cancellation: ContextVar[Cancellation | None] = ContextVar("cancellation", default=None)

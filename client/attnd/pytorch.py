@@ -1,0 +1,82 @@
+"""attnd in place of PyTorch's scaled_dot_product_attention.
+
+with attnd.pytorch.offload():
+    model(**inputs)
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+import attnd
+from attnd._intercept import Interceptor
+from attnd._sdpa import autocast, refuse_training
+
+_target: ContextVar[tuple[attnd.Client, dict[str, Any]]] = ContextVar("target")
+_default_engine = functools.cache(attnd.Engine)
+
+
+def _compute(*args: Any, **kwargs: Any) -> torch.Tensor:
+    client, options = _target.get(None) or (_default_engine(), {})
+    return client.scaled_dot_product_attention(*args, **kwargs, **options)
+
+
+@torch.library.custom_op("attnd::attention", mutates_args=())
+def attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    """`torch.ops.attnd.attention`. It runs where `offload` says, or else on an Engine."""
+    return _compute(query, key, value, attn_mask, 0.0, is_causal, scale, enable_gqa)
+
+
+@attention.register_fake
+def _(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any, **__: Any) -> Any:
+    heads = [t.shape[-3] for t in (query, key, value) if t.ndim > 2]
+    batch = torch.broadcast_shapes(*(t.shape[:-3] for t in (query, key, value)))
+    return query.new_empty(*batch, *sorted(heads)[-1:], query.shape[-2], value.shape[-1])
+
+
+class _Offloader(Interceptor):
+    def attend(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        attn_mask: torch.Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> torch.Tensor:
+        if not torch.compiler.is_compiling():  # the operator's dispatch costs more than a step
+            return _compute(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+        refuse_training(dropout_p, query, key, value, attn_mask)
+        query, key, value = autocast(query, key, value)
+        return attention(query, key, value, attn_mask, is_causal, scale, enable_gqa)
+
+
+@contextmanager
+def offload(client: attnd.Client | str | None = None, **options: Any) -> Iterator[attnd.Client]:
+    """Runs this thread's calls of scaled_dot_product_attention on attnd, with these options.
+
+    `client` is an Engine, a Client or a URL. By default it is an Engine that the process shares.
+    """
+    chosen = attnd.Client(client) if isinstance(client, str) else client or _default_engine()
+    token = _target.set((chosen, options))
+    try:
+        with _Offloader():
+            yield chosen
+    finally:
+        _target.reset(token)

@@ -1,0 +1,47 @@
+/* A diagnosis of a request in any encoding. */
+#include "binding.h"
+
+#include "core/api/plan.h"
+#include "proto/decode.h"
+#include "proto/diagnosis.h"
+
+/* Without the GIL. */
+static attn_status diagnose(struct session *session, struct call *call, json_t **report)
+{
+    int64_t start = now_ns();
+    attn_plan *plan;
+    attn_diagnosis diagnosis;
+    call->request.cancelled = session_cancelled;
+    call->request.context = session;
+    TRY(call_check_metadata(call, &session->error));
+    TRY(plan_create(session->owner->engine, &call->request, &plan, &session->error));
+    attn_status status = attn_plan_diagnose(plan, &diagnosis, &session->error);
+    attn_plan_destroy(plan);
+    TRY(status);
+    *report = encode_diagnosis(&diagnosis, ms_since(start), call->return_html);
+    attn_diagnosis_free(&diagnosis);
+    return ATTN_OK;
+}
+
+PyObject *engine_diagnose(PyObject *self, PyObject *arguments)
+{
+    struct bytes body;
+    PyObject *options, *flag;
+    struct session session;
+    if (!PyArg_ParseTuple(arguments, "y#O!O", &body.data, &body.size, &PyDict_Type, &options,
+                          &flag) ||
+        !session_begin(&session, self, flag))
+        return NULL;
+    struct call call;
+    json_t *report = NULL;
+    call_init(&call, CALL_DIAGNOSIS);
+    if (framing_refuse_foreign(body, &session.error) == ATTN_OK &&
+        call_decode(&call, framing_detect(body), body, &session.error) == ATTN_OK &&
+        read_options(&call, options, &session.error) == ATTN_OK) {
+        session_leave(&session);
+        diagnose(&session, &call, &report);
+        session_return(&session);
+    }
+    call_free(&call);
+    return session_end(&session, json_to_bytes(report));
+}

@@ -1,0 +1,98 @@
+"""A real vLLM gives the same greedy tokens on our backend, and through our connector."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from bench import vllm_setup
+from bench.launch import Server
+
+GPT2 = "openai-community/gpt2"
+TINY = {"vocab_size": 50257, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+TINY |= {"initializer_range": 0.2}
+GROUPED = {"num_key_value_heads": 2, "head_dim": 32, "intermediate_size": 128}
+KINDS = {
+    "windows and softcap": transformers.Gemma2Config(
+        **TINY | GROUPED, sliding_window=100, attn_logit_softcapping=2.0, tie_word_embeddings=True
+    ),
+    "alibi": transformers.BloomConfig(vocab_size=50257, hidden_size=128, initializer_range=0.5),
+}
+
+
+@pytest.fixture(scope="module")
+def prompts(tmp_path_factory):
+    """Two rounds of mixed lengths. The second finds the first's prefixes."""
+    text = (Path(__file__).parents[2] / "docs/api.md").read_text()
+    ids = transformers.AutoTokenizer.from_pretrained(GPT2)(text, verbose=False).input_ids
+    first = [ids[:700], ids[900:903], ids[1000:1300], ids[1500:1629]]
+    second = [ids[:520] + ids[2000 + 50 * i :][: 9 + 40 * i] for i in range(4)]
+    path = tmp_path_factory.mktemp("prompts") / "prompts.json"
+    path.write_text(json.dumps([first, second]))
+    return path
+
+
+def start(prompts, ours, model=GPT2, **settings):
+    settings |= {"model": str(model), "dtype": "float32", "max_model_len": 1024}
+    settings |= {"max_num_batched_tokens": 256, "max_num_seqs": 8, "enforce_eager": True}
+    command = [vllm_setup.PYTHON, Path(__file__).with_name("drive.py")]
+    return subprocess.run(
+        [*command, json.dumps(settings | {"skip_tokenizer_init": True}), prompts],
+        env=vllm_setup.environment(ours),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=900,
+    )
+
+
+def generate(prompts, ours, **settings):
+    """Each request's tokens, and how many of its prompt's were found in a cache."""
+    run = start(prompts, ours, **settings)
+    assert run.returncode == 0, run.stdout[-6000:]
+    assert ("Attention runs on attnd" in run.stdout) == ours
+    rounds = json.loads(run.stdout.split("\nREPORT")[1].splitlines()[0])
+    return [*zip(*rounds[0], *rounds[1], strict=True)]
+
+
+@pytest.fixture(scope="module")
+def stock(prompts):
+    return generate(prompts, False)
+
+
+def test_gpt2_with_chunked_prefill_and_prefix_caching(prompts, stock):
+    assert generate(prompts, True) == stock
+    assert stock[1][4:] == (512,) * 4
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_features(prompts, kind, tmp_path):
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(KINDS[kind]).save_pretrained(tmp_path)
+    assert generate(prompts, True, model=tmp_path) == generate(prompts, False, model=tmp_path)
+
+
+def test_what_the_backend_lacks_is_refused_at_start_up(prompts):
+    run = start(prompts, True, kv_cache_dtype="fp8")
+    assert run.returncode != 0
+    assert "attnd's backend has no fp8 pages" in run.stdout
+
+
+@pytest.mark.parametrize("ours", [False, True])
+def test_prefixes_outlive_an_engine_and_a_dead_server_costs_nothing(prompts, stock, ours):
+    with Server() as server:
+        connector = {
+            "kv_connector": "Connector",
+            "kv_connector_module_path": "attnd.vllm.connector",
+            "kv_role": "kv_both",
+            "kv_load_failure_policy": "recompute",
+            "kv_connector_extra_config": {"url": server.url},
+        }
+        assert generate(prompts, ours, kv_transfer_config=connector) == stock
+        tokens, found = generate(prompts, ours, kv_transfer_config=connector)
+        assert (tokens, found[:4]) == (stock[0], (640, 0, 256, 128))
+    if not ours:
+        assert generate(prompts, ours, kv_transfer_config=connector) == stock
