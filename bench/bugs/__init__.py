@@ -1,0 +1,1 @@
+"""Real bugs of attention kernels, re-created in NumPy from their reports, to try diagnosis on."""
