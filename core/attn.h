@@ -77,7 +77,9 @@ typedef enum attn_dtype {
     ATTN_I32,
     ATTN_I64,
     ATTN_I8,
-    ATTN_I4, /* of caches, and never of tensors */
+    ATTN_I4,      /* of caches, and never of tensors */
+    ATTN_F8_E4M3, /* these two are for diagnosis only, and do not count as floats */
+    ATTN_F8_E5M2,
 } attn_dtype;
 
 /* Row-major, of any alignment, and dense unless given strides. A tensor whose dtype is ATTN_NO_DTYPE is absent.
@@ -431,7 +433,8 @@ typedef struct attn_diagnosis {
     attn_head_report *heads;
 } attn_diagnosis;
 
-/* Judges the request's candidate. On success, free the diagnosis afterwards. */
+/* Judges the request's candidate. On success, free the diagnosis afterwards. attn_plan_text then
+ * gives "severity", "where" and "causes.0.family", and attn_plan_number "causes.0.confirmed". */
 attn_status attn_plan_diagnose(attn_plan *plan, attn_diagnosis *diagnosis, attn_error *error);
 void attn_diagnosis_free(attn_diagnosis *diagnosis);
 

@@ -2,14 +2,15 @@
 #ifndef PROTO_DIAGNOSIS_H
 #define PROTO_DIAGNOSIS_H
 
+#include "core/diagnose/insight.h"
 #include "reply.h"
 
 extern const char *const stage_names[ATTN_STAGES];
 
 /* NULL if memory ran out. */
-json_t *encode_diagnosis(const attn_diagnosis *diagnosis, double total_ms, bool with_page);
+json_t *encode_diagnosis(const attn_diagnosis *diagnosis, const struct insight *insight, double total_ms, bool with_page);
 
 /* Self-contained HTML, which the caller frees. No data if memory ran out. */
-struct bytes encode_diagnosis_page(const attn_diagnosis *diagnosis);
+struct bytes encode_diagnosis_page(const attn_diagnosis *diagnosis, const struct insight *insight);
 
 #endif

@@ -18,6 +18,8 @@ static const char opening[] =
     "table{border-collapse:collapse}th,td{text-align:left;padding:.2rem 1.2rem .2rem 0}"
     "#heat{width:100%;table-layout:fixed;font-size:12px}#heat td{padding:0;border:1px solid #fff}"
     "#heat th{width:7.5rem;padding:0;font-weight:400}#heat th+th{width:auto}"
+    ".bars{display:flex;align-items:end;gap:1px;height:4rem;border-bottom:1px solid #888}"
+    ".bars i{flex:1}.ends{display:flex;justify-content:space-between;margin:0;font-size:12px}"
     ".key{padding:0 .7rem;margin:0 .3rem}</style>\n";
 
 static void print_pcc(FILE *page, double pcc)
@@ -28,7 +30,7 @@ static void print_pcc(FILE *page, double pcc)
         fprintf(page, "%.6f", pcc);
 }
 
-static void print_verdict(FILE *page, const attn_diagnosis *diagnosis)
+static void print_verdict(FILE *page, const attn_diagnosis *diagnosis, const struct insight *insight)
 {
     const char *verdict = diagnosis->passed ? "pass" : "fail";
     const attn_comparison *accuracy = &diagnosis->accuracy;
@@ -42,13 +44,15 @@ static void print_verdict(FILE *page, const attn_diagnosis *diagnosis)
             diagnosis->noise_floor, accuracy->max_abs, accuracy->gain, accuracy->nonfinite);
     if (diagnosis->passed)
         return;
-    fputs("<h2>Causes</h2><ol id=causes>\n", page);
-    for (const attn_cause *cause = diagnosis->causes;
-         cause < diagnosis->causes + diagnosis->cause_count; cause++) {
+    fprintf(page, "<p>Severity: <b id=severity>%s</b>. %s<h2>Causes</h2><ol id=causes>\n",
+            severity_name(insight->severity), insight->where);
+    for (int i = 0; i < diagnosis->cause_count; i++) {
+        const attn_cause *cause = &diagnosis->causes[i];
+        const char *family = family_name(insight->families[i]);
         fprintf(page, "<li><b>%s</b>", cause->name);
         if (cause->explains)
             fprintf(page, " explains %.1f%% of the error", 100 * cause->explains);
-        fprintf(page, ". %s<br><b>Fix:</b> %s\n", cause->detail, cause->fix);
+        fprintf(page, " (%s, %s). %s<br><b>Fix:</b> %s\n", family ? family : "no family", insight->confirmed[i] ? "confirmed" : "not confirmed", cause->detail, cause->fix);
     }
     fputs("</ol>\n", page);
 }
@@ -76,7 +80,7 @@ static void print_colour(FILE *page, double error, double floor)
 {
     floor = fmin(fmax(floor, 1e-16), 0.1);
     double heat = fmin(fmax(1 - log(error) / log(floor), 0), 1);
-    fprintf(page, "style='background:hsl(%.0f,85%%,%.0f%%)'", 55 * (1 - heat),
+    fprintf(page, "background:hsl(%.0f,85%%,%.0f%%)", 55 * (1 - heat),
             isinf(error) ? 0 : 94 - 60 * heat);
 }
 
@@ -91,10 +95,10 @@ static void print_head(FILE *page, const attn_diagnosis *diagnosis, const attn_h
 {
     fprintf(page, "<tr><th>batch %" PRId64 ", head %" PRId64, head->batch, head->head);
     for (int bin = 0; bin < ATTN_HEAT_BINS && !isnan(head->heat[bin]); bin++) {
-        fprintf(page, "<td title='from row %" PRId64 ": %.2g' ", bin * diagnosis->rows_per_bin,
+        fprintf(page, "<td title='from row %" PRId64 ": %.2g' style='", bin * diagnosis->rows_per_bin,
                 head->heat[bin]);
         print_colour(page, head->heat[bin], diagnosis->noise_floor);
-        fputc('>', page);
+        fputs("'>", page);
     }
     fputc('\n', page);
 }
@@ -113,9 +117,9 @@ static bool print_heat(FILE *page, const attn_diagnosis *diagnosis)
             diagnosis->rows_per_bin);
     const double keys[] = {diagnosis->noise_floor, sqrt(diagnosis->noise_floor), 1, INFINITY};
     for (size_t i = 0; i < COUNT(keys); i++) {
-        fputs("<span class=key ", page);
+        fputs("<span class=key style='", page);
         print_colour(page, keys[i], diagnosis->noise_floor);
-        fprintf(page, "></span>%.2g ", keys[i]);
+        fprintf(page, "'></span>%.2g ", keys[i]);
     }
     if (count > MOST_HEADS_SHOWN) {
         qsort(heads, count, sizeof(attn_head_report *), worst_first);
@@ -127,6 +131,45 @@ static bool print_heat(FILE *page, const attn_diagnosis *diagnosis)
     fputs("</table>\n", page);
     free(heads);
     return true;
+}
+
+/* A bar of this share of the full height, coloured like an error of that size. */
+static void print_bar(FILE *page, const char *what, int64_t number, double value, double height,
+                      double error, double floor)
+{
+    fprintf(page, "<i title='%s %" PRId64 ": %.3g' style='height:%.0f%%;", what, number, value,
+            isnan(value) ? 0 : 100 * fmin(fmax(height, 0.03), 1));
+    print_colour(page, error, floor);
+    fputs("'></i>", page);
+}
+
+static void print_views(FILE *page, const attn_diagnosis *diagnosis, const struct insight *insight)
+{
+    if (!insight->channels)
+        return;
+    double floor = diagnosis->noise_floor, largest = floor;
+    int bins = KEY_BINS;
+    while (bins && isnan(insight->key_gains[bins - 1]))
+        bins--;
+    if (bins)
+        fputs("<h2>Weight by key</h2><p>How much each run of keys counts in some wrong rows. Half "
+              "the height is right, and the top is twice that or more.<div class=bars id=keys>",
+              page);
+    for (int bin = 0; bin < bins; bin++) {
+        double gain = insight->key_gains[bin];
+        print_bar(page, "from key", bin * insight->keys_per_bin, gain, gain / 2, fabs(gain - 1), floor);
+    }
+    if (bins)
+        fprintf(page, "</div><p class=ends><span>key 0</span><span>%" PRId64 "</span></p>\n",
+                bins * insight->keys_per_bin - 1);
+    for (int d = 0; d < insight->channels; d++)
+        largest = fmax(largest, isfinite(insight->channel_errors[d]) ? insight->channel_errors[d] : 0);
+    fprintf(page, "<h2>Error by channel</h2><p>The top is a relative L2 of %.2g.<div class=bars id=channels>", largest);
+    for (int d = 0; d < insight->channels; d++) {
+        double error = insight->channel_errors[d];
+        print_bar(page, "channel", d, error, error / largest, error, floor);
+    }
+    fprintf(page, "</div><p class=ends><span>channel 0</span><span>%d</span></p>\n", insight->channels - 1);
 }
 
 static void print_outliers(FILE *page, const char *name, const attn_outliers *outliers)
@@ -157,16 +200,17 @@ static void print_details(FILE *page, const attn_diagnosis *diagnosis)
     fputs("</table></html>\n", page);
 }
 
-struct bytes encode_diagnosis_page(const attn_diagnosis *diagnosis)
+struct bytes encode_diagnosis_page(const attn_diagnosis *diagnosis, const struct insight *insight)
 {
     struct bytes text = {0};
     FILE *page = open_memstream(&text.data, &text.size);
     if (!page)
         return text;
     fputs(opening, page);
-    print_verdict(page, diagnosis);
+    print_verdict(page, diagnosis, insight);
     print_stages(page, diagnosis);
     bool whole = print_heat(page, diagnosis);
+    print_views(page, diagnosis, insight);
     print_details(page, diagnosis);
     text = close_text(page, &text);
     if (whole)

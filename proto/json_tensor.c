@@ -40,7 +40,7 @@ static bool read_float(const json_t *value, double *number)
 static bool store_element(const attn_tensor *tensor, size_t index, const json_t *value)
 {
     double number;
-    if (attn_dtype_is_float(tensor->dtype)) {
+    if (attn_dtype_is_float(tensor->dtype) || is_fp8(tensor->dtype)) {
         if (!read_float(value, &number))
             return false;
         attn_store(tensor->data, tensor->dtype, index, number);

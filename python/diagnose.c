@@ -16,11 +16,12 @@ static attn_status diagnose(struct session *session, struct call *call, json_t *
     TRY(call_check_metadata(call, &session->error));
     TRY(plan_create(session->owner->engine, &call->request, &plan, &session->error));
     attn_status status = attn_plan_diagnose(plan, &diagnosis, &session->error);
+    if (status == ATTN_OK) {
+        *report = encode_diagnosis(&diagnosis, plan->insight, ms_since(start), call->return_html);
+        attn_diagnosis_free(&diagnosis);
+    }
     attn_plan_destroy(plan);
-    TRY(status);
-    *report = encode_diagnosis(&diagnosis, ms_since(start), call->return_html);
-    attn_diagnosis_free(&diagnosis);
-    return ATTN_OK;
+    return status;
 }
 
 PyObject *engine_diagnose(PyObject *self, PyObject *arguments)

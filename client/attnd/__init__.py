@@ -7,7 +7,7 @@ from attnd.asynchronous import AsyncCache, AsyncClient
 from attnd.cache import Cache, CacheInfo
 from attnd.client import Client
 from attnd.diagnosis import Diagnosis
-from attnd.engine import Engine
+from attnd.engine import Engine, check
 from attnd.errors import (
     AttndError,
     CacheFull,
@@ -38,5 +38,6 @@ __all__ = [
     "NotFound",
     "Result",
     "Unavailable",
+    "check",
     "merge_states",
 ]

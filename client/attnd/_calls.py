@@ -15,6 +15,7 @@ from attnd.errors import InvalidRequest
 _TENSORS = {"q", "k", "v", "mask", "block_mask", "q_lens", "kv_lens", "sinks", "alibi_slopes"}
 _TENSORS |= {"seq_ids", "positions", "candidate", "scores", "probs"}
 _TENSORS |= {"cu_seqlens_q", "cu_seqlens_k", "block_table"}
+_TENSORS |= {"lse", "q_scale", "k_scale", "v_scale"}
 _SIMPLE = (int, float, str)
 
 
@@ -47,6 +48,8 @@ def split(arguments: dict[str, Any], cached: bool) -> tuple[dict[str, Any], dict
         if name in _TENSORS:
             if value is not None:
                 tensors[name] = value
+        elif isinstance(value, float) and not math.isfinite(value):
+            options[name] = json.dumps(value)  # JSON has no such number
         elif value is None or isinstance(value, _SIMPLE):
             options[name] = value
         elif _is_tensor(value):

@@ -16,6 +16,9 @@ class Interceptor(TorchFunctionMode):
     def attend(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         raise NotImplementedError
 
+    def other(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return func(*args, **kwargs)
+
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -26,7 +29,7 @@ class Interceptor(TorchFunctionMode):
         if func is SDPA:
             return self.attend(*args, **(kwargs or {}))
         if func is not torch.nn.functional.multi_head_attention_forward:
-            return func(*args, **(kwargs or {}))
+            return self.other(func, args, kwargs or {})
         # This mode is off within the functions that it sees, and that one calls attention itself.
         with mock.patch("torch.nn.functional.scaled_dot_product_attention", self.attend):
             return func(*args, **(kwargs or {}))

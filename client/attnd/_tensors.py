@@ -19,6 +19,8 @@ NAMES = {
     "F32": "float32",
     "F16": "float16",
     "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
     "BOOL": "bool",
     "U8": "uint8",
     "I8": "int8",
@@ -26,7 +28,8 @@ NAMES = {
     "I64": "int64",
 }
 _CODES = {name: code for code, name in NAMES.items()}
-_FLOATS = {"q", "k", "v", "sinks", "alibi_slopes", "candidate", "scores", "probs"}
+_FLOATS = {"q", "k", "v", "sinks", "alibi_slopes", "candidate", "scores", "probs", "lse"}
+_FLOATS |= {"q_scale", "k_scale", "v_scale"}
 
 
 def torch_of(value: object) -> Any:
@@ -52,10 +55,10 @@ def as_array(name: str, value: Any) -> tuple[str, NDArray[Any]]:
         if value.is_nested:
             raise ValueError(f"{name} is a nested tensor: pad it, and pass q_lens and kv_lens")
         code = dtype_code(name, value.dtype)
-        return code, (value.detach().view(torch.int16) if code == "BF16" else value).numpy(
-            force=True
-        )
-    array = np.asarray(value, float if isinstance(value, list) and name in _FLOATS else None)
+        if code == "BF16" or code.startswith("F8"):  # which NumPy lacks
+            value = value.detach().view(torch.int16 if code == "BF16" else torch.uint8)
+        return code, value.numpy(force=True)
+    array = np.asarray(value, float if isinstance(value, list | int) and name in _FLOATS else None)
     if (
         name == "mask"
         and isinstance(value, list)

@@ -98,6 +98,7 @@ class AsyncClient:
     attention = _awaitable(Client.attention)
     diagnose = _awaitable(Client.diagnose)
     diagnose_file = _awaitable(Client.diagnose_file)
+    check = _awaitable(Client.check)
     caches = _awaitable(Client.caches)
     info = _awaitable(Client.info)
     metrics = _awaitable(Client.metrics)

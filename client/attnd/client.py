@@ -6,11 +6,12 @@ import functools
 import importlib
 import json
 import ssl
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
 
+from attnd import conformance
 from attnd._calls import call_json, encode
 from attnd._tensors import dtype_name
 from attnd._link import Link, Part
@@ -124,6 +125,15 @@ class Client:
         if html:
             Path(html).write_text(report.pop("html"), "utf-8")
         return Diagnosis.parse(report)
+
+    def check(
+        self, kernel: Callable[..., Any], features: Collection[str] | None = None, **settings: Any
+    ) -> conformance.Report:
+        """Runs `kernel(q, k, v, **options)` through the conformance suite.
+
+        `features` lists the options and tensors that it takes. docs/diagnosis.md has the settings.
+        """
+        return conformance.run(self, kernel, features, **settings)
 
     def create_cache(
         self,

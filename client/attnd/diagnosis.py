@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from attnd.results import record
@@ -46,6 +46,8 @@ class Cause:
     explains: float
     detail: str
     fix: str
+    family: str | None = None
+    confirmed: bool = False
 
 
 @dataclass
@@ -58,6 +60,11 @@ class Diagnosis:
     inputs: dict[str, Any]
     worst_rows: list[Row]
     heads: list[Head]
+    severity: str = ""
+    where: str = ""
+    keys: dict[str, Any] = field(default_factory=dict)
+    channels: list[float] = field(default_factory=list)  # the relative L2 of each
+    lse: dict[str, Any] = field(default_factory=dict)
 
     @property
     def passed(self) -> bool:
@@ -77,6 +84,8 @@ class Diagnosis:
                 for each in values["worst_rows"]
             ],
             [record(Head, each) for each in values["heads"]],
+            channels=[float("nan" if each is None else each) for each in values.get("channels", [])],
+            **{name: values[name] for name in ("severity", "where", "keys", "lse") if name in values},
         )
 
     def __str__(self) -> str:
@@ -88,7 +97,9 @@ class Diagnosis:
         ]
         for cause in self.causes:
             share = f" explains {cause.explains:.1%} of the error" if cause.explains else ""
-            lines += [f"Cause: {cause.name}{share}. {cause.detail}", f"  Fix: {cause.fix}"]
+            kind = f"{cause.family or 'no family'}, {'' if cause.confirmed else 'not '}confirmed"
+            lines += [f"Cause: {cause.name}{share} ({kind}). {cause.detail}", f"  Fix: {cause.fix}"]
+        lines += [] if self.passed else [f"Severity: {self.severity}. {self.where}".rstrip()]
         lines += [f"Stage {name}: {each.verdict}" for name, each in self.stages.items()]
         lines.append(
             f"Logits range from {float(inputs['logit_min']):.4g} "

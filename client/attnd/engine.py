@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import importlib
+import importlib.util
 import json
+import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
@@ -17,6 +19,7 @@ from attnd import _tensors
 from attnd._calls import copy_out, split
 from attnd._link import Part, cancellation
 from attnd.client import Client
+from attnd.conformance import Report
 from attnd.results import Metrics, Result
 
 _PACKAGES = {
@@ -169,3 +172,18 @@ class Engine(Client):
         """Deletes every cache."""
         for cache in self.caches():
             self.cache(cache.name).__exit__()
+
+
+def nearest() -> Client:
+    """The server that ATTND_URL names; or else an Engine; or, without one, the default server."""
+    url = os.environ.get("ATTND_URL")
+    if not url and importlib.util.find_spec("_attnd"):
+        return Engine()
+    return Client(url or "http://127.0.0.1:8080", api_key=os.environ.get("ATTND_API_KEY"))
+
+
+def check(
+    kernel: Callable[..., Any], features: Collection[str] | None = None, **settings: Any
+) -> Report:
+    """`Client.check`, on the nearest attnd."""
+    return nearest().check(kernel, features, **settings)

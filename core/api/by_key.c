@@ -139,8 +139,23 @@ attn_tensor *attn_plan_output(attn_plan *plan, const char *name)
     return NULL;
 }
 
+/* The n of "causes.n.member" after a diagnosis, or -1. */
+static int cause_named(const attn_plan *plan, const char *name, const char *member)
+{
+    for (int n = 0; plan->insight && n < plan->insight->cause_count; n++) {
+        char own[32];
+        snprintf(own, sizeof own, "causes.%d.%s", n, member);
+        if (strcmp(own, name) == 0)
+            return n;
+    }
+    return -1;
+}
+
 double attn_plan_number(const attn_plan *plan, const char *name)
 {
+    int cause = cause_named(plan, name, "confirmed");
+    if (cause >= 0)
+        return plan->insight->confirmed[cause];
     const struct metrics *m = &plan->metrics;
     const attn_accuracy *a = &m->accuracy;
     const struct {
@@ -178,6 +193,14 @@ double attn_plan_number(const attn_plan *plan, const char *name)
 
 const char *attn_plan_text(const attn_plan *plan, const char *name)
 {
+    const struct insight *insight = plan->insight;
+    int cause = cause_named(plan, name, "family");
+    if (cause >= 0)
+        return family_name(insight->families[cause]);
+    if (insight && insight->made && strcmp(name, "severity") == 0)
+        return severity_name(insight->severity);
+    if (insight && insight->made && strcmp(name, "where") == 0)
+        return insight->where;
     const struct metrics *m = &plan->metrics;
     const char *const all[][2] = {{"backend", m->backend},
                                   {"kernel", m->kernel},

@@ -24,9 +24,10 @@ attn_demand attn_plan_demand(const attn_plan *plan)
     double keys_in_use = (double)problem->kv_rows * plan->engine->threads;
     attn_tensor blocks = problem_blocks(problem);
     demand.bytes += (budget || diagnosis ? 2048 * heads : 0) + (exact ? 64 * rows : 0);
+    demand.bytes += diagnosis ? rows * (64 + 4.0 * problem->value_dim) + plan->widening.bytes : 0;
     demand.bytes +=
         (double)attn_tensor_bytes(&plan->request.mask) / 16 + (problem->mask.data ? rows : 0);
-    demand.bytes += diagnosis ? keys_in_use * (width + 4) * sizeof(double) : 0;
+    demand.bytes += diagnosis ? keys_in_use * (2 * width + 8) * sizeof(double) : 0;
     demand.bytes +=
         cache && plan->cached.pagings[0]->rotated ? rows * problem->head_dim * sizeof(float) : 0;
     if (options->sparse == ATTN_SKETCH)

@@ -1,7 +1,6 @@
 #include "plan.h"
 
 #include "core/cache/write.h"
-#include "core/diagnose/diagnose.h"
 #include "core/problem/checks.h"
 #include "core/problem/mask.h"
 #include "core/runtime/float_mode.h"
@@ -25,6 +24,7 @@ static attn_status prepare(attn_plan *plan, attn_error *error)
     struct options *options = &request->options;
     struct problem *problem = &plan->problem;
     control_start(&plan->control, options->timeout_ms, request->cancelled, request->context);
+    TRY(widen_request(&plan->widening, request, error));
     attn_cache_geometry geometry;
     if (request->cache)
         TRY(cached_call_geometry(request, &geometry, error));
@@ -75,6 +75,8 @@ void attn_plan_destroy(attn_plan *plan)
         return;
     cached_call_close(&plan->cached);
     problem_free(&plan->problem);
+    widening_free(&plan->widening);
+    free(plan->insight);
     free(plan);
 }
 
@@ -144,11 +146,17 @@ attn_status attn_plan_diagnose(attn_plan *plan, attn_diagnosis *diagnosis, attn_
     TRY(check_floats_like(&request->scores, "scores", &matrix, error));
     TRY(check_floats_like(&request->probs, "probs", &matrix, error));
     problem->output = problem_view_like_q(problem, &request->candidate, &(struct strides){0}, request->options.layout);
-    struct view scores = view_of(&request->scores, ATTN_BHLD),
-                probs = view_of(&request->probs, ATTN_BHLD);
+    attn_tensor lse = problem_lse(problem);
+    TRY(check_floats_like(&request->lse, "lse", &lse, error));
+    struct evidence evidence = {view_of(&request->scores, ATTN_BHLD),
+                                view_of(&request->probs, ATTN_BHLD),
+                                problem_view_like_lse(problem, &request->lse), &plan->widening};
+    free(plan->insight);
+    if (!(plan->insight = calloc(1, sizeof *plan->insight)))
+        return out_of_memory(error);
     struct run run = run_of(plan);
     *diagnosis = (attn_diagnosis){0};
-    attn_status status = diagnose_run(&run, &scores, &probs, &request->options, diagnosis);
+    attn_status status = diagnose_run(&run, &evidence, &request->options, diagnosis, plan->insight);
     if (status != ATTN_OK)
         attn_diagnosis_free(diagnosis);
     return control_explain(&plan->control, status, error);

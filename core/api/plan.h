@@ -4,6 +4,7 @@
 #define ATTN_PLAN_H
 
 #include "core/cache/cached_call.h"
+#include "core/diagnose/diagnose.h"
 #include "core/problem/metrics.h"
 
 struct attn_plan {
@@ -15,6 +16,8 @@ struct attn_plan {
     attn_outputs outputs; /* with the memory that has been bound to them */
     struct metrics metrics;
     bool succeeded;
+    struct widening widening;
+    struct insight *insight; /* of the last diagnosis; owned */
 };
 
 attn_status plan_create(attn_engine *engine, const struct request *request, attn_plan **plan,

@@ -64,6 +64,11 @@ static inline double round_to(attn_dtype dtype, double value)
     return attn_load(&element, dtype, 0);
 }
 
+static inline bool is_fp8(attn_dtype dtype)
+{
+    return dtype == ATTN_F8_E4M3 || dtype == ATTN_F8_E5M2;
+}
+
 /* A dtype's name as a precision or a cache's format, where i8 is spelt int8. */
 static inline const char *arithmetic_name(attn_dtype dtype)
 {

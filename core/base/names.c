@@ -12,7 +12,7 @@ void name_list_add(struct name_list *list, const char *name)
 
 attn_dtype dtype_from_name(const char *name)
 {
-    static const char *const spellings[][5] = {
+    static const char *const spellings[][6] = {
         [ATTN_F64] = {"f64", "fp64", "float64", "double"},
         [ATTN_F32] = {"f32", "fp32", "float32"},
         [ATTN_F16] = {"f16", "fp16", "float16", "half"},
@@ -22,6 +22,8 @@ attn_dtype dtype_from_name(const char *name)
         [ATTN_I32] = {"i32", "int32"},
         [ATTN_I64] = {"i64", "int64"},
         [ATTN_I8] = {"i8", "int8"},
+        [ATTN_F8_E4M3] = {"f8_e4m3", "e4m3", "fp8_e4m3", "float8_e4m3fn"},
+        [ATTN_F8_E5M2] = {"f8_e5m2", "e5m2", "fp8_e5m2", "float8_e5m2"},
     };
     if (strncmp(name, "torch.", strlen("torch.")) == 0)
         name += strlen("torch.");

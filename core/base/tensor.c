@@ -13,7 +13,8 @@ static const struct {
     [ATTN_NO_DTYPE] = {"none", 0}, [ATTN_F64] = {"f64", 8},   [ATTN_F32] = {"f32", 4},
     [ATTN_F16] = {"f16", 2},       [ATTN_BF16] = {"bf16", 2}, [ATTN_BOOL] = {"bool", 1},
     [ATTN_U8] = {"u8", 1},         [ATTN_I32] = {"i32", 4},   [ATTN_I64] = {"i64", 8},
-    [ATTN_I8] = {"i8", 1},         [ATTN_I4] = {"int4", 0},
+    [ATTN_I8] = {"i8", 1},         [ATTN_I4] = {"int4", 0}, [ATTN_F8_E4M3] = {"f8_e4m3", 1},
+    [ATTN_F8_E5M2] = {"f8_e5m2", 1},
 };
 
 const char *attn_dtype_name(attn_dtype dtype)
@@ -73,6 +74,27 @@ static uint16_t narrow(double value, int fraction_bits)
     return (uint16_t)(sign | (((exponent + bias - 1) << fraction_bits) + significand));
 }
 
+/* e4m3 has no infinity: its last code alone is NaN. e5m2 is the high byte of an f16. */
+static double widen_e4m3(uint8_t bits)
+{
+    int exponent = bits >> 3 & 15, fraction = bits & 7;
+    double magnitude = (bits & 127) == 127 ? NAN
+                       : exponent          ? ldexp(8 + fraction, exponent - 10)
+                                           : ldexp(fraction, -9);
+    return bits & 128 ? -magnitude : magnitude;
+}
+
+static uint8_t narrow_to_byte(double value, int fraction_bits, int too_large)
+{
+    int bias = (1 << (6 - fraction_bits)) - 1, sign = signbit(value) ? 128 : 0;
+    if (!isfinite(value))
+        return (uint8_t)(isnan(value) ? 127 : sign | too_large);
+    int exponent = (int)max64(ilogb(value), 1 - bias);
+    int significand = (int)rint(ldexp(fabs(value), fraction_bits - exponent));
+    return (uint8_t)(sign |
+                     min64(((exponent + bias - 1) << fraction_bits) + significand, too_large));
+}
+
 union element {
     double f64;
     float f32;
@@ -93,6 +115,8 @@ double attn_load(const void *data, attn_dtype dtype, size_t index)
     case ATTN_F32: return element.f32;
     case ATTN_F16: return widen(element.half, F16_FRACTION);
     case ATTN_BF16: return widen(element.half, BF16_FRACTION);
+    case ATTN_F8_E4M3: return widen_e4m3(element.u8);
+    case ATTN_F8_E5M2: return widen((uint16_t)(element.u8 << 8), F16_FRACTION);
     case ATTN_BOOL: return element.u8 != 0;
     case ATTN_U8: return element.u8;
     case ATTN_I8: return element.i8;
@@ -111,6 +135,8 @@ void attn_store(void *data, attn_dtype dtype, size_t index, double value)
     case ATTN_F32: element.f32 = (float)value; break;
     case ATTN_F16: element.half = narrow(value, F16_FRACTION); break;
     case ATTN_BF16: element.half = narrow(value, BF16_FRACTION); break;
+    case ATTN_F8_E4M3: element.u8 = narrow_to_byte(value, 3, 127); break;
+    case ATTN_F8_E5M2: element.u8 = narrow_to_byte(value, 2, 124); break;
     case ATTN_BOOL: element.u8 = value != 0; break;
     default: element.i64 = (int64_t)value; break; /* the low bytes serve every integer dtype */
     }

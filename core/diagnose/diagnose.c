@@ -1,250 +1,139 @@
+/* Causes are looked for in three ways, each less sure than the one before: by replaying named faults,
+ * by reading wrong rows for what they hold, and by the look of the error. */
 #include "diagnose.h"
 
-#include "probe.h"
+#include "lse.h"
+#include "readings.h"
+#include "search.h"
+#include "symptoms.h"
+#include "verdict.h"
 
-#include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 
-/* An error is of the order of the floor up to this factor. The worst rows were picked for their bad
- * luck, so they get more room. */
-enum { FLOOR_FACTOR = 3, WORST_FACTOR = 8, FITTING_ROUNDS = 5 };
+struct inquiry {
+    struct probing probing;
+    struct survey survey;
+    struct damage damage;
+    struct explanation explanation;
+};
 
-/* Shares of the error: to be listed, and to be named the cause. */
-static const double LISTED = 0.25, CONVINCING = 0.7;
-
-static bool all_values_fit(const struct survey *survey, const struct view *view, int width,
-                           attn_dtype dtype)
+/* Whether faults that do not reach the floor explain enough to be named first. Rounding is seldom
+ * replayed exactly, and never fits by chance. A fitted fault fits a part of almost any error. */
+static bool is_convincing(const struct explanation *explanation)
 {
-    for (const struct row_report *row = survey->rows; row < survey->rows + survey->count; row++)
-        for (size_t d = 0; d < (size_t)width; d++) {
-            double value =
-                attn_load(view_row(view, row->batch, row->id.head, row->id.index), view->dtype, d);
-            if (isfinite(value) && round_to(dtype, value) != value)
-                return false;
+    bool rounding = explanation->together && explanation->findings.at->family == ROUNDING;
+    return explanation->explains >= (rounding ? 0.7 : 0.95);
+}
+
+/* Reads the rows as they are, and failing that, what the named faults leave of them. */
+static attn_status read_remainder(struct inquiry *inquiry, bool *explained)
+{
+    const struct probing *probing = &inquiry->probing;
+    struct explanation *explanation = &inquiry->explanation;
+    struct finding_list *list = &explanation->findings;
+    struct finding alone, beside = {0};
+    TRY(read_rows(probing, &(struct flaws){.inputs = probing->honest.inputs}, &alone));
+    if (explanation->together && !alone.confirmed)
+        TRY(read_rows(probing, &explanation->flaws, &beside));
+    /* A narrow sum or a rough exp weighs rows and runs wrongly too, and is then the deeper cause. */
+    bool deeper = is_convincing(explanation) && list->at->family == ROUNDING && alone.family == NORMALISATION;
+    double left = (1 - explanation->explains) * (1 - beside.cause.explains);
+    bool joined = beside.confirmed || (beside.cause.name && alone.cause.explains < 0.9 && left < 0.05);
+    *explained = is_convincing(explanation);
+    if (joined) {
+        beside.cause.explains *= 1 - explanation->explains;
+        beside.confirmed &= !*explained || list->at->family != ROUNDING || beside.family != NORMALISATION;
+        int place = 0;
+        for (int i = 0; i < explanation->together; i++) {
+            list->at[i].confirmed = beside.confirmed;
+            place += list->at[i].cause.explains >= beside.cause.explains;
         }
-    return true;
-}
-
-/* The 16-bit dtype of both q and the candidate, if either or both were widened only to be saved. */
-static attn_dtype dtype_before_saving(const struct problem *problem, const struct survey *survey)
-{
-    FOR_HALVES (dtype)
-        if ((problem->q.dtype == dtype || attn_dtype_size(problem->q.dtype) > 2) &&
-            attn_dtype_size(problem->output.dtype) > 2 &&
-            all_values_fit(survey, &problem->output, problem->value_dim, dtype) &&
-            all_values_fit(survey, &problem->q, problem->head_dim, dtype))
-            return dtype;
-    return ATTN_NO_DTYPE;
-}
-
-/* A correct kernel rounds its inputs and weights to its working dtype, keeps scores and sums in
- * f32, and rounds its output. */
-static struct flaws honest_flaws(const struct problem *problem, const struct survey *survey)
-{
-    attn_dtype original = dtype_before_saving(problem, survey);
-    attn_dtype output = original ? original : problem->output.dtype, given = problem->q.dtype;
-    attn_dtype working = problem->precision;
-    if (attn_dtype_size(given) == 2 && working != ATTN_F64)
-        working = given;
-    if (attn_dtype_size(output) < attn_dtype_size(working))
-        working = output;
-    bool narrow = working != ATTN_F64;
-    return (struct flaws){.inputs = working,
-                          .f32_dots = narrow,
-                          .biased = narrow ? ATTN_F32 : 0,
-                          .weights = working,
-                          .output = output};
-}
-
-static double relative(double error, double signal)
-{
-    return error ? sqrt(error / signal) : 0;
-}
-
-/* A row's own floor is one draw of the noise, so it is never taken below its connections'. */
-static bool has_damaged_row(const struct probing *probing, double worst_floor,
-                            double relative_floor)
-{
-    for (const struct probe *probe = probing->probes; probe < probing->probes + probing->count;
-         probe++) {
-        const struct energies *row = &probe->energies;
-        double connections = fmax(worst_floor / fmin(WORST_PROBES, probing->count / 2.0),
-                                  relative_floor * relative_floor * row->signal);
-        if (row->error > WORST_FACTOR * WORST_FACTOR * fmax(row->floor, connections))
-            return true;
-    }
-    return false;
-}
-
-static void judge(const struct probing *probing, const struct options *options,
-                  attn_diagnosis *diagnosis)
-{
-    struct energies spread = probing_total(probing, true, false),
-                    worst = probing_total(probing, false, true);
-    const attn_comparison *accuracy = &diagnosis->accuracy;
-    double floor = diagnosis->noise_floor = relative(spread.floor, spread.signal);
-    double shortfall =
-        isnan(accuracy->pcc) ? accuracy->rel_l2 * accuracy->rel_l2 / 2 : 1 - accuracy->pcc;
-    /* The spread rows stand for all, but a few rows with far larger outputs may outweigh them. */
-    double allowed = FLOOR_FACTOR * fmax(floor, relative(spread.floor + worst.floor,
-                                                         spread.signal + worst.signal));
-    diagnosis->passed = isfinite(accuracy->rel_l2) && accuracy->rel_l2 <= allowed &&
-                        !(shortfall > 1 - options->min_pcc) &&
-                        !(accuracy->rel_l2 > options->max_rel_l2) &&
-                        !has_damaged_row(probing, worst.floor, floor);
-    diagnosis->noise_dtype = probing->honest.weights;
-
-    for (const struct probe *probe = probing->probes; probe < probing->probes + probing->count;
-         probe++)
-        if (!probe->spread && probe->row.error > 0 && diagnosis->worst_count < ATTN_MAX_WORST_ROWS)
-            diagnosis->worst_rows[diagnosis->worst_count++] =
-                (attn_row_report){probe->row.batch, probe->row.id.head, probe->row.id.index,
-                                  relative(probe->row.error, probe->row.energy)};
-}
-
-static void judge_stages(const struct probing *probing, attn_diagnosis *diagnosis)
-{
-    struct energies all = probing_total(probing, true, true);
-    bool any = probing->given[ATTN_STAGE_SCORES].data || probing->given[ATTN_STAGE_SOFTMAX].data;
-    for (attn_stage stage = 0; any && stage < ATTN_STAGES; stage++) {
-        if (stage < ATTN_STAGE_OUTPUT && !probing->given[stage].data)
-            continue;
-        struct error_stats stats = {0};
-        for (int i = 0; i < probing->count; i++)
-            error_stats_merge(&stats, &probing->probes[i].stages[stage]);
-        diagnosis->stages[stage] = (attn_stage_report){
-            .judged = true,
-            .passed = all.effect[stage] <= FLOOR_FACTOR * FLOOR_FACTOR * all.floor,
-            .accuracy = comparison_of(&stats),
-            .output_rel_l2 = relative(all.effect[stage], all.signal)};
-    }
-}
-
-/* A stage that was not given is judged along with the next that was. */
-static bool is_cleared(const attn_diagnosis *diagnosis, attn_stage stage)
-{
-    while (stage < ATTN_STAGE_OUTPUT && !diagnosis->stages[stage].judged)
-        stage++;
-    return diagnosis->stages[stage].judged && diagnosis->stages[stage].passed;
-}
-
-static const struct variant *best_of(const struct proposal *proposal, const struct fault *fault)
-{
-    const struct variant *best = NULL;
-    for (const struct variant *variant = proposal->variants;
-         variant < proposal->variants + proposal->count; variant++)
-        if (variant->fault == fault && (!best || variant->residual < best->residual))
-            best = variant;
-    return best;
-}
-
-static attn_status replay_faults(struct probing *probing, const attn_diagnosis *diagnosis,
-                                 struct proposal *proposal)
-{
-    for (int round = 0; round <= FITTING_ROUNDS; round++) {
-        int first = proposal->count;
-        proposal->spacing = 0.5 / pow(3.5, round);
-        for (const struct fault *fault = faults; fault->name; fault++) {
-            if ((round && !fault->fitted) || is_cleared(diagnosis, fault->stage))
-                continue;
-            proposal->fault = fault;
-            proposal->centre = round ? best_of(proposal, fault)->flaws.scale_error : 0;
-            fault->propose(proposal);
-        }
-        TRY(probing_replay(probing, proposal->variants + first, proposal->count - first));
+        findings_insert(list, place, beside);
+        explanation->together++;
+        *explained = true;
+    } else if (alone.cause.name && !deeper &&
+               (alone.confirmed || alone.cause.explains > (*explained ? explanation->explains : 0.85))) {
+        findings_insert(list, 0, alone);
+        explanation->together = 1;
+        *explained = true;
     }
     return ATTN_OK;
 }
 
-/* The share of the error that goes when the variant is replayed. It is none if the variant would
- * also spoil typical rows that are in fact right: then it fits the worst rows by chance. */
-static double explained(const struct probing *probing, const struct variant *variant)
+static attn_status find_causes(struct inquiry *inquiry, const attn_diagnosis *diagnosis,
+                               const struct insight *insight)
 {
-    struct energies all = probing_total(probing, true, true),
-                    spread = probing_total(probing, true, false);
-    attn_stage stage = variant->fault->stage;
-    if (variant->spread_residual > spread.open[stage] + 4 * spread.floor)
-        return 0;
-    double share = (all.open[stage] - variant->residual) / all.error;
-    return share > 0 ? fmin(share, 1) : 0; /* not NaN */
+    struct explanation *explanation = &inquiry->explanation;
+    TRY(search_faults(&inquiry->probing, diagnosis, explanation));
+    bool explained = explanation->complete;
+    if (!explained)
+        TRY(read_remainder(inquiry, &explained));
+    if (explained)
+        return ATTN_OK;
+    struct symptoms symptoms = {&inquiry->probing,      &inquiry->survey,    &inquiry->damage,
+                                diagnosis->noise_floor, explanation->biased, insight->lse_passed};
+    struct finding finding;
+    TRY(symptoms_read(&symptoms, &finding));
+    findings_insert(&explanation->findings, 0, finding);
+    explanation->together = 1;
+    return ATTN_OK;
 }
 
-static void insert_cause(attn_diagnosis *diagnosis, int at, const char *name, double share,
-                         const char *detail, const char *fix)
+static void report(const struct explanation *explanation, attn_diagnosis *diagnosis,
+                   struct insight *insight)
 {
-    for (int i = diagnosis->cause_count++; i > at; i--)
-        diagnosis->causes[i] = diagnosis->causes[i - 1];
-    diagnosis->causes[at] = (attn_cause){.name = name, .explains = share, .fix = fix};
-    snprintf(diagnosis->causes[at].detail, ATTN_DETAIL_LENGTH, "%s", detail);
-}
-
-static void admit_ignorance(attn_diagnosis *diagnosis)
-{
-    int64_t damaged = 0;
-    const attn_head_report *worst = diagnosis->heads;
-    for (const attn_head_report *head = worst; head < diagnosis->heads + diagnosis->head_count;
-         head++) {
-        damaged += head->accuracy.rel_l2 > FLOOR_FACTOR * diagnosis->noise_floor;
-        worst = head->accuracy.rel_l2 > worst->accuracy.rel_l2 ? head : worst;
+    const struct finding_list *list = &explanation->findings;
+    insight->made = true;
+    insight->severity = diagnosis->passed ? SEVERITY_NONE : SEVERITY_ROUNDING;
+    int count = list->count && list->at->confirmed ? explanation->together : list->count;
+    diagnosis->cause_count = insight->cause_count = count;
+    for (int i = 0; i < count; i++) {
+        diagnosis->causes[i] = list->at[i].cause;
+        insight->families[i] = list->at[i].family;
+        insight->confirmed[i] = list->at[i].confirmed;
+        if (i < explanation->together && list->at[i].family != ROUNDING)
+            insight->severity = SEVERITY_FAULT;
     }
-    char detail[ATTN_DETAIL_LENGTH];
-    snprintf(detail, sizeof detail,
-             "No known fault fits; %lld of %lld heads are above the noise floor, and the worst is "
-             "head %lld of batch %lld.",
-             (long long)damaged, (long long)diagnosis->head_count, (long long)worst->head,
-             (long long)worst->batch);
-    insert_cause(diagnosis, 0, "unexplained", 0, detail,
-                 "Check that the request has the model's options, and the candidate the device's "
-                 "dtype. Then look at the worst rows for an indexing fault, and send scores and "
-                 "probs to find the stage.");
 }
 
-static attn_status find_causes(struct probing *probing, attn_diagnosis *diagnosis)
+static attn_status inquire(struct inquiry *inquiry, const struct evidence *evidence,
+                           const struct options *options, attn_diagnosis *diagnosis,
+                           struct insight *insight)
 {
-    struct proposal proposal = {probing->run->problem, .gain = diagnosis->accuracy.gain,
-                                .variants = malloc(MOST_VARIANTS * sizeof(struct variant))};
-    attn_status status =
-        proposal.variants ? replay_faults(probing, diagnosis, &proposal) : ATTN_NO_MEMORY;
-    for (const struct fault *fault = faults; status == ATTN_OK && fault->name; fault++) {
-        const struct variant *best = best_of(&proposal, fault);
-        double share = best ? explained(probing, best) : 0;
-        int at = 0;
-        while (at < diagnosis->cause_count && diagnosis->causes[at].explains >= share)
-            at++;
-        if (best && share >= LISTED)
-            insert_cause(diagnosis, at, fault->name, share, best->detail, fault->fix);
-    }
-    if (diagnosis->cause_count == 0 || diagnosis->causes->explains < CONVINCING)
-        admit_ignorance(diagnosis);
-    free(proposal.variants);
-    return status;
-}
-
-static attn_status run_steps(struct probing *probing, struct survey *survey,
-                             const struct options *options, attn_diagnosis *diagnosis)
-{
+    struct probing *probing = &inquiry->probing;
+    struct survey *survey = &inquiry->survey;
+    struct explanation *explanation = &inquiry->explanation;
+    struct finding lse = {0};
     TRY(survey_run(probing->run, survey, diagnosis));
-    probing->honest = honest_flaws(probing->run->problem, survey);
+    probing->honest = honest_flaws(probing->run->problem, survey, evidence->widening);
     TRY(probing_begin(probing, survey));
-    judge(probing, options, diagnosis);
-    judge_stages(probing, diagnosis);
-    return diagnosis->passed ? ATTN_OK : find_causes(probing, diagnosis);
+    judge(probing, survey, options, diagnosis);
+    if (evidence->lse.data)
+        lse_judge(probing, survey, &evidence->lse, insight, &lse);
+    if (!diagnosis->passed && probing->count) {
+        TRY(views_fill(probing, survey, diagnosis->noise_floor, insight, &inquiry->damage));
+        TRY(find_causes(inquiry, diagnosis, insight));
+    } else if (lse.cause.name) { /* beside a wrong output, it has the same cause */
+        diagnosis->passed = false;
+        findings_insert(&explanation->findings, explanation->together++, lse);
+    }
+    report(explanation, diagnosis, insight);
+    return ATTN_OK;
 }
 
-attn_status diagnose_run(const struct run *run, const struct view *scores, const struct view *probs,
-                         const struct options *options, attn_diagnosis *diagnosis)
+attn_status diagnose_run(const struct run *run, const struct evidence *evidence,
+                         const struct options *options, attn_diagnosis *diagnosis,
+                         struct insight *insight)
 {
-    struct survey survey = {0};
-    struct probing *probing = calloc(1, sizeof *probing);
-    if (!probing)
+    struct inquiry *inquiry = calloc(1, sizeof *inquiry);
+    if (!inquiry)
         return ATTN_NO_MEMORY;
-    probing->run = run;
-    probing->given[ATTN_STAGE_SCORES] = *scores;
-    probing->given[ATTN_STAGE_SOFTMAX] = *probs;
-    attn_status status = run_steps(probing, &survey, options, diagnosis);
-    free(survey.rows);
-    free(probing);
+    inquiry->probing.run = run;
+    inquiry->probing.given[ATTN_STAGE_SCORES] = evidence->scores;
+    inquiry->probing.given[ATTN_STAGE_SOFTMAX] = evidence->probs;
+    attn_status status = inquire(inquiry, evidence, options, diagnosis, insight);
+    survey_free(&inquiry->survey);
+    free(inquiry);
     return status;
 }
 

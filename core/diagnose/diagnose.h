@@ -1,11 +1,20 @@
-/* Diagnosis: survey every row, probe a few, give the verdict, and rank the faults. */
+/* Diagnosis: survey every row, probe a few, give the verdict, and find the causes. */
 #ifndef ATTN_DIAGNOSE_H
 #define ATTN_DIAGNOSE_H
 
 #include "core/problem/run.h"
+#include "insight.h"
+#include "widen.h"
 
-/* The problem's output is the candidate. Either of `scores` and `probs` may be absent. */
-attn_status diagnose_run(const struct run *run, const struct view *scores, const struct view *probs,
-                         const struct options *options, attn_diagnosis *diagnosis);
+/* What the device gave beside its output. Each view may be absent. */
+struct evidence {
+    struct view scores, probs, lse;
+    const struct widening *widening;
+};
+
+/* The problem's output is the candidate. */
+attn_status diagnose_run(const struct run *run, const struct evidence *evidence,
+                         const struct options *options, attn_diagnosis *diagnosis,
+                         struct insight *insight);
 
 #endif

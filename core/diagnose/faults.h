@@ -1,41 +1,49 @@
-/* The faults that a diagnosis knows. Each is a family of variants of the pipeline's flaws. */
+/* The faults that a diagnosis knows by name. Each has some variants of the pipeline's flaws. */
 #ifndef ATTN_FAULTS_H
 #define ATTN_FAULTS_H
 
-#include "replay.h"
+#include "insight.h"
+#include "probe.h"
 
 #define FOR_HALVES(dtype) for (attn_dtype dtype = ATTN_BF16; (dtype) >= ATTN_F16; (dtype)--)
 
 struct variant {
     const struct fault *fault;
+    enum family family;
     struct flaws flaws;
+    bool proven;                     /* it has cured some rows outright */
     char detail[ATTN_DETAIL_LENGTH]; /* what went wrong, in a sentence */
-    double residual,
-        spread_residual; /* of its replay: on all probed rows, and on the spread ones */
 };
+
+enum { MOST_VARIANTS = 320, MOST_FAULTS = 40 };
 
 /* What a fault's variants may depend on, and the list that they join. */
 struct proposal {
     const struct problem *problem;
     const struct fault *fault;
-    double gain;            /* fitted */
-    double centre, spacing; /* of the scale errors to try */
+    bool biased;    /* the mask does more than hide keys */
+    bool spoilt;    /* some of the candidate is not finite */
+    double setting; /* of the fault's dial */
     struct variant *variants;
     int count;
 };
 
-enum { MOST_VARIANTS = 192 };
-
 struct fault {
     const char *name;
     attn_stage stage;
+    enum family family;
+    /* Adds no variant if the problem gives the fault no chance. */
     void (*propose)(struct proposal *proposal);
     const char *fix;
-    bool fitted; /* it is proposed again, ever more finely, around its best variant */
+    struct dial dial; /* if it has a range, the fault is proposed with each setting that a row fits */
 };
 
-/* Ends with an entry whose name is NULL. Of two that explain as much, the earlier is named first.
- */
+/* Ends with an entry whose name is NULL. Of two that explain as much, the earlier is named first. */
 extern const struct fault faults[];
+
+static inline bool is_fitted(const struct fault *fault)
+{
+    return fault->dial.low < fault->dial.high;
+}
 
 #endif

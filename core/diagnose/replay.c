@@ -1,6 +1,7 @@
 #include "replay.h"
 
 #include "core/problem/mask.h"
+#include "core/problem/pages.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -13,7 +14,7 @@ static inline double rounded(attn_dtype dtype, double x)
         return x;
     if (dtype == ATTN_F32)
         return (float)x;
-    if (!(fabs(x) > 0x1p-14 && fabs(x) < 0x1p15))
+    if (is_fp8(dtype) || !(fabs(x) > 0x1p-14 && fabs(x) < 0x1p15))
         return round_to(dtype, x);
     double spread = x * (dtype == ATTN_F16 ? 0x1p42 + 1 : 0x1p45 + 1); /* Veltkamp's split */
     double near = spread - (spread - x);
@@ -22,11 +23,38 @@ static inline double rounded(attn_dtype dtype, double x)
                : round_to(dtype, x); /* ties */
 }
 
+struct flaws flaws_joined(struct flaws flaws, const struct flaws *more)
+{
+#define MEMBER(name) {offsetof(struct flaws, name), sizeof flaws.name}
+    static const struct {
+        size_t offset, size;
+    } members[] = {MEMBER(inputs), MEMBER(stored), MEMBER(f32_dots), MEMBER(prescaled), MEMBER(q_factor), MEMBER(k_factor), MEMBER(interleaved_heads), MEMBER(q_origin.batch), MEMBER(q_origin.head), MEMBER(k_origin.batch), MEMBER(k_origin.head), MEMBER(v_origin.batch), MEMBER(v_origin.head), MEMBER(mask_origin.batch), MEMBER(mask_origin.head), MEMBER(channels_lost), MEMBER(products), MEMBER(scaled), MEMBER(biased), MEMBER(scale_error), MEMBER(cap_error), MEMBER(mask_error), MEMBER(slope_error), MEMBER(clamp), MEMBER(mask), MEMBER(blocks), MEMBER(lengths_ignored), MEMBER(causal_ignored), MEMBER(softcap_ignored), MEMBER(alibi_ignored), MEMBER(realigned), MEMBER(shift), MEMBER(left), MEMBER(right), MEMBER(keys_added), MEMBER(unshifted), MEMBER(sinks_ignored), MEMBER(sink_offset), MEMBER(sink_error), MEMBER(zero_keys), MEMBER(padded_to), MEMBER(exp), MEMBER(exp_parameter), MEMBER(weights), MEMBER(sum), MEMBER(weights_scaled), MEMBER(sum_tile), MEMBER(online), MEMBER(empty), MEMBER(values_multiplied), MEMBER(accumulator), MEMBER(gain_error), MEMBER(output)};
+    static const char zeros[sizeof(double)];
+    for (size_t i = 0; i < COUNT(members); i++) {
+        const char *member = (const char *)more + members[i].offset;
+        if (memcmp(member, zeros, members[i].size) != 0)
+            memcpy((char *)&flaws + members[i].offset, member, members[i].size);
+    }
+    return flaws;
+}
+
+static int64_t keys_in_memory(const struct problem *problem, int64_t batch)
+{
+    enum { OVERRUN = 256 }; /* into the sequences that follow a packed one */
+    int64_t length = problem->sequences[batch].kv_len;
+    if (problem->pages.entries)
+        return round_up(length, problem->pages.page_rows);
+    return problem->kv_starts
+               ? min64(problem->kv_starts[problem->batch] - problem->kv_starts[batch],
+                       length + OVERRUN)
+               : problem->kv_rows;
+}
+
 bool bench_open(struct bench *bench, const struct problem *problem, const struct row_ops *ops,
                 int64_t batch, struct row_id id)
 {
-    size_t keys = (size_t)problem->kv_rows;
-    *bench = (struct bench){problem, ops, batch, id,
+    size_t keys = (size_t)max64(keys_in_memory(problem, batch), 1);
+    *bench = (struct bench){problem, ops, batch, id, (int64_t)keys,
                             .logits = malloc(sizeof(double) * keys *
                                              (size_t)(4 + problem->head_dim + problem->value_dim))};
     if (!bench->logits)
@@ -36,10 +64,6 @@ bool bench_open(struct bench *bench, const struct problem *problem, const struct
     bench->entries = bench->dots + keys;
     bench->keys = bench->entries + keys;
     bench->values = bench->keys + keys * (size_t)problem->head_dim;
-    const struct view *mask = &problem->mask;
-    for (int64_t j = 0; mask->data && j < problem->kv_rows; j++)
-        bench->entries[j] = attn_load(
-            view_row(mask, batch, id.head, id.index) + j * mask->stride[3], mask->dtype, 0);
     return true;
 }
 
@@ -48,60 +72,112 @@ void bench_close(struct bench *bench)
     free(bench->logits);
 }
 
-static void load_rows(const struct bench *bench, const struct view *view, struct row_id first,
-                      int64_t count, int width, attn_dtype dtype, double *to)
+static void round_all(attn_dtype dtype, attn_dtype given, double *numbers, int64_t count)
 {
-    for (int64_t i = 0; i < count; i++) {
-        struct rows row =
-            view_one_row(view, bench->batch, (struct row_id){first.head, first.index + i}, width);
-        bench->ops->to_f64(to + i * width, &row);
+    for (int64_t i = 0; dtype && dtype != given && i < count; i++)
+        numbers[i] = rounded(dtype, numbers[i]);
+}
+
+/* What the other sequence does not have in memory counts as zero. */
+static void load_side(const struct bench *bench, const struct flaws *flaws, enum side side)
+{
+    const struct problem *problem = bench->problem;
+    const struct view *view = side == KEYS ? &problem->k : &problem->v;
+    struct origin origin = side == KEYS ? flaws->k_origin : flaws->v_origin;
+    int width = side == KEYS ? problem->head_dim : problem->value_dim;
+    double *to = side == KEYS ? bench->keys : bench->values;
+    int64_t batch = bench->batch + origin.batch,
+            head = origin.head + (flaws->interleaved_heads ? bench->id.head % problem->kv_heads
+                                                           : bench->id.head / problem->group);
+    int64_t held = min64(bench->count, keys_in_memory(problem, batch));
+    for (int64_t j = 0; j < held; j++) {
+        const char *row = problem->pages.entries ? paged_row(problem, view, batch, head, j)
+                                                 : view_row(view, batch, head, j);
+        struct rows one = plain_rows(row, 0, view->dtype, 1, width);
+        bench->ops->to_f64(to + j * width, &one);
     }
-    for (int64_t i = 0; dtype && dtype != view->dtype && i < count * width; i++)
-        to[i] = rounded(dtype, to[i]);
+    memset(to + held * width, 0, sizeof *to * (size_t)((bench->count - held) * width));
+    round_all(flaws->stored ? flaws->stored : flaws->inputs, view->dtype, to, held * width);
+}
+
+static void load_mask(const struct bench *bench, const struct flaws *flaws)
+{
+    const struct problem *problem = bench->problem;
+    const struct view *mask = &problem->mask;
+    const char *plane = view_row(mask, bench->batch + flaws->mask_origin.batch,
+                                 bench->id.head + flaws->mask_origin.head, 0);
+    int64_t row = flaws->mask == MASK_FIRST_ROW ? 0 : bench->id.index;
+    bool swapped = flaws->mask == MASK_TRANSPOSED; /* which only a square mask can be */
+    for (int64_t j = 0; j < bench->count; j++) {
+        int64_t column = min64(j, problem->kv_rows - 1);
+        bench->entries[j] = attn_load(plane + row * mask->stride[swapped ? COLUMN : ROW] +
+                                          column * mask->stride[swapped ? ROW : COLUMN],
+                                      mask->dtype, 0);
+    }
+}
+
+static bool same_origin(struct origin a, struct origin b)
+{
+    return a.batch == b.batch && a.head == b.head;
 }
 
 static void load_head(struct bench *bench, const struct flaws *flaws)
 {
-    const struct problem *problem = bench->problem;
-    if (bench->has_keys && bench->loaded.inputs == flaws->inputs &&
-        bench->loaded.interleaved_heads == flaws->interleaved_heads)
-        return;
-    struct row_id first = {flaws->interleaved_heads ? bench->id.head % problem->kv_heads
-                                                    : bench->id.head / problem->group,
-                           0};
-    load_rows(bench, &problem->k, first, problem->kv_rows, problem->head_dim, flaws->inputs,
-              bench->keys);
-    load_rows(bench, &problem->v, first, problem->kv_rows, problem->value_dim, flaws->inputs,
-              bench->values);
+    const struct flaws *had = &bench->loaded;
+    bool alike = bench->has_keys && had->inputs == flaws->inputs && had->stored == flaws->stored &&
+                 had->interleaved_heads == flaws->interleaved_heads;
+    if (!alike || !same_origin(had->k_origin, flaws->k_origin)) {
+        load_side(bench, flaws, KEYS);
+        bench->has_dots = false;
+    }
+    if (!alike || !same_origin(had->v_origin, flaws->v_origin))
+        load_side(bench, flaws, VALUES);
+    if (bench->problem->mask.data && (!bench->has_keys || had->mask != flaws->mask ||
+                                      !same_origin(had->mask_origin, flaws->mask_origin)))
+        load_mask(bench, flaws);
     bench->loaded = *flaws;
     bench->has_keys = true;
-    bench->has_dots = false;
+}
+
+static double dot_key(const double *query, const double *key, int width, const struct flaws *flaws)
+{
+    double sums[4] = {0};
+    int d = 0;
+    for (; !flaws->f32_dots && !flaws->k_factor && d + 4 <= width; d += 4)
+        for (int i = 0; i < 4; i++)
+            sums[i] += query[d + i] * key[d + i];
+    double dot = sums[0] + sums[1] + sums[2] + sums[3];
+    for (; d < width; d++) {
+        double channel = key[d];
+        if (flaws->k_factor)
+            channel = rounded(flaws->prescaled, (float)channel * (float)flaws->k_factor) /
+                      flaws->k_factor;
+        dot += query[d] * channel;
+        dot = flaws->f32_dots ? (float)dot : dot;
+    }
+    return dot;
 }
 
 static void multiply(struct bench *bench, const struct flaws *flaws)
 {
     const struct problem *problem = bench->problem;
-    if (bench->has_dots && !bench->dotted.prescaled && !flaws->prescaled &&
-        bench->dotted.f32_dots == flaws->f32_dots)
+    const struct flaws *had = &bench->dotted;
+    if (bench->has_dots && had->prescaled == flaws->prescaled && had->q_factor == flaws->q_factor &&
+        had->k_factor == flaws->k_factor && had->f32_dots == flaws->f32_dots &&
+        had->channels_lost == flaws->channels_lost && same_origin(had->q_origin, flaws->q_origin))
         return;
     int width = problem->head_dim;
     double query[ATTN_MAX_HEAD_DIM];
-    load_rows(bench, &problem->q, bench->id, 1, width, flaws->inputs, query);
+    struct rows row = view_one_row(
+        &problem->q, bench->batch + flaws->q_origin.batch,
+        (struct row_id){bench->id.head + flaws->q_origin.head, bench->id.index}, width);
+    bench->ops->to_f64(query, &row);
+    round_all(flaws->inputs, row.dtype, query, width);
     for (int d = 0; flaws->prescaled && d < width; d++)
         query[d] =
             rounded(flaws->prescaled, (float)query[d] * (float)flaws->q_factor) / flaws->q_factor;
-    for (int64_t j = 0; j < problem->kv_rows; j++) {
-        const double *key = bench->keys + j * width;
-        double dot = 0;
-        for (int d = 0; d < width; d++) {
-            dot += query[d] * (flaws->k_factor ? rounded(flaws->prescaled,
-                                                         (float)key[d] * (float)flaws->k_factor) /
-                                                     flaws->k_factor
-                                               : key[d]);
-            dot = flaws->f32_dots ? (float)dot : dot;
-        }
-        bench->dots[j] = dot;
-    }
+    for (int64_t j = 0; j < bench->count; j++)
+        bench->dots[j] = dot_key(query, bench->keys + j * width, width - flaws->channels_lost, flaws);
     bench->dotted = *flaws;
     bench->has_dots = true;
 }
@@ -113,20 +189,28 @@ static bool in_skipped_block(const struct bench *bench, int64_t key)
     return blocks->data && !block_kept(blocks,
                                        view_row(blocks, bench->batch, bench->id.head,
                                                 bench->id.index / problem->block_size),
-                                       key / problem->block_size);
+                                       min64(key, problem->kv_rows - 1) / problem->block_size);
 }
 
 /* What the dense mask adds to a key's logit; -inf if it hides the key. */
-static double mask_term(const struct bench *bench, enum mask_flaw flaw, int64_t key)
+static double mask_term(const struct bench *bench, const struct flaws *flaws, int64_t key)
 {
     const struct problem *problem = bench->problem;
-    if (!problem->mask.data || flaw == MASK_IGNORED)
+    if (!problem->mask.data || flaws->mask == MASK_IGNORED)
         return 0;
     double entry = bench->entries[key];
     double term = attn_dtype_is_float(problem->mask.dtype) ? entry : entry ? 0 : -INFINITY;
-    if (flaw == MASK_INVERTED)
+    if (flaws->mask == MASK_INVERTED)
         return term < -1e3 ? 0 : -INFINITY;
-    return flaw == MASK_SCALED ? term * fabs(problem->scale) : term;
+    if (flaws->mask == MASK_SCALED)
+        return term * fabs(problem->scale);
+    return term < -1e3 ? term : term * (1 + flaws->mask_error);
+}
+
+/* How queries stand against keys under the alignment that was not asked for. */
+static int64_t other_shift(const struct sequence *sequence)
+{
+    return sequence->shift ? 0 : sequence->kv_len - sequence->q_len;
 }
 
 void stage_scores(struct bench *bench, const struct flaws *flaws)
@@ -135,30 +219,40 @@ void stage_scores(struct bench *bench, const struct flaws *flaws)
     const struct sequence *sequence = &problem->sequences[bench->batch];
     load_head(bench, flaws);
     multiply(bench, flaws);
-    int64_t position = bench->id.index + sequence->shift + flaws->shift;
+    int64_t position = bench->id.index + flaws->shift +
+                       (flaws->realigned ? other_shift(sequence) : sequence->shift);
     int64_t first = position - problem->reach_left - flaws->left;
     int64_t end = min64(flaws->causal_ignored ? UNLIMITED
                                               : position + problem->reach_right + flaws->right + 1,
-                        flaws->lengths_ignored ? problem->kv_rows : sequence->kv_len);
+                        flaws->lengths_ignored ? bench->count : sequence->kv_len);
+    int64_t added = flaws->keys_added ? round_up(max64(end, 0), flaws->keys_added) : 0;
     double scale = problem->scale * exp2(flaws->scale_error),
-           slope = flaws->alibi_ignored ? 0 : head_value(&problem->slopes, bench->id.head, 0);
-    for (int64_t j = 0; j < problem->kv_rows; j++) {
-        double term = j < first || j >= end ? -INFINITY : mask_term(bench, flaws->mask, j);
-        bench->logits[j] = -INFINITY;
-        if (term == -INFINITY)
-            continue;
-        if (flaws->blocks != BLOCKS_IGNORED && in_skipped_block(bench, j)) {
-            bench->logits[j] =
-                flaws->blocks == BLOCKS_SCORE_ZERO || flaws->blocks == BLOCKS_SWELL_SUM ? 0
-                                                                                        : -INFINITY;
-            continue;
+           cap = flaws->softcap_ignored ? 0 : problem->softcap * exp2(flaws->cap_error),
+           limit = flaws->clamp ? exp2(flaws->clamp) : INFINITY,
+           slope = head_value(&problem->slopes, bench->id.head, 0) *
+                   (flaws->alibi_ignored ? 0 : 1 + flaws->slope_error);
+    for (int64_t j = 0; j < bench->count; j++) {
+        double term = j < first || j >= end ? -INFINITY : mask_term(bench, flaws, j);
+        bool skipped = flaws->blocks != BLOCKS_IGNORED && in_skipped_block(bench, j);
+        if (term < -1e3 && flaws->mask == MASK_SCORE_ZERO && j < sequence->kv_len) {
+            bench->logits[j] = 0;
+        } else if (term == -INFINITY && flaws->mask == MASK_CAPPED && j < sequence->kv_len) {
+            bench->logits[j] = -cap;
+        } else if (term == -INFINITY) {
+            bench->logits[j] = j < added ? bench->dots[j] + term : term;
+        } else if (skipped) {
+            bool zero = flaws->blocks == BLOCKS_SCORE_ZERO || flaws->blocks == BLOCKS_SWELL_SUM;
+            bench->logits[j] = zero ? 0 : -INFINITY;
+        } else {
+            double logit = rounded(flaws->products, bench->dots[j]),
+                   bias = term - slope * fabs((double)(position - j));
+            logit =
+                flaws->scaled ? rounded(flaws->scaled, (float)logit * (float)scale) : logit * scale;
+            if (cap)
+                logit = cap * tanh((logit + (flaws->mask == MASK_CAPPED ? bias : 0)) / cap);
+            logit = logit > limit ? limit : logit < -limit ? -limit : logit;
+            bench->logits[j] = rounded(flaws->biased, logit + (flaws->mask == MASK_CAPPED ? 0 : bias));
         }
-        double logit = rounded(flaws->products, bench->dots[j]);
-        logit = flaws->scaled ? rounded(flaws->scaled, (float)logit * (float)scale) : logit * scale;
-        if (problem->softcap && !flaws->softcap_ignored)
-            logit = problem->softcap * tanh(logit / problem->softcap);
-        bench->logits[j] =
-            rounded(flaws->biased, logit + term - slope * fabs((double)(position - j)));
     }
 }
 
@@ -188,27 +282,38 @@ static double largest(const double *values, int64_t count, double least)
 static double weigh(struct bench *bench, const struct flaws *flaws, struct span keys, double base,
                     double max)
 {
-    double sum = 0, decay = base == max ? 1 : exp(base - max);
+    double sum = 0, decay = base == max ? 1 : exp(base - max), lift = flaws->weights_scaled ? 256 : 1;
     for (int64_t j = keys.first; j < keys.end; j++) {
         bench->probs[j] = 0;
         if (bench->logits[j] == -INFINITY)
             continue;
         double weight = flawed_exp(flaws, bench->logits[j] - base);
         sum += weight;
-        bench->probs[j] = rounded(flaws->weights, weight) * decay;
+        bench->probs[j] = rounded(flaws->weights, weight * lift) / lift * decay;
         bench->empty = false;
     }
     return sum;
 }
 
+/* The logit of all that only adds to the denominator: the sink, and keys that are zero. */
+static double idle_logit(const struct bench *bench, const struct flaws *flaws)
+{
+    const struct problem *problem = bench->problem;
+    int64_t length = problem->sequences[bench->batch].kv_len;
+    double sink = head_value(&problem->sinks, bench->id.head, -INFINITY);
+    if (flaws->sinks_ignored)
+        sink = -INFINITY;
+    if (isfinite(sink))
+        sink += sink * flaws->sink_error + flaws->sink_offset;
+    double zeros = exp2(flaws->zero_keys) - 1 +
+                   (double)(flaws->padded_to ? round_up(length, flaws->padded_to) - length : 0);
+    return zeros > 0 ? log(exp(sink) + zeros) : sink;
+}
+
 void stage_softmax(struct bench *bench, const struct flaws *flaws)
 {
-    int64_t keys = bench->problem->kv_rows, tile = flaws->sum_tile ? flaws->sum_tile : keys;
-    double sink = flaws->sinks_ignored
-                      ? -INFINITY
-                      : head_value(&bench->problem->sinks, bench->id.head, -INFINITY);
-    if (flaws->zero_keys) /* like a sink, they only add to the denominator */
-        sink = log(exp(sink) + flaws->zero_keys);
+    int64_t keys = bench->count, tile = flaws->sum_tile ? flaws->sum_tile : keys;
+    double sink = idle_logit(bench, flaws);
     double max = flaws->unshifted ? 0 : largest(bench->logits, keys, sink);
     double running = flaws->online ? sink : max, sum = sink == -INFINITY ? 0 : exp(sink - running);
     bench->empty = true;
@@ -222,24 +327,36 @@ void stage_softmax(struct bench *bench, const struct flaws *flaws)
                 rounded(flaws->sum, (raised == running ? sum : sum * exp(running - raised)) + part);
         running = raised;
     }
+    bench->sum = sum;
     for (int64_t j = 0; j < keys; j++)
         if (bench->logits[j] != -INFINITY)
             bench->probs[j] = flaws->blocks == BLOCKS_SWELL_SUM && in_skipped_block(bench, j)
                                   ? 0
                                   : bench->probs[j] / sum;
+    for (int64_t j = 0; bench->empty && flaws->empty && j < keys; j++)
+        bench->probs[j] = flaws->empty == EMPTY_NAN ? NAN : 1 / (double)keys;
 }
 
 void stage_output(struct bench *bench, const struct flaws *flaws)
 {
+    enum { ACCUMULATED = 16 }; /* keys between roundings of the accumulator */
     int width = bench->problem->value_dim;
-    double *output = bench->output;
+    double *restrict output = bench->output;
     load_head(bench, flaws);
     memset(output, 0, sizeof *output * (size_t)width);
-    for (int64_t j = 0; j < bench->problem->kv_rows; j++) {
-        double weight = bench->probs[j];
-        if (weight != 0 || (flaws->blocks == BLOCKS_MULTIPLIED && in_skipped_block(bench, j)))
+    int64_t multiplied = 0;
+    if (flaws->values_multiplied)
+        multiplied = round_up(problem_span(bench->problem, bench->batch, bench->id.index).end,
+                              flaws->values_multiplied);
+    for (int64_t j = 0; j < bench->count; j++) {
+        const double weight = bench->probs[j], *value = bench->values + j * width;
+        if (weight != 0 || j < multiplied ||
+            (flaws->blocks == BLOCKS_MULTIPLIED && in_skipped_block(bench, j)))
             for (int d = 0; d < width; d++)
-                output[d] += weight * bench->values[j * width + d];
+                output[d] += weight * value[d];
+        if (flaws->accumulator && bench->sum > 0 && (j + 1) % ACCUMULATED == 0)
+            for (int d = 0; d < width; d++)
+                output[d] = rounded(flaws->accumulator, output[d] * bench->sum) / bench->sum;
     }
     for (int d = 0; d < width; d++)
         output[d] = rounded(flaws->output, output[d] * (1 + flaws->gain_error));

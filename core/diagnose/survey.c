@@ -1,6 +1,6 @@
 #include "survey.h"
 
-#include "core/reference/reference.h"
+#include "core/problem/pages.h"
 
 #include <float.h>
 #include <math.h>
@@ -61,17 +61,22 @@ static void survey_chunk(void *context, int64_t task, struct worker *worker)
         return;
     for (int r = 0; r < chunk->rows; r++) {
         struct logit_range range = reference.range[r];
+        reports[r].logits = range;
+        reports[r].lse = reference.lse[r];
+        for (int d = 0; d < width; d++)
+            surveying->survey->outputs[reports[r].number * width + d] =
+                (float)reference.output[r * width + d];
         reports[r].exempt = attn_dtype_is_float(problem->mask.dtype) && isfinite(range.max) &&
                             range.max < MASKED_OUT &&
                             range.largest_product * fabs(problem->scale) < -MASKED_OUT / 2;
         if (reports[r].exempt)
             continue;
-        struct rows row = view_one_row(&problem->output, reports->batch, ids[r], width);
         struct error_stats stats = {0};
-        ops->to_f64(candidate, &row);
+        survey_candidate(surveying->run, &reports[r], candidate);
         error_stats_add(&stats, candidate, reference.output + (ptrdiff_t)r * width, width);
         error_stats_merge(&chunk->stats, &stats);
         reports[r].error = stats.mismatched ? INFINITY : (double)stats.error;
+        reports[r].zero = !stats.nonfinite && stats.xx == 0 && stats.mean_x == 0;
         reports[r].energy = (double)error_stats_energy(&stats);
         merge_risks(&chunk->risks,
                     &(attn_input_risks){.logit_min = range.min,
@@ -97,8 +102,11 @@ static void find_outliers(const struct run *run, bool queries, attn_outliers *ou
     for (int64_t plane = 0; plane < problem->batch * heads; plane++) {
         const struct sequence *sequence = &problem->sequences[plane / heads];
         for (int64_t i = 0; i < (queries ? sequence->q_len : sequence->kv_len); i++) {
-            struct rows row = view_one_row(queries ? &problem->q : &problem->k, plane / heads,
-                                           (struct row_id){plane % heads, i}, width);
+            const struct view *view = queries ? &problem->q : &problem->k;
+            const char *data = !queries && problem->pages.entries
+                                   ? paged_row(problem, view, plane / heads, plane % heads, i)
+                                   : view_row(view, plane / heads, plane % heads, i);
+            struct rows row = plain_rows(data, 0, view->dtype, 1, width);
             for (int d = run->backend->ops->to_f64(values, &row) ? 0 : width; d < width; d++)
                 energy[d] += values[d] * values[d];
         }
@@ -128,8 +136,9 @@ static int64_t list_rows(const struct problem *problem, struct survey *survey, s
                 chunks[count++] = (struct chunk){
                     survey->count, .risks = {.logit_min = INFINITY, .logit_max = -INFINITY}};
             chunks[count - 1].rows++;
-            survey->rows[survey->count++] =
-                (struct row_report){batch, {plane % problem->q_heads, i}, 0, 0, false};
+            survey->rows[survey->count] =
+                (struct row_report){batch, {plane % problem->q_heads, i}, .number = survey->count};
+            survey->count++;
         }
     return count;
 }
@@ -177,14 +186,14 @@ attn_status survey_run(const struct run *run, struct survey *survey, attn_diagno
 {
     const struct problem *problem = run->problem;
     size_t heads = (size_t)(problem->batch * problem->q_heads),
-           rows = heads * (size_t)problem->q_rows;
+           rows = (size_t)(problem->q_heads * problem->q_tokens);
     struct surveying surveying = {
         run, survey,
-        calloc(heads * (size_t)ceil_div(problem->q_rows, REFERENCE_ROWS), sizeof(struct chunk))};
-    *survey = (struct survey){calloc(rows, sizeof *survey->rows), 0};
+        calloc(heads + rows / REFERENCE_ROWS, sizeof(struct chunk))};
+    *survey = (struct survey){calloc(rows, sizeof *survey->rows), 0, malloc(rows * (size_t)problem->value_dim * sizeof(float))};
     diagnosis->heads = calloc(heads, sizeof *diagnosis->heads);
     attn_status status = ATTN_NO_MEMORY;
-    if (surveying.chunks && survey->rows && diagnosis->heads) {
+    if (surveying.chunks && survey->rows && survey->outputs && diagnosis->heads) {
         struct job job = {survey_chunk, &surveying, list_rows(problem, survey, surveying.chunks),
                           (double)rows * reference_cost_ns(problem, (double)problem->kv_rows)};
         status = pool_run(run->pool, &job, run->control);
@@ -198,4 +207,10 @@ attn_status survey_run(const struct run *run, struct survey *survey, attn_diagno
     survey->count = judged;
     free(surveying.chunks);
     return status;
+}
+
+void survey_free(struct survey *survey)
+{
+    free(survey->rows);
+    free(survey->outputs);
 }

@@ -17,6 +17,10 @@ struct shape_text format_shape(const int64_t *sizes, int rank)
 attn_status check_tensor(const attn_tensor *tensor, const char *name, int kinds, int least_rank,
                          attn_error *error)
 {
+    if (is_fp8(tensor->dtype))
+        return attn_fail(error, ATTN_INVALID, name,
+                         "%s has dtype %s, which only a diagnosis takes, for q, k, v and candidate",
+                         name, attn_dtype_name(tensor->dtype));
     int kind = attn_dtype_is_float(tensor->dtype) ? FLOATS
                : tensor->dtype == ATTN_BOOL       ? BOOLS
                                                   : INTEGERS;
@@ -64,7 +68,7 @@ attn_status check_floats_like(const attn_tensor *tensor, const char *name, const
 {
     if (!tensor->dtype)
         return ATTN_OK;
-    TRY(check_tensor(tensor, name, FLOATS, 2, error));
+    TRY(check_tensor(tensor, name, FLOATS, 1, error));
     if (memcmp(extent_of(tensor, ATTN_BHLD).size, extent_of(model, ATTN_BHLD).size,
                sizeof(struct extent)) == 0)
         return ATTN_OK;

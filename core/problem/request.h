@@ -41,7 +41,7 @@ struct request {
     attn_tensor q, k, v, mask, block_mask, q_lens, kv_lens, sinks, alibi_slopes;
     attn_tensor cu_seqlens_q, cu_seqlens_k, block_table;
     attn_tensor seq_ids, positions;       /* with a cache */
-    attn_tensor candidate, scores, probs; /* for a diagnosis */
+    attn_tensor candidate, scores, probs, lse, q_scale, k_scale, v_scale; /* for a diagnosis */
     struct strides q_strides, k_strides, v_strides, mask_strides, output_strides;
     attn_cache *cache;
     struct team team;

@@ -55,10 +55,10 @@ static void diagnose(attn_plan *plan)
     attn_error error;
     if (attn_plan_diagnose(plan, &diagnosis, &error) != ATTN_OK)
         return;
-    json_t *encoded = encode_diagnosis(&diagnosis, 0, false);
+    json_t *encoded = encode_diagnosis(&diagnosis, plan->insight, 0, false);
     assert(encoded && diagnosis.passed == (diagnosis.cause_count == 0));
     json_decref(encoded);
-    free(encode_diagnosis_page(&diagnosis).data);
+    free(encode_diagnosis_page(&diagnosis, plan->insight).data);
     attn_diagnosis_free(&diagnosis);
 }
 

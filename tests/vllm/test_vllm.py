@@ -19,7 +19,7 @@ KINDS = {
     "windows and softcap": transformers.Gemma2Config(
         **TINY | GROUPED, sliding_window=100, attn_logit_softcapping=2.0, tie_word_embeddings=True
     ),
-    "alibi": transformers.BloomConfig(vocab_size=50257, hidden_size=128, initializer_range=0.5),
+    "alibi": transformers.BloomConfig(vocab_size=50257, hidden_size=128, n_head=4, initializer_range=0.5),
 }
 
 
@@ -52,7 +52,8 @@ def start(prompts, ours, model=GPT2, **settings):
 def generate(prompts, ours, **settings):
     """Each request's tokens, and how many of its prompt's were found in a cache."""
     run = start(prompts, ours, **settings)
-    assert run.returncode == 0, run.stdout[-6000:]
+    print(run.stdout)
+    assert run.returncode == 0
     assert ("Attention runs on attnd" in run.stdout) == ours
     rounds = json.loads(run.stdout.split("\nREPORT")[1].splitlines()[0])
     return [*zip(*rounds[0], *rounds[1], strict=True)]

@@ -1,0 +1,12 @@
+/* Judges the log-sum-exps that a kernel returned beside its output. */
+#ifndef ATTN_LSE_H
+#define ATTN_LSE_H
+
+#include "insight.h"
+#include "probe.h"
+
+/* Fills the insight's part, and the finding if they are wrong. */
+void lse_judge(const struct probing *probing, const struct survey *survey, const struct view *given,
+               struct insight *insight, struct finding *finding);
+
+#endif

@@ -1,0 +1,19 @@
+/* Tells the family of an error that no replay explains, from how it looks. */
+#ifndef ATTN_SYMPTOMS_H
+#define ATTN_SYMPTOMS_H
+
+#include "views.h"
+
+struct symptoms {
+    const struct probing *probing;
+    const struct survey *survey;
+    const struct damage *damage;
+    double floor;
+    bool biased;       /* the mask does more than hide keys */
+    bool logits_right; /* as the candidate's lse shows */
+};
+
+/* Gives the cause `unexplained`. */
+attn_status symptoms_read(const struct symptoms *symptoms, struct finding *finding);
+
+#endif
