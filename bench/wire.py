@@ -77,7 +77,7 @@ def timed(call: Callable[[], object]) -> Callable[[], float]:
 
 
 def in_turns(
-    runners: Mapping[Key, Callable[[], float]], rounds: int = 5, turn_s: float = 0.15
+    runners: Mapping[Key, Callable[[], float]], rounds: int = 5, turn_s: float = 0.15, rest_s: float = 0.25
 ) -> dict[Key, float]:
     """Median milliseconds of each runner. They take turns, so that drift falls on all alike."""
     samples: dict[Key, list[float]] = {key: [] for key in runners}
@@ -85,7 +85,7 @@ def in_turns(
         run()
     for _ in range(rounds):
         for key, run in runners.items():
-            time.sleep(0.25)  # the last runner's threads may still be spinning
+            time.sleep(rest_s)  # the last runner's threads may still be spinning
             end = time.perf_counter() + turn_s
             turn = [run()]
             while time.perf_counter() < end:

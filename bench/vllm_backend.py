@@ -1,0 +1,95 @@
+"""One layer's call in our vLLM backend and in vLLM's own: the write, and then attention.
+
+It runs in vLLM's environment. What each prepares once for all layers is not timed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+import attnd
+from attnd.vllm.pages import Layer, Step
+from bench.document import publish_for_cpu, table
+from bench.vllm_kernel import BLOCK, instruction_set, load_library
+from bench.wire import in_turns, timed
+
+HEADS, KV_HEADS, WIDTH = 32, 8, 128
+Run = Callable[[], torch.Tensor]
+
+
+class Load(NamedTuple):
+    queries: list[int]
+    keys: list[int]
+    shared: int = 0  # the first keys of each
+
+
+LOADS = {
+    "Prefill, 2k": Load([2048], [2048]),
+    "A chunk of 512 at 8k": Load([512], [8192]),
+    "Decoding, 1 at 256": Load([1], [256]),
+    "Decoding, 1 at 32k": Load([1], [32768]),
+    "Decoding, 16 at 4k": Load([1] * 16, [4096 - 37 * i for i in range(16)]),
+    "A chunk of 256 beside 8 steps": Load([1] * 8 + [256], [2048] * 9),
+    "Decoding, 32 on one prefix of 16k": Load([1] * 32, [16384 + 100] * 32, 16384),
+}
+
+
+def step_of(table: torch.Tensor, queries: list[int], keys: list[int]) -> Step:
+    spans = [torch.arange(k - q, k) for q, k in zip(queries, keys, strict=True)]
+    slots = [row[span // BLOCK] * BLOCK + span % BLOCK for row, span in zip(table, spans, strict=True)]
+    starts = torch.tensor([0, *queries]).cumsum(0).int()
+    return Step(sum(queries), starts, torch.tensor(keys).int(), table, torch.cat(slots), BLOCK)
+
+
+def contenders(engine: attnd.Engine, load: Load, dtype: torch.dtype) -> list[Run]:
+    batch, columns, shared = len(load.keys), -(-max(load.keys) // BLOCK), load.shared // BLOCK
+    count = shared + batch * (columns - shared)
+    numbers = torch.randperm(count).int()
+    table = torch.cat([numbers[:shared].expand(batch, -1), numbers[shared:].view(batch, -1)], 1)
+    step, layer = step_of(table, load.queries, load.keys), Layer(engine)
+    fused = torch.randn(step.num_actual_tokens, HEADS + 2 * KV_HEADS, WIDTH).to(dtype)
+    q, k, v = fused.split([HEADS, KV_HEADS, KV_HEADS], 1)
+    pages, outputs = torch.empty(count, KV_HEADS, BLOCK, 2 * WIDTH, dtype=dtype), [q.clone(), q.clone()]
+    cache = torch.empty(count, KV_HEADS, 2 * BLOCK, WIDTH, dtype=dtype).chunk(2, 2)
+
+    ops, isa, unscaled = torch.ops._C, instruction_set(q), (1.0, 1.0, "auto")
+    old, slots = torch.randn(2, count * BLOCK, KV_HEADS, WIDTH).to(dtype), torch.arange(count * BLOCK)
+    ops.cpu_attn_reshape_and_cache(*old, *cache, slots, isa, *unscaled)
+    layer.write(old[0], old[1], pages, Step(len(slots), slots, slots, table, slots, BLOCK))
+    sizes = (batch, HEADS, KV_HEADS, WIDTH, step.seq_lens, dtype, step.query_start_loc)
+    schedule = ops.get_scheduler_metadata(*sizes, True, -1, isa, True, None, "auto")
+    options = (WIDTH**-0.5, True, None, -1, table, 0.0, schedule, None, None, *unscaled)
+
+    def theirs() -> torch.Tensor:
+        ops.cpu_attn_reshape_and_cache(k, v, *cache, step.slot_mapping, isa, *unscaled)
+        lengths = step.query_start_loc, step.seq_lens
+        ops.cpu_attention_with_kv_cache(q, *cache, outputs[0], *lengths, *options)
+        return outputs[0]
+
+    def ours() -> torch.Tensor:
+        layer.write(k, v, pages, step)
+        layer.attend(q, pages, step, outputs[1])
+        return outputs[1]
+
+    return [theirs, ours]
+
+
+def main() -> None:
+    load_library()
+    engine, rows = attnd.Engine(), []
+    for name, load in LOADS.items():
+        rows.append([name])
+        for dtype in torch.float32, torch.bfloat16:
+            runs = contenders(engine, load, dtype)
+            torch.testing.assert_close(runs[0](), runs[1](), atol=0.02, rtol=0.02)
+            times = in_turns(dict(enumerate(map(timed, runs))), rounds=3, rest_s=0)
+            rows[-1] += [f"{times[1]:.3g}", f"{times[0] / times[1]:.2f}"]
+    header = ["An 8B model's layer", "f32, ms", "vLLM / attnd", "bf16, ms", "vLLM / attnd"]
+    publish_for_cpu("vllm.md", "backend", table(header, rows))
+
+
+if __name__ == "__main__":
+    main()
