@@ -27,9 +27,10 @@ BATCHES, TURNS, STEPS = (1, 8), 2, 4  # steps in a turn, of which the first warm
 
 class Way(NamedTuple):
     label: str
-    place: str  # dynamic or static, in transformers; or engine, server or network
+    place: str  # dynamic or static, in transformers; or engine or server
     dtype: str = "f32"
     sketch: bool = False
+    link: str | None = None
 
     @property
     def local(self) -> bool:
@@ -45,7 +46,6 @@ WAYS = [
     Way("Engine, bf16 sketched", "engine", "bf16", True),
     Way("HTTP, bf16", "server", "bf16"),
     Way("HTTP, bf16 sketched", "server", "bf16", True),
-    Way(f"HTTP, bf16, {network.LINK}", "network", "bf16"),
 ]
 
 
@@ -58,7 +58,7 @@ class Bench:
     def using(self, way: Way) -> Iterator[None]:
         attnd.hf.register(self.engine if way.place == "engine" else self.client)
         self.model.set_attn_implementation("sdpa" if way.local else "attnd")
-        with network.slowed() if way.place == "network" else nullcontext():
+        with network.slowed(way.link) if way.link else nullcontext():
             yield
 
     def cache(self, way: Way, length: int, stack: ExitStack, **settings: Any) -> Any:
@@ -94,11 +94,12 @@ class Bench:
         times, logits, caches = defaultdict(list), defaultdict(list), {}
         with ExitStack() as stack:
             for way in ways:
-                with self.using(way._replace(place="server") if way.place == "network" else way):
+                with self.using(way._replace(link=None)):
                     caches[way] = self.cache(way, context + TURNS * STEPS, stack)
                     for i, layer in enumerate(history.layers):
                         rows = (each.expand(batch, -1, -1, -1) for each in (layer.keys, layer.values))
                         caches[way].update(*rows, i)
+                    caches[way].get_mask_sizes(1, 0)  # which sends them
             for turn in range(TURNS):
                 for way in ways:
                     with self.using(way):
@@ -122,7 +123,7 @@ def plot(speeds: dict[Way, dict[tuple[int, int], float]], contexts: list[int], t
     figure = Figure((9, 3.6), layout="constrained")
     for axes, batch in zip(figure.subplots(1, 2), BATCHES, strict=True):
         for way, speed in speeds.items():
-            style = {"engine": "-", "server": "--", "network": "--"}.get(way.place, ":")
+            style = {"engine": "-", "server": "--"}.get(way.place, ":")
             axes.plot(contexts, [speed[c, batch] for c in contexts], f"o{style}", label=way.label, ms=4)
         axes.set(xscale="log", title=f"Batch of {batch}", xlabel="Tokens of context", ylim=(0, None))
         axes.set_xticks(contexts, map(str, contexts))
@@ -138,8 +139,8 @@ def main() -> None:
     subject = models.subject()
     model, tokens = models.load(subject.name), models.real_tokens(subject.name, subject.context)
     contexts = [subject.context // 16, subject.context // 4, subject.context - 64]
-    slowed = network.isolate()
-    ways = [way for way in WAYS if slowed or way.place != "network"]
+    link = network.isolate()
+    ways = WAYS + [Way(f"HTTP, bf16, {link}", "server", "bf16", link=link)] * bool(link)
     speeds: dict[Way, dict[tuple[int, int], float]] = {way: {} for way in ways}
     starts: dict[str, list[str]] = defaultdict(list)
     with Server("--cache-memory=8G") as server:

@@ -5,8 +5,6 @@
 #include "core/problem/checks.h"
 #include "proto/values.h"
 
-#include <dlfcn.h>
-
 struct attending {
     struct session session;
     struct call call;
@@ -61,15 +59,6 @@ static attn_status read_tensors(struct attending *attending, PyObject *tensors, 
             return out_of_memory(error);
     }
     return ATTN_OK;
-}
-
-/* PyTorch's threads, through the OpenMP that it has loaded. libgomp's do not survive a fork. */
-static struct team openmp_team(int threads)
-{
-    static attn_team_runner *run;
-    if (!run && threads > 1)
-        *(void **)&run = dlsym(RTLD_DEFAULT, "GOMP_parallel");
-    return run && session_forks() == 0 ? (struct team){run, threads} : (struct team){0};
 }
 
 /* Without the GIL. */
@@ -180,8 +169,7 @@ PyObject *engine_attend(PyObject *self, PyObject *const *arguments, Py_ssize_t c
     PyObject *metrics = NULL;
     if (attend(&attending, arguments) == ATTN_OK) {
         const struct metrics *measured = &attending.plan->metrics;
-        owner->flops += measured->flops;
-        owner->tokens += measured->tokens;
+        session_count(&attending.session, measured);
         metrics = PyBytes_FromStringAndSize((const char *)measured, sizeof *measured);
     }
     attn_plan_destroy(attending.plan);

@@ -8,6 +8,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include "core/problem/metrics.h"
 #include "proto/fields.h"
 #include "proto/registry.h"
 
@@ -37,12 +38,16 @@ bool session_begin(struct session *session, PyObject *owner, PyObject *flag);
 void session_leave(struct session *session);
 void session_return(struct session *session);
 bool session_cancelled(void *session);
+void session_count(struct session *session, const struct metrics *metrics);
 
 /* Gives `result`; or, if that is NULL, raises the session's error unless Python has one already. */
 PyObject *session_end(struct session *session, PyObject *result);
 
 bool session_watch_forks(void);
 int64_t session_forks(void);
+
+/* PyTorch's threads, through the OpenMP that it has loaded. */
+struct team openmp_team(int threads);
 
 /* As the exception that the HTTP client would raise. */
 void raise_error(const attn_error *error);
@@ -51,6 +56,7 @@ void raise_error(const attn_error *error);
 attn_status read_options(struct call *call, PyObject *options, attn_error *error);
 
 PyObject *engine_attend(PyObject *self, PyObject *const *arguments, Py_ssize_t count);
+PyObject *engine_sdpa(PyObject *self, PyObject *const *arguments, Py_ssize_t count);
 PyObject *engine_diagnose(PyObject *self, PyObject *arguments);
 PyObject *engine_manage(PyObject *self, PyObject *arguments);
 

@@ -91,6 +91,7 @@ static PyObject *report(PyObject *Py_UNUSED(module), PyObject *measured)
 
 static PyMethodDef engine_methods[] = {
     {"attend", (PyCFunction)(void (*)(void))engine_attend, METH_FASTCALL, NULL},
+    {"sdpa", (PyCFunction)(void (*)(void))engine_sdpa, METH_FASTCALL, NULL},
     {"diagnose", engine_diagnose, METH_VARARGS, NULL},
     {"manage", engine_manage, METH_VARARGS, NULL},
     {"info", engine_info, METH_NOARGS, NULL},

@@ -1,7 +1,9 @@
-/* The GIL, signals and fork. */
+/* Life as a guest in a Python process: the GIL, signals, fork and PyTorch's threads. */
 #include "binding.h"
 
 #include "proto/statuses.h"
+
+#include <dlfcn.h>
 
 enum { SIGNAL_POLL_NS = 50000000, EXPIRY_NS = 1000000000 };
 
@@ -58,6 +60,21 @@ bool session_watch_forks(void)
 int64_t session_forks(void)
 {
     return forks;
+}
+
+struct team openmp_team(int threads)
+{
+    static attn_team_runner *run;
+    if (!run && threads > 1)
+        *(void **)&run = dlsym(RTLD_DEFAULT, "GOMP_parallel");
+    /* libgomp's threads do not survive a fork. */
+    return run && forks == 0 ? (struct team){run, threads} : (struct team){0};
+}
+
+void session_count(struct session *session, const struct metrics *metrics)
+{
+    session->owner->flops += metrics->flops;
+    session->owner->tokens += metrics->tokens;
 }
 
 static void expire(struct session *session, int64_t now)

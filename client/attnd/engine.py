@@ -10,7 +10,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, unquote
 
 import numpy as np
@@ -21,6 +21,9 @@ from attnd._link import Part, cancellation
 from attnd.client import Client
 from attnd.conformance import Report
 from attnd.results import Metrics, Result
+
+if TYPE_CHECKING:
+    import torch
 
 _PACKAGES = {
     "libopenblas": "libopenblas0",
@@ -88,8 +91,8 @@ class _InProcess:
 
     def __init__(self, *settings: str) -> None:
         self._settings = settings
-        self._native = _module().Engine(*settings)
-        for notice in self._native.notices():
+        self.native = _module().Engine(*settings)
+        for notice in self.native.notices():
             warnings.warn(f"attnd: {notice}", RuntimeWarning, stacklevel=3)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -121,7 +124,7 @@ class _InProcess:
             return made, dtype, made.data_ptr(), shape, made.stride()
 
         team = kind.get_num_threads() if kind else 0
-        measured = self._native.attend(cache, tensors, options, place, team, _flag())
+        measured = self.native.attend(cache, tensors, options, place, team, _flag())
         if kind and not arguments["q"].is_cpu:
             outputs = {name: each.to(arguments["q"].device) for name, each in outputs.items()}
         if out is not None and not direct:
@@ -144,13 +147,13 @@ class _InProcess:
                 name = unquote(words[0]) if words else ""
                 sequence = int(words[2]) if len(words) > 2 else 0
                 route = ["name", "sequences", "id", *words[3:]][: len(words)]
-                return self._native.manage(" ".join([method, *route]), name, sequence, body, _flag())
+                return self.native.manage(" ".join([method, *route]), name, sequence, body, _flag())
             case ["v1", "diagnose"]:
-                return self._native.diagnose(body, dict(parse_qsl(query)), _flag())
+                return self.native.diagnose(body, dict(parse_qsl(query)), _flag())
             case ["v1", "info"]:
-                return self._native.info()
+                return self.native.info()
             case ["metrics"]:
-                counters = self._native.counters().items()
+                counters = self.native.counters().items()
                 return "".join(f"attnd_{name} {value}\n" for name, value in counters).encode()
         return b""  # the probes
 
@@ -162,11 +165,34 @@ class Engine(Client):
     of its memory. The caches live until the engine and all handles on them are gone.
     """
 
+    _link: _InProcess
+
     def __init__(
         self, threads: int | None = None, cache_memory: int | None = None, backend: str = "auto"
     ) -> None:
         self.url = "attnd.Engine"
         self._link = _InProcess(str(threads or 0), str(cache_memory or 0), backend)
+
+    def scaled_dot_product_attention(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        attn_mask: torch.Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+        **options: Any,
+    ) -> torch.Tensor:
+        output: torch.Tensor | None = None
+        if attn_mask is None and not dropout_p and not options:
+            output = self._link.native.sdpa(query, key, value, is_causal, scale, enable_gqa)
+        if output is not None:
+            return output
+        return super().scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, **options
+        )
 
     def close(self) -> None:
         """Deletes every cache."""

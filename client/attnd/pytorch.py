@@ -38,7 +38,7 @@ def attention(
     enable_gqa: bool = False,
 ) -> torch.Tensor:
     """`torch.ops.attnd.attention`. It runs where `offload` says, or else on an Engine."""
-    return _compute(query, key, value, attn_mask, 0.0, is_causal, scale, enable_gqa)
+    return _compute(query, key, value, attn_mask, 0.0, is_causal, scale, enable_gqa).contiguous()
 
 
 @attention.register_fake

@@ -65,15 +65,18 @@ static attn_status find_causes(struct inquiry *inquiry, const attn_diagnosis *di
 {
     struct explanation *explanation = &inquiry->explanation;
     TRY(search_faults(&inquiry->probing, diagnosis, explanation));
-    bool explained = explanation->complete;
-    if (!explained)
-        TRY(read_remainder(inquiry, &explained));
-    if (explained)
+    if (explanation->complete)
         return ATTN_OK;
     struct symptoms symptoms = {&inquiry->probing,      &inquiry->survey,    &inquiry->damage,
                                 diagnosis->noise_floor, explanation->biased, insight->lse_passed};
     struct finding finding;
-    TRY(symptoms_read(&symptoms, &finding));
+    if (!symptoms_trace(&symptoms, &finding)) {
+        bool explained;
+        TRY(read_remainder(inquiry, &explained));
+        if (explained)
+            return ATTN_OK;
+        TRY(symptoms_read(&symptoms, &finding));
+    }
     findings_insert(&explanation->findings, 0, finding);
     explanation->together = 1;
     return ATTN_OK;

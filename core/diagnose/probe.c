@@ -122,6 +122,7 @@ static void measure_floor(struct trial *trial, const double *exact, struct energ
     energies->floor = fmax(energies->floor, isfinite(terms) ? squared(per_term) * terms : 0);
     for (int d = 0; d < width; d++)
         size += isfinite(trial->candidate[d]) ? squared(trial->candidate[d]) : 0;
+    energies->size = size;
     energies->replay_floor = fmax(energies->floor, (squared(least) + squared(per_term)) * size);
 }
 
@@ -327,6 +328,7 @@ static struct energies add_up(const struct probing *probing, unsigned picks, boo
         double weight = weighed ? probe->weight : 1;
         total.signal += weight * own->signal;
         total.error += weight * own->error;
+        total.size += weight * own->size;
         total.floor += weight * own->floor;
         total.replay_floor += weight * own->replay_floor;
         for (attn_stage stage = 0; stage < ATTN_STAGES; stage++) {

@@ -25,6 +25,7 @@ enum { FLOOR_FACTOR = 3, WORST_FACTOR = 8, REPLAY_FACTOR = 2 };
 /* Squared norms over a row's output, or sums of them. */
 struct energies {
     double signal, error, floor;
+    double size;         /* of the candidate */
     double replay_floor; /* which grows with a candidate that is larger than the right output */
     /* For each stage: what its own error does to the output; and the error that is left when the
      * device's input to it is taken as given, which is what its faults can explain. */

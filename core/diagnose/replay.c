@@ -7,20 +7,29 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Like round_to, but quick for normal 16-bit numbers, and ATTN_NO_DTYPE rounds nothing. */
+/* Like round_to, but quick short of an overflow, and ATTN_NO_DTYPE rounds nothing. */
 static inline double rounded(attn_dtype dtype, double x)
 {
+    static const struct {
+        int fraction_bits;
+        double least_normal, largest;
+    } formats[] = {[ATTN_F16] = {10, 0x1p-14, 65504},
+                   [ATTN_BF16] = {7, 0x1p-126, 0x1p127},
+                   [ATTN_F8_E4M3] = {3, 0x1p-6, 448},
+                   [ATTN_F8_E5M2] = {2, 0x1p-14, 57344}};
     if (!dtype || dtype == ATTN_F64)
         return x;
     if (dtype == ATTN_F32)
         return (float)x;
-    if (is_fp8(dtype) || !(fabs(x) > 0x1p-14 && fabs(x) < 0x1p15))
+    if (!(fabs(x) <= formats[dtype].largest))
         return round_to(dtype, x);
-    double spread = x * (dtype == ATTN_F16 ? 0x1p42 + 1 : 0x1p45 + 1); /* Veltkamp's split */
-    double near = spread - (spread - x);
-    return fabs(x - near) * (dtype == ATTN_F16 ? 0x1p12 : 0x1p9) < fabs(x)
-               ? near
-               : round_to(dtype, x); /* ties */
+    /* A number whose last bit has the weight of the result's last bit makes the sum round there. */
+    double power = fabs(x) > formats[dtype].least_normal ? x : formats[dtype].least_normal;
+    uint64_t bits;
+    memcpy(&bits, &power, sizeof bits);
+    bits = ((bits >> 52 & 0x7ff) + 52 - (uint64_t)formats[dtype].fraction_bits) << 52 | UINT64_C(1) << 51;
+    memcpy(&power, &bits, sizeof bits);
+    return x + power - power;
 }
 
 struct flaws flaws_joined(struct flaws flaws, const struct flaws *more)

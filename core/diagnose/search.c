@@ -184,13 +184,15 @@ static void shorten(struct search *search)
 
 /* The squared error that is left, with that of the device's stages which the replay took as given.
  * It is all of the error if the attempt would spoil typical rows that are in fact right: then it fits
- * the worst rows by chance. */
+ * the worst rows by chance. So too if it only takes the right answer away, and predicts nothing. */
 static double remainder_of(const struct search *search, const struct attempt *attempt)
 {
     double spread = 0;
     for (uint64_t rest = probing_set(search->probing, SPREAD); rest; rest &= rest - 1)
         spread += attempt->rows[__builtin_ctzll(rest)];
     if (!(spread <= search->spread.open[attempt->stage] + 4 * search->spread.floor))
+        return search->all.error;
+    if (attempt->left > 0.7 * search->all.size && !search->blank && !search->proposal.spoilt)
         return search->all.error;
     return attempt->left + fmax(search->all.error - search->all.open[attempt->stage], 0);
 }
@@ -293,7 +295,8 @@ static attn_status grow_chain(struct search *search, struct finding_list *single
         search->chain[link].proven = cures(chosen);
         search->links += link == search->links;
         left = remainder_of(search, chosen);
-        if (reaches_floor(search, chosen))
+        /* Any fitted fault removes a little of a large error, and a second would do the same. */
+        if (reaches_floor(search, chosen) || (!cures(chosen) && left > search->all.error * (1 - LISTED)))
             break;
     }
     return ATTN_OK;

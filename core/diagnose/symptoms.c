@@ -156,24 +156,38 @@ static bool see_zeros(const struct look *look)
                : say(look, GARBAGE, CHECK_WRITES, "%lld rows are zero, as when they are never written.", rows);
 }
 
-static bool see_other_row(const struct look *look)
+/* A row with one heavy key is left out, since many faults give just that key's value. */
+static const struct row_report *owner_of(const struct look *look, const struct probe *probe)
 {
     const struct survey *survey = look->symptoms->survey;
-    const struct row_report *worst = &look->worst->row;
     int width = look->problem->value_dim;
     double candidate[ATTN_MAX_HEAD_DIM];
-    survey_candidate(look->symptoms->probing->run, worst, candidate);
-    double near = fmin(worst->error / 100,
-                       squared(WORST_FACTOR) * look->worst->energies.replay_floor + 1e-12 * worst->energy);
-    for (const struct row_report *row = survey->rows; width > 2 && row < survey->rows + survey->count; row++) {
+    survey_candidate(look->symptoms->probing->run, &probe->row, candidate);
+    double near = fmin(probe->row.error / 100, squared(WORST_FACTOR) * probe->energies.replay_floor +
+                                                   1e-12 * probe->energies.size);
+    for (const struct row_report *row = survey->rows; row < survey->rows + survey->count; row++) {
         double error = 0;
         for (int d = 0; d < width && error <= near; d++)
             error += squared(candidate[d] - survey->outputs[row->number * width + d]);
-        if (error <= near && row->energy > 0)
-            return say(look, INDEXING, CHECK_OFFSETS,
+        if (error <= near && row->energy > 0 && row->lse - row->logits.max > 0.2)
+            return row;
+    }
+    return NULL;
+}
+
+bool symptoms_trace(const struct symptoms *symptoms, struct finding *finding)
+{
+    const struct probing *probing = symptoms->probing;
+    const struct look look = {symptoms, probing->run->problem, .finding = finding};
+    for (uint64_t set = probing_set(probing, SCREEN); set && look.problem->value_dim >= 8; set &= set - 1) {
+        const struct probe *probe = &probing->probes[__builtin_ctzll(set)];
+        const struct row_report *own = &probe->row;
+        const struct row_report *owner = row_is_wrong(own, 10 * symptoms->floor) ? owner_of(&look, probe) : NULL;
+        if (owner)
+            return say(&look, INDEXING, CHECK_OFFSETS,
                        "Batch %" PRId64 ", head %" PRId64 ", row %" PRId64 " holds the right answer for batch %" PRId64
                        ", head %" PRId64 ", row %" PRId64 ".",
-                       worst->batch, worst->id.head, worst->id.index, row->batch, row->id.head, row->id.index);
+                       own->batch, own->id.head, own->id.index, owner->batch, owner->id.head, owner->id.index);
     }
     return false;
 }
@@ -270,6 +284,19 @@ static bool see_uneven_blocks(const struct look *look)
                "Most of the error goes if each block of keys gets a gain of its own.");
 }
 
+/* Other data in place of the right data leaves the output's size as it was. An addition makes it
+ * grow by the size of the error. */
+static bool see_addition(const struct look *look)
+{
+    struct energies all = probing_weighed(look->symptoms->probing, WORST | SPREAD | SUSPECT);
+    const struct problem *problem = look->problem;
+    bool plain = !look->symptoms->biased && !problem->slopes.data && !problem->softcap && !problem->mask.data;
+    return plain && !is_extreme(look) && all.error > all.signal / 25 &&
+           fabs((all.size - all.signal) / all.error - 1) < 0.25 &&
+           say(look, GARBAGE, CHECK_WRITES,
+               "The wrong rows hold their right answer in full, with something else added to it.");
+}
+
 /* Only what the request has is left to go by. */
 static bool see_options(const struct look *look)
 {
@@ -292,7 +319,7 @@ static bool see_options(const struct look *look)
 attn_status symptoms_read(const struct symptoms *symptoms, struct finding *finding)
 {
     static bool (*const tests[])(const struct look *) = {
-        see_nonfinite, see_zeros, see_other_row, see_shuffle, see_foreign_numbers, see_channels, see_rounding, see_keys_replaced, see_uneven_blocks, see_options};
+        see_nonfinite, see_zeros, see_shuffle, see_foreign_numbers, see_channels, see_rounding, see_keys_replaced, see_uneven_blocks, see_addition, see_options};
     const struct probing *probing = symptoms->probing;
     struct look look = {symptoms, probing->run->problem, probing->probes, .finding = finding};
     TRY(probing_visit(probing, probing_set(probing, ANY_PICK), 8, look_at_row, look.signs));

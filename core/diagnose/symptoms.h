@@ -13,7 +13,8 @@ struct symptoms {
     bool logits_right; /* as the candidate's lse shows */
 };
 
-/* Gives the cause `unexplained`. */
+/* Both give the cause `unexplained`. The first does so only if a row holds another's answer. */
+bool symptoms_trace(const struct symptoms *symptoms, struct finding *finding);
 attn_status symptoms_read(const struct symptoms *symptoms, struct finding *finding);
 
 #endif

@@ -75,6 +75,13 @@ def test_wrong_rows_are_traced_and_located(client):
     assert max(report.channels[:48]) < 0.01 < 1 < min(report.channels[48:])
 
 
+def test_an_accumulator_that_was_never_cleared_is_garbage(client):
+    arguments = normal(64, 300)(np.random.default_rng(0))
+    output = Kernel()(**arguments)
+    report = client.diagnose(**arguments, candidate=output + np.roll(output, 1, 1))
+    assert report.causes[0].family == "garbage"
+
+
 class ScaleOff(Kernel):
     def scale(self):
         return super().scale() * 1.2

@@ -201,6 +201,29 @@ def test_a_missing_library_is_named(monkeypatch, error, words):
         attnd.engine._module.__wrapped__()
 
 
+def test_plain_calls_of_sdpa_and_those_that_only_look_plain(engine):
+    q, k, v = torch.randn(3, 2, 9, 4, 16).transpose(2, 3)
+    negated = torch.complex(q, q).conj().imag
+    for tensors, options in (
+        ((q, k, v), {"is_causal": True, "scale": 0.3}),
+        ((q[:, :, :1].expand(-1, -1, 5, -1), k[:, :2], v[:, :2]), {"enable_gqa": True, "scale": 2}),
+        ((q, k[:1], v[:1]), {}),
+        ((negated, k.mT.contiguous().mT, v), {}),
+        ((q.mT.contiguous().mT, k, v), {}),
+        ((q, k[:, :, :0], v[:, :, :0]), {}),
+    ):
+        torch.testing.assert_close(
+            engine.scaled_dot_product_attention(*tensors, **options),
+            F.scaled_dot_product_attention(*tensors, **options),
+        )
+    with torch.autocast("cpu"):
+        assert engine.scaled_dot_product_attention(q, k, v).dtype == torch.bfloat16
+    with pytest.raises(ValueError, match="enable_gqa"):
+        engine.scaled_dot_product_attention(q, k[:, :2], v[:, :2])
+    with pytest.raises(NotImplementedError, match="gradients"):
+        engine.scaled_dot_product_attention(q.clone().requires_grad_(), k, v)
+
+
 def tokens_seen(client):
     return float(client.metrics().split("\nattnd_tokens_total ")[1].split()[0])
 

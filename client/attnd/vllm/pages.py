@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 
 import attnd
 
@@ -24,10 +25,10 @@ class Step:
     causal: bool = True
 
     @cached_property
-    def places(self) -> tuple[Any, torch.Tensor, torch.Tensor]:
+    def places(self) -> tuple[Any, NDArray[Any], NDArray[Any]]:
         """The tokens that are stored, and the page and row of each. All layers share them."""
-        slots = self.slot_mapping[: self.num_actual_tokens]
-        tokens: Any = slice(len(slots)) if (slots >= 0).all() else (slots >= 0).nonzero()[:, 0]
+        slots = self.slot_mapping.numpy()[: self.num_actual_tokens]
+        tokens: Any = slice(len(slots)) if (slots >= 0).all() else (slots >= 0).nonzero()[0]
         return tokens, slots[tokens] // self.block_size, slots[tokens] % self.block_size
 
     @cached_property
@@ -58,13 +59,15 @@ class Layer:
         if pages is not self._pages:
             count, heads, rows, _ = pages.shape
             self._pages, self._halves = pages, pages.view(count, heads, 2, rows, -1).unbind(2)
+            self._bits = [*map(_bits, self._halves)]
         return self._halves[0], self._halves[1]
 
     def write(self, k: torch.Tensor, v: torch.Tensor, pages: torch.Tensor, step: Step) -> None:
         """k and v are [tokens, heads, D]."""
         tokens, numbers, rows = step.places
-        for pool, new in zip(self._split(pages), (k, v), strict=True):
-            pool[numbers, :, rows] = new[tokens]
+        self._split(pages)
+        for pool, new in zip(self._bits, (k, v), strict=True):
+            pool[numbers, :, rows] = _bits(new)[tokens]
 
     def attend(self, q: torch.Tensor, pages: torch.Tensor, step: Step, out: torch.Tensor) -> None:
         q, out = _unpadded(step, q, out)
@@ -77,6 +80,11 @@ class Layer:
         q, k, v, out = _unpadded(step, q, k, v, out)
         offsets = {"cu_seqlens_q": step.query_start_loc, "cu_seqlens_k": step.query_start_loc}
         self._engine.attention(q, k, v, out=out, causal=step.causal, **offsets, **self._options)
+
+
+def _bits(tensor: torch.Tensor) -> NDArray[Any]:
+    """NumPy scatters a few rows in a fifth of PyTorch's time."""
+    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
 def _unpadded(step: Step, *tensors: torch.Tensor) -> list[torch.Tensor]:
