@@ -17,7 +17,9 @@ import attnd
 Array = NDArray[Any]
 
 
-def pytorch(q: Any, k: Any, v: Any, mask: Any = None, causal: bool = False, scale: Any = None) -> Any:
+def pytorch(
+    q: Any, k: Any, v: Any, mask: Any = None, causal: bool = False, scale: Any = None
+) -> Any:
     if causal and mask is not None:
         raise NotImplementedError("a mask together with causal")
     sdpa = torch.nn.functional.scaled_dot_product_attention
@@ -49,7 +51,9 @@ def onnx_runtime(
 ) -> Any:
     """The standard Attention operator."""
     helper = onnx.helper
-    feed = {name: each for name, each in zip("qkvm", (q, k, v, mask), strict=True) if each is not None}
+    feed = {
+        name: each for name, each in zip("qkvm", (q, k, v, mask), strict=True) if each is not None
+    }
     settings: dict[str, Any] = {"is_causal": int(causal), "scale": scale, "softcap": softcap}
     inputs = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(each.dtype), each.shape)

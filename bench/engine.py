@@ -61,7 +61,9 @@ def diagnosis(engine: attnd.Engine) -> str:
     own, *times = in_turns(dict(enumerate(map(timed, runs))), rounds=2).values()
     return (
         "A diagnosis of `phi2` in f32 takes {:.0f} times as long as its attention if it passes, {:.0f} "
-        "times for a wrong scale,\nand {:.0f} times for swapped heads.".format(*(t / own for t in times))
+        "times for a wrong scale,\nand {:.0f} times for swapped heads.".format(
+            *(t / own for t in times)
+        )
     )
 
 
@@ -74,7 +76,10 @@ def main() -> None:
         for dtype in (torch.float32, torch.bfloat16)
         for strided in (False, True)
     ]
-    header = [f"PyTorch {torch.__version__.split('+')[0]} / attnd", *(f"{q} by {k}" for q, k in LENGTHS)]
+    header = [
+        f"PyTorch {torch.__version__.split('+')[0]} / attnd",
+        *(f"{q} by {k}" for q, k in LENGTHS),
+    ]
     text = f"{table(header, rows)}\n\n{tiny_calls(engine)}\n{diagnosis(engine)}"
     publish_for_cpu("performance.md", "engine", text)
 

@@ -97,7 +97,9 @@ class Bench:
                 with self.using(way._replace(link=None)):
                     caches[way] = self.cache(way, context + TURNS * STEPS, stack)
                     for i, layer in enumerate(history.layers):
-                        rows = (each.expand(batch, -1, -1, -1) for each in (layer.keys, layer.values))
+                        rows = (
+                            each.expand(batch, -1, -1, -1) for each in (layer.keys, layer.values)
+                        )
                         caches[way].update(*rows, i)
                     caches[way].get_mask_sizes(1, 0)  # which sends them
             for turn in range(TURNS):
@@ -124,12 +126,18 @@ def plot(speeds: dict[Way, dict[tuple[int, int], float]], contexts: list[int], t
     for axes, batch in zip(figure.subplots(1, 2), BATCHES, strict=True):
         for way, speed in speeds.items():
             style = {"engine": "-", "server": "--"}.get(way.place, ":")
-            axes.plot(contexts, [speed[c, batch] for c in contexts], f"o{style}", label=way.label, ms=4)
-        axes.set(xscale="log", title=f"Batch of {batch}", xlabel="Tokens of context", ylim=(0, None))
+            axes.plot(
+                contexts, [speed[c, batch] for c in contexts], f"o{style}", label=way.label, ms=4
+            )
+        axes.set(
+            xscale="log", title=f"Batch of {batch}", xlabel="Tokens of context", ylim=(0, None)
+        )
         axes.set_xticks(contexts, map(str, contexts))
         axes.minorticks_off()
     figure.axes[0].set_ylabel("Decoded tokens a second")
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
+    figure.legend(
+        *figure.axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False
+    )
     figure.suptitle(title)
     figure.savefig(DOCS / "offload.png", dpi=100)
 
@@ -165,9 +173,15 @@ def main() -> None:
         ]
         for way in ways
     ]
-    header = [f"{subject.label}, tokens a second", *(f"{b} at {c}" for b in BATCHES for c in contexts)]
+    header = [
+        f"{subject.label}, tokens a second",
+        *(f"{b} at {c}" for b in BATCHES for c in contexts),
+    ]
     decoding = table([*header, "Logits' PCC", "Sequences in 16 GiB"], rows)
-    prefill = table(["Seconds to the first token", *map(str, contexts)], [[k, *starts[k]] for k in sorted(starts)])
+    prefill = table(
+        ["Seconds to the first token", *map(str, contexts)],
+        [[k, *starts[k]] for k in sorted(starts)],
+    )
     publish_for_cpu("offload.md", "offload", f"{decoding}\n\n{prefill}")
     plot(speeds, contexts, f"{subject.label} on two cores: {cpu_kind()}")
 

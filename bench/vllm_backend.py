@@ -39,7 +39,9 @@ LOADS = {
 
 def step_of(table: torch.Tensor, queries: list[int], keys: list[int]) -> Step:
     spans = [torch.arange(k - q, k) for q, k in zip(queries, keys, strict=True)]
-    slots = [row[span // BLOCK] * BLOCK + span % BLOCK for row, span in zip(table, spans, strict=True)]
+    slots = [
+        row[span // BLOCK] * BLOCK + span % BLOCK for row, span in zip(table, spans, strict=True)
+    ]
     starts = torch.tensor([0, *queries]).cumsum(0).int()
     return Step(sum(queries), starts, torch.tensor(keys).int(), table, torch.cat(slots), BLOCK)
 
@@ -52,11 +54,17 @@ def contenders(engine: attnd.Engine, load: Load, dtype: torch.dtype) -> list[Run
     step, layer = step_of(table, load.queries, load.keys), Layer(engine)
     fused = torch.randn(step.num_actual_tokens, HEADS + 2 * KV_HEADS, WIDTH).to(dtype)
     q, k, v = fused.split([HEADS, KV_HEADS, KV_HEADS], 1)
-    pages, outputs = torch.empty(count, KV_HEADS, BLOCK, 2 * WIDTH, dtype=dtype), [q.clone(), q.clone()]
+    pages, outputs = (
+        torch.empty(count, KV_HEADS, BLOCK, 2 * WIDTH, dtype=dtype),
+        [q.clone(), q.clone()],
+    )
     cache = torch.empty(count, KV_HEADS, 2 * BLOCK, WIDTH, dtype=dtype).chunk(2, 2)
 
     ops, isa, unscaled = torch.ops._C, instruction_set(q), (1.0, 1.0, "auto")
-    old, slots = torch.randn(2, count * BLOCK, KV_HEADS, WIDTH).to(dtype), torch.arange(count * BLOCK)
+    old, slots = (
+        torch.randn(2, count * BLOCK, KV_HEADS, WIDTH).to(dtype),
+        torch.arange(count * BLOCK),
+    )
     ops.cpu_attn_reshape_and_cache(*old, *cache, slots, isa, *unscaled)
     layer.write(old[0], old[1], pages, Step(len(slots), slots, slots, table, slots, BLOCK))
     sizes = (batch, HEADS, KV_HEADS, WIDTH, step.seq_lens, dtype, step.query_start_loc)

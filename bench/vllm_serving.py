@@ -55,7 +55,9 @@ def serve() -> dict[str, Any]:
     def seconds(prompts: list[list[int]], new: int) -> float:
         settings = SamplingParams(temperature=0, max_tokens=new, ignore_eos=True)
         start = time.perf_counter()
-        results = engine.generate([{"prompt_token_ids": p} for p in prompts], settings, use_tqdm=False)
+        results = engine.generate(
+            [{"prompt_token_ids": p} for p in prompts], settings, use_tqdm=False
+        )
         generated.extend([*each.outputs[0].token_ids] for each in results)
         return time.perf_counter() - start
 
@@ -86,7 +88,10 @@ def main() -> None:
         output = subprocess.check_output(command, env=environment, text=True)
         reports.append(json.loads(output.split("\nREPORT")[1].splitlines()[0]))
     theirs, own = (report["figures"] for report in reports)
-    rows = [[name, f"{theirs[name]:.3g}", f"{own[name]:.3g}", f"{theirs[name] / own[name]:.2f}"] for name in own]
+    rows = [
+        [name, f"{theirs[name]:.3g}", f"{own[name]:.3g}", f"{theirs[name] / own[name]:.2f}"]
+        for name in own
+    ]
     same = [a == b for a, b in zip(*(report["generated"] for report in reports), strict=True)]
     text = table([f"{models.subject().label}, f32", "vLLM's own", "attnd", "Ratio"], rows)
     text += f"\n\nThe greedy tokens are the same in {sum(same)} of {len(same)} requests."

@@ -77,7 +77,10 @@ def timed(call: Callable[[], object]) -> Callable[[], float]:
 
 
 def in_turns(
-    runners: Mapping[Key, Callable[[], float]], rounds: int = 5, turn_s: float = 0.15, rest_s: float = 0.25
+    runners: Mapping[Key, Callable[[], float]],
+    rounds: int = 5,
+    turn_s: float = 0.15,
+    rest_s: float = 0.25,
 ) -> dict[Key, float]:
     """Median milliseconds of each runner. They take turns, so that drift falls on all alike."""
     samples: dict[Key, list[float]] = {key: [] for key in runners}

@@ -82,8 +82,8 @@ typedef enum attn_dtype {
     ATTN_F8_E5M2,
 } attn_dtype;
 
-/* Row-major, of any alignment, and dense unless given strides. A tensor whose dtype is ATTN_NO_DTYPE is absent.
- * The library never writes to a request's tensors. */
+/* Row-major, of any alignment, and dense unless given strides. A tensor whose dtype is
+ * ATTN_NO_DTYPE is absent. The library never writes to a request's tensors. */
 typedef struct attn_tensor {
     void *data;
     attn_dtype dtype;
@@ -141,7 +141,8 @@ const char *attn_engine_kernel(const attn_engine *engine, int index);
 /* What the engine's owner should log, such as a kernel that was left out; NULL past the last. */
 const char *attn_engine_notice(const attn_engine *engine, int index);
 
-/* Starts the engine's threads again in a forked child. No call may have been under way at the fork. */
+/* Starts the engine's threads again in a forked child. No call may have been under way at the fork.
+ */
 attn_status attn_engine_revive(attn_engine *engine, attn_error *error);
 
 /* Gives the system back memory that caches have freed. Until then, caches reuse it. */
@@ -347,8 +348,10 @@ attn_status attn_call_set_strides(attn_call *call, const char *name, int rank,
                                   const int64_t strides[], attn_error *error);
 
 /* Lends the call threads that the program has already, so that they and the engine's do not compete
- * for cores. `run` has `work` called on each of them, and waits; it has GOMP_parallel's signature. */
-typedef void attn_team_runner(void (*work)(void *), void *context, unsigned threads, unsigned flags);
+ * for cores. `run` has `work` called on each of them, and waits; it has GOMP_parallel's signature.
+ */
+typedef void attn_team_runner(void (*work)(void *), void *context, unsigned threads,
+                              unsigned flags);
 void attn_call_set_team(attn_call *call, attn_team_runner *run, int threads);
 
 /* As the members of attn_request. */

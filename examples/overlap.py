@@ -35,7 +35,10 @@ async def main(url: str = "http://127.0.0.1:8080") -> None:
     halves = range(BATCH // 2), range(BATCH // 2, BATCH)
     history = rng.standard_normal((2, BATCH, HEADS, CONTEXT, WIDTH), np.float32)
     sizes = {"layers": LAYERS, "kv_heads": HEADS, "head_dim": WIDTH, "dtype": "bf16"}
-    async with attnd.AsyncClient(url) as client, await client.create_cache("overlap", **sizes) as cache:
+    async with (
+        attnd.AsyncClient(url) as client,
+        await client.create_cache("overlap", **sizes) as cache,
+    ):
         for layer in range(LAYERS):
             await cache.write(history[0], history[1], layer=layer, position=0)
         clock = time.perf_counter()

@@ -8,7 +8,8 @@
 extern const char *const stage_names[ATTN_STAGES];
 
 /* NULL if memory ran out. */
-json_t *encode_diagnosis(const attn_diagnosis *diagnosis, const struct insight *insight, double total_ms, bool with_page);
+json_t *encode_diagnosis(const attn_diagnosis *diagnosis, const struct insight *insight,
+                         double total_ms, bool with_page);
 
 /* Self-contained HTML, which the caller frees. No data if memory ran out. */
 struct bytes encode_diagnosis_page(const attn_diagnosis *diagnosis, const struct insight *insight);

@@ -30,7 +30,8 @@ static void print_pcc(FILE *page, double pcc)
         fprintf(page, "%.6f", pcc);
 }
 
-static void print_verdict(FILE *page, const attn_diagnosis *diagnosis, const struct insight *insight)
+static void print_verdict(FILE *page, const attn_diagnosis *diagnosis,
+                          const struct insight *insight)
 {
     const char *verdict = diagnosis->passed ? "pass" : "fail";
     const attn_comparison *accuracy = &diagnosis->accuracy;
@@ -52,7 +53,8 @@ static void print_verdict(FILE *page, const attn_diagnosis *diagnosis, const str
         fprintf(page, "<li><b>%s</b>", cause->name);
         if (cause->explains)
             fprintf(page, " explains %.1f%% of the error", 100 * cause->explains);
-        fprintf(page, " (%s, %s). %s<br><b>Fix:</b> %s\n", family ? family : "no family", insight->confirmed[i] ? "confirmed" : "not confirmed", cause->detail, cause->fix);
+        fprintf(page, " (%s, %s). %s<br><b>Fix:</b> %s\n", family ? family : "no family",
+                insight->confirmed[i] ? "confirmed" : "not confirmed", cause->detail, cause->fix);
     }
     fputs("</ol>\n", page);
 }
@@ -95,8 +97,8 @@ static void print_head(FILE *page, const attn_diagnosis *diagnosis, const attn_h
 {
     fprintf(page, "<tr><th>batch %" PRId64 ", head %" PRId64, head->batch, head->head);
     for (int bin = 0; bin < ATTN_HEAT_BINS && !isnan(head->heat[bin]); bin++) {
-        fprintf(page, "<td title='from row %" PRId64 ": %.2g' style='", bin * diagnosis->rows_per_bin,
-                head->heat[bin]);
+        fprintf(page, "<td title='from row %" PRId64 ": %.2g' style='",
+                bin * diagnosis->rows_per_bin, head->heat[bin]);
         print_colour(page, head->heat[bin], diagnosis->noise_floor);
         fputs("'>", page);
     }
@@ -157,19 +159,25 @@ static void print_views(FILE *page, const attn_diagnosis *diagnosis, const struc
               page);
     for (int bin = 0; bin < bins; bin++) {
         double gain = insight->key_gains[bin];
-        print_bar(page, "from key", bin * insight->keys_per_bin, gain, gain / 2, fabs(gain - 1), floor);
+        print_bar(page, "from key", bin * insight->keys_per_bin, gain, gain / 2, fabs(gain - 1),
+                  floor);
     }
     if (bins)
         fprintf(page, "</div><p class=ends><span>key 0</span><span>%" PRId64 "</span></p>\n",
                 bins * insight->keys_per_bin - 1);
     for (int d = 0; d < insight->channels; d++)
-        largest = fmax(largest, isfinite(insight->channel_errors[d]) ? insight->channel_errors[d] : 0);
-    fprintf(page, "<h2>Error by channel</h2><p>The top is a relative L2 of %.2g.<div class=bars id=channels>", largest);
+        largest =
+            fmax(largest, isfinite(insight->channel_errors[d]) ? insight->channel_errors[d] : 0);
+    fprintf(
+        page,
+        "<h2>Error by channel</h2><p>The top is a relative L2 of %.2g.<div class=bars id=channels>",
+        largest);
     for (int d = 0; d < insight->channels; d++) {
         double error = insight->channel_errors[d];
         print_bar(page, "channel", d, error, error / largest, error, floor);
     }
-    fprintf(page, "</div><p class=ends><span>channel 0</span><span>%d</span></p>\n", insight->channels - 1);
+    fprintf(page, "</div><p class=ends><span>channel 0</span><span>%d</span></p>\n",
+            insight->channels - 1);
 }
 
 static void print_outliers(FILE *page, const char *name, const attn_outliers *outliers)

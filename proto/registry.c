@@ -82,7 +82,8 @@ static attn_status add(struct registry *registry, const char *name, attn_cache *
     struct named_cache *entry = malloc(sizeof *entry);
     *held = NULL;
     if (entry && (!registry->archive.shelf || cache->kept ||
-                  registry->archive.attach(registry->archive.shelf, cache, name, ttl_s, &(attn_error){0}) == ATTN_OK)) {
+                  registry->archive.attach(registry->archive.shelf, cache, name, ttl_s,
+                                           &(attn_error){0}) == ATTN_OK)) {
         *entry = (struct named_cache){.cache = cache, .ttl_s = ttl_s, .last_used_ns = now_ns()};
         snprintf(entry->name, sizeof entry->name, "%s", name);
         pthread_mutex_lock(&registry->lock);
@@ -107,17 +108,18 @@ static attn_status hold_anywhere(struct registry *registry, const char *name, bo
         return ATTN_OK;
     attn_cache *cache;
     double ttl_s;
-    TRY(registry->archive.adopt(registry->archive.shelf, name, needed, &cache, &ttl_s, control, error));
+    TRY(registry->archive.adopt(registry->archive.shelf, name, needed, &cache, &ttl_s, control,
+                                error));
     return cache ? add(registry, name, cache, ttl_s, held, error) : ATTN_OK;
 }
 
 static attn_status check_name(const char *name, attn_error *error)
 {
-    if (strlen(name) <= MAX_NAME_LENGTH && !name[strspn(name, NAME_CHARACTERS)])
+    if (*name && strlen(name) <= MAX_NAME_LENGTH && !name[strspn(name, NAME_CHARACTERS)])
         return ATTN_OK;
     return attn_fail(
         error, ATTN_INVALID, "name",
-        "the cache's name is '%s', but must be at most %d of A-Z, a-z, 0-9, '.', '_' and '-'", name,
+        "the cache's name is '%s', but must be 1 to %d of A-Z, a-z, 0-9, '.', '_' and '-'", name,
         MAX_NAME_LENGTH);
 }
 
@@ -138,7 +140,8 @@ static attn_status settle(struct registry *registry, struct named_cache *entry,
     entry->ttl_s = request->ttl_s;
     cache->sequence_ttl_s = request->sequence_ttl_s;
     cache->next_expiry_ns = 0;
-    return registry->archive.shelf ? registry->archive.define(cache, request->ttl_s, error) : ATTN_OK;
+    return registry->archive.shelf ? registry->archive.define(cache, request->ttl_s, error)
+                                   : ATTN_OK;
 }
 
 static attn_status hold_or_make(struct registry *registry, const char *name,
@@ -194,7 +197,9 @@ attn_status registry_delete(struct registry *registry, const char *name, struct 
 {
     struct named_cache *entry;
     TRY(registry_hold(registry, name, control, &entry, error));
-    attn_status status = registry->archive.shelf ? registry->archive.drop(entry->cache, true, control, error) : ATTN_OK;
+    attn_status status = registry->archive.shelf
+                             ? registry->archive.drop(entry->cache, true, control, error)
+                             : ATTN_OK;
     pthread_mutex_lock(&registry->lock);
     if (status == ATTN_OK && !entry->deleted)
         withdraw(registry, entry);
@@ -229,7 +234,7 @@ void registry_expire(struct registry *registry)
 
 /* Of two caches with one name, the earlier had expired. */
 attn_status registry_restore(void *context, const char *name, attn_cache *cache, double ttl_s,
-                           attn_error *error)
+                             attn_error *error)
 {
     struct registry *registry = context;
     struct named_cache *entry = find(registry, name);

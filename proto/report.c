@@ -83,8 +83,9 @@ json_t *report_engine(const attn_engine *engine, json_t *limits)
 {
     attn_engine_info info = attn_engine_describe(engine);
     return json_pack("{ss ss so so ss ss si so}", "version", ATTN_VERSION, "backend", info.backend,
-                     "backends", backend_names(), "kernels", kernel_names(engine), "simd", info.simd,
-                     "openblas_kernel", info.blas_kernel, "threads", info.threads, "limits", limits);
+                     "backends", backend_names(), "kernels", kernel_names(engine), "simd",
+                     info.simd, "openblas_kernel", info.blas_kernel, "threads", info.threads,
+                     "limits", limits);
 }
 
 json_t *json_client_text(const char *text)

@@ -106,10 +106,10 @@ attn_status read_tensor_type(const json_t *dtype, const json_t *shape, const cha
     tensor->dtype =
         json_is_string(dtype) ? dtype_from_name(json_string_value(dtype)) : ATTN_NO_DTYPE;
     if (!tensor->dtype)
-        return attn_fail(
-            error, ATTN_INVALID, name,
-            "%s's dtype is %s, but must be f64, f32, f16, bf16, f8_e4m3, f8_e5m2, bool, u8, i8, i32 or i64", name,
-            describe_json(dtype).text);
+        return attn_fail(error, ATTN_INVALID, name,
+                         "%s's dtype is %s, but must be f64, f32, f16, bf16, f8_e4m3, f8_e5m2, "
+                         "bool, u8, i8, i32 or i64",
+                         name, describe_json(dtype).text);
     if (!json_is_array(shape))
         return attn_fail(error, ATTN_INVALID, name, "%s's shape is %s, but must be an array", name,
                          describe_json(shape).text);

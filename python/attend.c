@@ -31,8 +31,8 @@ attn_status read_options(struct call *call, PyObject *options, attn_error *error
     int failed = !object;
     PyObject *name, *value;
     for (Py_ssize_t at = 0; !failed && PyDict_Next(options, &at, &name, &value);)
-        failed = json_object_set_new(object, PyUnicode_AsUTF8(name), json_of(value)) ||
-                 PyErr_Occurred();
+        failed =
+            json_object_set_new(object, PyUnicode_AsUTF8(name), json_of(value)) || PyErr_Occurred();
     attn_status status =
         failed ? out_of_memory(error) : call_set_options(call, object, "options", error);
     json_decref(object);
@@ -83,10 +83,10 @@ static attn_status check_output(const struct memory *memory, const attn_tensor *
     const attn_tensor *given = &memory->tensor;
     if (given->dtype != wanted->dtype || given->rank != wanted->rank ||
         memcmp(given->shape, wanted->shape, sizeof *given->shape * (size_t)given->rank) != 0)
-        return attn_fail(error, ATTN_INVALID, "out", "out is %s %s, but the output is %s %s",
-                         attn_dtype_name(given->dtype), format_shape(given->shape, given->rank).text,
-                         attn_dtype_name(wanted->dtype),
-                         format_shape(wanted->shape, wanted->rank).text);
+        return attn_fail(
+            error, ATTN_INVALID, "out", "out is %s %s, but the output is %s %s",
+            attn_dtype_name(given->dtype), format_shape(given->shape, given->rank).text,
+            attn_dtype_name(wanted->dtype), format_shape(wanted->shape, wanted->rank).text);
     if (memory_repeats(memory))
         return attn_fail(error, ATTN_INVALID, "out",
                          "out is broadcast, so its elements share memory");
@@ -114,7 +114,8 @@ static attn_status place_output(struct attending *attending, const struct output
     bool apart = false; /* inputs are still read after the first rows are written */
     for (int i = 0; i < attending->input_count; i++)
         apart |= memories_overlap(memory, &attending->inputs[i]);
-    struct strides *strides = tensor == &plan->outputs.output ? &plan->request.output_strides : NULL;
+    struct strides *strides =
+        tensor == &plan->outputs.output ? &plan->request.output_strides : NULL;
     return memory_lend(memory, apart, tensor, strides) ? ATTN_OK : out_of_memory(error);
 }
 

@@ -49,9 +49,9 @@ static void engine_free(PyObject *object)
 static PyObject *engine_info(PyObject *object, PyObject *Py_UNUSED(arguments))
 {
     const attn_engine *engine = ((struct engine_object *)object)->engine;
-    json_t *limits =
-        json_pack("{sI si si}", "cache_memory", (json_int_t)attn_engine_describe(engine).cache_memory,
-                  "max_rank", ATTN_MAX_RANK, "max_head_dim", ATTN_MAX_HEAD_DIM);
+    json_t *limits = json_pack("{sI si si}", "cache_memory",
+                               (json_int_t)attn_engine_describe(engine).cache_memory, "max_rank",
+                               ATTN_MAX_RANK, "max_head_dim", ATTN_MAX_HEAD_DIM);
     PyObject *text = json_to_bytes(report_engine(engine, limits));
     return text ? text : PyErr_NoMemory();
 }
@@ -102,7 +102,7 @@ static PyMethodDef engine_methods[] = {
 
 static PyTypeObject engine_type = {
     .ob_base = PyVarObject_HEAD_INIT(NULL, 0) // the macro ends with a comma
-    .tp_name = "_attnd.Engine",
+                   .tp_name = "_attnd.Engine",
     .tp_basicsize = sizeof(struct engine_object),
     .tp_new = engine_new,
     .tp_dealloc = engine_free,

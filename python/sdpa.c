@@ -12,10 +12,11 @@ static PyObject *names[NAMES], *members[MEMBERS];
 
 static bool meet_pytorch(void)
 {
-    static const char *const name_texts[NAMES] = {"shape",  "stride",        "data_ptr",  "dtype", "is_cpu",
-                                                  "is_neg", "requires_grad", "cpu"};
+    static const char *const name_texts[NAMES] = {"shape",  "stride", "data_ptr",      "dtype",
+                                                  "is_cpu", "is_neg", "requires_grad", "cpu"};
     static const char *const member_texts[MEMBERS] = {
-        "Tensor", "empty_like", "is_autocast_enabled", "get_num_threads", "float32", "float16", "bfloat16"};
+        "Tensor",  "empty_like", "is_autocast_enabled", "get_num_threads", "float32",
+        "float16", "bfloat16"};
     PyObject *torch = PyImport_ImportModule("torch");
     for (int i = 0; i < NAMES && !PyErr_Occurred(); i++)
         names[i] = PyUnicode_InternFromString(name_texts[i]);
@@ -52,7 +53,8 @@ static bool to_four_integers(PyObject *tuple, int64_t integers[4])
 
 static bool locate(PyObject *object, attn_tensor *tensor, struct strides *strides)
 {
-    strides->given = to_four_integers(PyObject_CallMethodNoArgs(object, names[STRIDE]), strides->of);
+    strides->given =
+        to_four_integers(PyObject_CallMethodNoArgs(object, names[STRIDE]), strides->of);
     if (strides->given)
         tensor->data = (void *)to_integer(PyObject_CallMethodNoArgs(object, names[DATA_PTR]));
     return tensor->data;

@@ -9,7 +9,8 @@ enum { SIGNAL_POLL_NS = 50000000, EXPIRY_NS = 1000000000 };
 
 /* The GIL guards these. A fork waits until no call is under way, so a child inherits no lock. */
 static int64_t calls, forks_waiting, forks;
-static _Thread_local bool in_call;
+static _Thread_local int own_calls; /* a finaliser may make one within another */
+static _Thread_local bool in_handler;
 
 static void yield_briefly(void)
 {
@@ -20,7 +21,7 @@ static void yield_briefly(void)
 
 static PyObject *before_fork(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(arguments))
 {
-    for (forks_waiting++; calls > in_call;)
+    for (forks_waiting++; calls > own_calls;)
         yield_briefly();
     Py_RETURN_NONE;
 }
@@ -87,19 +88,20 @@ static void expire(struct session *session, int64_t now)
 
 bool session_begin(struct session *session, PyObject *owner, PyObject *flag)
 {
-    if (in_call) {
-        PyErr_SetString(PyExc_RuntimeError, "a signal handler cannot call the attnd that it interrupted");
+    if (in_handler) {
+        PyErr_SetString(PyExc_RuntimeError,
+                        "a signal handler cannot call the attnd that it interrupted");
         return false;
     }
-    while (forks_waiting)
+    while (forks_waiting && !own_calls)
         yield_briefly();
     calls++;
-    in_call = true;
+    own_calls++;
     int64_t now = now_ns();
     struct engine_object *engine = (struct engine_object *)owner;
-    *session = (struct session){
-        engine, pthread_self(), .next_signal_ns = now + SIGNAL_POLL_NS,
-        .abandoned = PyByteArray_Check(flag) ? PyByteArray_AsString(flag) : NULL};
+    *session =
+        (struct session){engine, pthread_self(), .next_signal_ns = now + SIGNAL_POLL_NS,
+                         .abandoned = PyByteArray_Check(flag) ? PyByteArray_AsString(flag) : NULL};
     if (engine->forks != forks && attn_engine_revive(engine->engine, &session->error) != ATTN_OK)
         return session_end(session, NULL);
     engine->forks = forks;
@@ -127,7 +129,9 @@ bool session_cancelled(void *context)
     if (!pthread_equal(session->caller, pthread_self()) || now_ns() < session->next_signal_ns)
         return false;
     session_return(session);
+    in_handler = true;
     bool raised = PyErr_Occurred() || PyErr_CheckSignals() != 0;
+    in_handler = false;
     session_leave(session);
     session->next_signal_ns = now_ns() + SIGNAL_POLL_NS;
     return raised;
@@ -155,7 +159,7 @@ void raise_error(const attn_error *error)
 PyObject *session_end(struct session *session, PyObject *result)
 {
     calls--;
-    in_call = false;
+    own_calls--;
     if (PyErr_Occurred())
         Py_CLEAR(result);
     else if (!result && session->error.status)

@@ -124,8 +124,8 @@ int main(int argc, char **argv)
     attn_error error;
     if (access_load(&service.access, &settings, &error) != ATTN_OK ||
         attn_engine_create(&config, &service.engine, &error) != ATTN_OK ||
-        open_caches(&service, &error) != ATTN_OK ||
-        log_start(&log, &error) != ATTN_OK || http_start(&http, &service, &error) != ATTN_OK)
+        open_caches(&service, &error) != ATTN_OK || log_start(&log, &error) != ATTN_OK ||
+        http_start(&http, &service, &error) != ATTN_OK)
         errx(error.status == ATTN_INVALID ? USAGE_ERROR : 1, "%s", error.message);
     if (!http.loopback && !service.access.has_key)
         warnx("warning: anyone who can reach %s may use it; set --api-key-file", http.url);

@@ -23,7 +23,9 @@ def _function(name: str) -> Callable[..., Any]:
     place, _, member = name.rpartition(":")
     sys.path.insert(0, str(Path(place).parent) if place.endswith(".py") else "")
     try:
-        found = runpy.run_path(place)[member] if place.endswith(".py") else pkgutil.resolve_name(name)
+        found = (
+            runpy.run_path(place)[member] if place.endswith(".py") else pkgutil.resolve_name(name)
+        )
     except (KeyError, AttributeError, ImportError) as error:
         raise ValueError(f"cannot load {name}: {error!r}") from None
     if not callable(found):
@@ -58,7 +60,9 @@ def _forward_pass(arguments: argparse.Namespace) -> Callable[[], object]:
     )
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(arguments.model)
     text = arguments.text or _TEXT * arguments.tokens
-    ids = tokenizer(text, return_tensors="pt", truncation=True, max_length=arguments.tokens).input_ids
+    ids = tokenizer(
+        text, return_tensors="pt", truncation=True, max_length=arguments.tokens
+    ).input_ids
     inputs = {"input_ids": ids.to(arguments.device)}
     inputs |= {"decoder_input_ids": inputs["input_ids"]} if model.config.is_encoder_decoder else {}
     return lambda: model.to(arguments.device).eval()(**inputs)
@@ -116,7 +120,12 @@ def _parser() -> argparse.ArgumentParser:
     model("--text", help="the input")
     model("--tokens", type=int, default=256, help="the most to use; default: %(default)s")
     for add in diagnose, model:
-        add("options", nargs="*", metavar="OPTION=VALUE", help="such as causal=true or min_pcc=0.999")
+        add(
+            "options",
+            nargs="*",
+            metavar="OPTION=VALUE",
+            help="such as causal=true or min_pcc=0.999",
+        )
         add("--html", type=Path, metavar="PAGE", help="also save the report as a page")
     check = command("check", _check, "run a kernel through the conformance suite")
     check("kernel", help="FILE.py:FUNCTION or MODULE:FUNCTION")
@@ -141,7 +150,9 @@ def main() -> int:
     key = os.environ.get("ATTND_API_KEY")
     try:
         with Client(arguments.url, api_key=key) if arguments.url else nearest() as client:
-            return 0 if arguments.run(client, arguments, dict(w.split("=", 1) for w in words)) else 1
+            return (
+                0 if arguments.run(client, arguments, dict(w.split("=", 1) for w in words)) else 1
+            )
     except (AttndError, OSError, ValueError, ImportError, RuntimeError) as error:
         print(f"attnd: {error}", file=sys.stderr)
         return 2

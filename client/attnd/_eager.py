@@ -35,7 +35,9 @@ class Scores:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1)
+    return isinstance(value, int | float) or (
+        isinstance(value, torch.Tensor) and value.numel() == 1
+    )
 
 
 def _hidden(where: torch.Tensor, value: Any) -> torch.Tensor | None:
@@ -94,7 +96,9 @@ class Tracer:
         other = args[1] if len(args) > 1 else kwargs.get("dim")
         if name == "softmax" and other in (-1, result.ndim - 1):
             return replace(scores, weights=True)
-        if name in ("mul", "imul", "rmul", "div", "idiv", "truediv", "itruediv") and _is_number(other):
+        if name in ("mul", "imul", "rmul", "div", "idiv", "truediv", "itruediv") and _is_number(
+            other
+        ):
             return scores.times(float(other) ** (1 if "mul" in name else -1))  # type: ignore[arg-type]
         if name in ("add", "iadd") and isinstance(other, torch.Tensor) and not kwargs:
             return scores.plus(other)

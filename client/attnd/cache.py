@@ -63,13 +63,11 @@ class Cache:
 
         Takes `layer`, `seq_ids` and all that `Client.attention` takes.
         """
-        return self._link.attend(self.name, {"q": q, "k": k, "v": v, **arguments}
-        )
+        return self._link.attend(self.name, {"q": q, "k": k, "v": v, **arguments})
 
     def write(self, /, k: Tensor, v: Tensor | None = None, **arguments: Any) -> Metrics:
         """Writes without attending."""
-        return self._link.attend(self.name, {"k": k, "v": v, **arguments}
-        ).metrics
+        return self._link.attend(self.name, {"k": k, "v": v, **arguments}).metrics
 
     def new_sequence(self) -> int:
         """Makes an empty sequence, and gives its id."""
@@ -86,9 +84,7 @@ class Cache:
         """Starts the sequence from the longest published prefix, and gives that length."""
         message = {"tokens": _listed(tokens), "salt": salt, "replace": replace}
         return int(
-            call_json(self._link, "POST", f"{self._sequence(sequence)}/match", message)[
-                "length"
-            ]
+            call_json(self._link, "POST", f"{self._sequence(sequence)}/match", message)["length"]
         )
 
     def save(self, sequence: int) -> None:

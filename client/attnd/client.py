@@ -88,7 +88,9 @@ class Client:
         arguments, finish = _sdpa().translate(
             query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
         )
-        output: torch.Tensor = finish(arguments and self._link.attend(None, arguments | options).output)
+        output: torch.Tensor = finish(
+            arguments and self._link.attend(None, arguments | options).output
+        )
         return output
 
     def diagnose(
@@ -164,8 +166,7 @@ class Client:
 
     def caches(self) -> list[CacheInfo]:
         return [
-            CacheInfo.parse(each)
-            for each in call_json(self._link, "GET", "/v1/caches")["caches"]
+            CacheInfo.parse(each) for each in call_json(self._link, "GET", "/v1/caches")["caches"]
         ]
 
     def info(self) -> dict[str, Any]:

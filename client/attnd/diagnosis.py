@@ -84,8 +84,14 @@ class Diagnosis:
                 for each in values["worst_rows"]
             ],
             [record(Head, each) for each in values["heads"]],
-            channels=[float("nan" if each is None else each) for each in values.get("channels", [])],
-            **{name: values[name] for name in ("severity", "where", "keys", "lse") if name in values},
+            channels=[
+                float("nan" if each is None else each) for each in values.get("channels", [])
+            ],
+            **{
+                name: values[name]
+                for name in ("severity", "where", "keys", "lse")
+                if name in values
+            },
         )
 
     def __str__(self) -> str:

@@ -123,4 +123,6 @@ def diagnose_calls(client: Client, calls: Mapping[int, Call], **options: Any) ->
 
 
 def diagnose_files(client: Client, paths: Iterable[Path], **options: Any) -> ModelDiagnosis:
-    return _gather(map(str, paths), lambda name, page: client.diagnose_file(name, html=page, **options))
+    return _gather(
+        map(str, paths), lambda name, page: client.diagnose_file(name, html=page, **options)
+    )

@@ -93,6 +93,7 @@ static struct run run_of(attn_plan *plan)
 static attn_status run_stages(attn_plan *plan, struct run *run, attn_error *error)
 {
     int64_t start = busy_ns(run->control);
+    TRY(widening_fill(&plan->widening, run->control));
     if (plan->request.cache)
         TRY(cached_call_write(&plan->cached, &plan->problem, run, &plan->metrics, error));
     TRY(mask_summarise(run->problem, run->pool, run->control, &run->summary));
@@ -145,7 +146,8 @@ attn_status attn_plan_diagnose(attn_plan *plan, attn_diagnosis *diagnosis, attn_
     TRY(check_floats_like(&request->candidate, "candidate", &plan->outputs.output, error));
     TRY(check_floats_like(&request->scores, "scores", &matrix, error));
     TRY(check_floats_like(&request->probs, "probs", &matrix, error));
-    problem->output = problem_view_like_q(problem, &request->candidate, &(struct strides){0}, request->options.layout);
+    problem->output = problem_view_like_q(problem, &request->candidate, &(struct strides){0},
+                                          request->options.layout);
     attn_tensor lse = problem_lse(problem);
     TRY(check_floats_like(&request->lse, "lse", &lse, error));
     struct evidence evidence = {view_of(&request->scores, ATTN_BHLD),
@@ -156,7 +158,9 @@ attn_status attn_plan_diagnose(attn_plan *plan, attn_diagnosis *diagnosis, attn_
         return out_of_memory(error);
     struct run run = run_of(plan);
     *diagnosis = (attn_diagnosis){0};
-    attn_status status = diagnose_run(&run, &evidence, &request->options, diagnosis, plan->insight);
+    attn_status status = widening_fill(&plan->widening, &plan->control);
+    if (status == ATTN_OK)
+        status = diagnose_run(&run, &evidence, &request->options, diagnosis, plan->insight);
     if (status != ATTN_OK)
         attn_diagnosis_free(diagnosis);
     return control_explain(&plan->control, status, error);

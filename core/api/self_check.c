@@ -30,8 +30,25 @@ static attn_status attend(attn_engine *engine, const attn_request *request, floa
     attn_outputs outputs = attn_plan_outputs(plan);
     outputs.output.data = output;
     attn_status status = attn_plan_run(plan, &outputs, metrics, error);
+    attn_plan_commit(plan);
     attn_plan_destroy(plan);
     return status;
+}
+
+/* Moves the request's k and v into a new cache. They are written first, because a call reads its
+ * own new tokens in bf16. */
+static attn_status quantise(attn_engine *engine, attn_dtype dtype, attn_request *request,
+                            attn_error *error)
+{
+    TRY(attn_cache_create(engine, &(attn_cache_geometry){1, 1, WIDTH, WIDTH, dtype},
+                          &request->cache, error));
+    attn_request write = {.k = request->k,
+                          .v = request->v,
+                          .options = attn_default_options(),
+                          .cache = request->cache};
+    write.options.position = 0;
+    request->k = request->v = (attn_tensor){0};
+    return attend(engine, &write, NULL, &(attn_metrics){0}, error);
 }
 
 /* Gives the relative L2 error of the first kernel of the engine's backend. */
@@ -50,13 +67,14 @@ static attn_status measure(attn_engine *engine, struct tensors *tensors, double 
     request.options.precision = kernel->precision;
     request.options.out_dtype = ATTN_F32;
     request.options.verify = ATTN_FULL;
-    if (!kernel->accepts(&work)) { /* it reads int8 rows, which only a cache holds */
-        request.options.position = 0;
-        TRY(attn_cache_create(engine, &(attn_cache_geometry){1, 1, WIDTH, WIDTH, ATTN_I8},
-                              &request.cache, error));
+    attn_status status = ATTN_OK;
+    if (!kernel->accepts(&work)) { /* it reads rows that only a cache holds */
+        work.keys = work.values = ATTN_I8;
+        status = quantise(engine, kernel->accepts(&work) ? ATTN_I8 : ATTN_I4, &request, error);
     }
     attn_metrics metrics;
-    attn_status status = attend(engine, &request, tensors->output, &metrics, error);
+    if (status == ATTN_OK)
+        status = attend(engine, &request, tensors->output, &metrics, error);
     attn_cache_destroy(request.cache);
     TRY(status);
     *rel_l2 = metrics.rows_redone ? NAN : metrics.accuracy.rel_l2;

@@ -14,8 +14,8 @@ static inline int pick(const struct gather *gather, struct picker *picker)
         picker->left = chosen == ALL_KEYS ? 0 : chosen;
         if (picker->left)
             problem_fetch(gather->problem, gather->batch, gather->kv_head,
-                          (struct span){picker->tile * KEY_TILE, UNLIMITED}, NULL, &picker->rows[KEYS],
-                          &picker->rows[VALUES]);
+                          (struct span){picker->tile * KEY_TILE, UNLIMITED}, NULL,
+                          &picker->rows[KEYS], &picker->rows[VALUES]);
     }
     int slot = __builtin_ctzll(picker->left);
     picker->left &= picker->left - 1;

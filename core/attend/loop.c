@@ -300,7 +300,8 @@ static void visit_key_tile(struct walk *walk, int64_t first)
     const struct row_ops *ops = walk->run->backend->ops;
     struct step *step = &walk->step;
     problem_fetch(walk->problem, panel->segments->batch, panel->kv_head,
-                  (struct span){first, panel->item->keys.end}, walk->room, &walk->keys, &walk->values);
+                  (struct span){first, panel->item->keys.end}, walk->room, &walk->keys,
+                  &walk->values);
     if (walk->blanked_values)
         walk->blanked = blank_nonfinite(ops, &walk->values, walk->blanked_values);
     walk->players[MAIN].packed = walk->players[PARTNER].packed = false;

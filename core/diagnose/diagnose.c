@@ -1,5 +1,5 @@
-/* Causes are looked for in three ways, each less sure than the one before: by replaying named faults,
- * by reading wrong rows for what they hold, and by the look of the error. */
+/* Causes are looked for in three ways, each less sure than the one before: by replaying named
+ * faults, by reading wrong rows for what they hold, and by the look of the error. */
 #include "diagnose.h"
 
 #include "lse.h"
@@ -35,14 +35,18 @@ static attn_status read_remainder(struct inquiry *inquiry, bool *explained)
     TRY(read_rows(probing, &(struct flaws){.inputs = probing->honest.inputs}, &alone));
     if (explanation->together && !alone.confirmed)
         TRY(read_rows(probing, &explanation->flaws, &beside));
-    /* A narrow sum or a rough exp weighs rows and runs wrongly too, and is then the deeper cause. */
-    bool deeper = is_convincing(explanation) && list->at->family == ROUNDING && alone.family == NORMALISATION;
+    /* A narrow sum or a rough exp weighs rows and runs wrongly too, and is then the deeper cause.
+     */
+    bool deeper =
+        is_convincing(explanation) && list->at->family == ROUNDING && alone.family == NORMALISATION;
     double left = (1 - explanation->explains) * (1 - beside.cause.explains);
-    bool joined = beside.confirmed || (beside.cause.name && alone.cause.explains < 0.9 && left < 0.05);
+    bool joined =
+        beside.confirmed || (beside.cause.name && alone.cause.explains < 0.9 && left < 0.05);
     *explained = is_convincing(explanation);
     if (joined) {
         beside.cause.explains *= 1 - explanation->explains;
-        beside.confirmed &= !*explained || list->at->family != ROUNDING || beside.family != NORMALISATION;
+        beside.confirmed &=
+            !*explained || list->at->family != ROUNDING || beside.family != NORMALISATION;
         int place = 0;
         for (int i = 0; i < explanation->together; i++) {
             list->at[i].confirmed = beside.confirmed;
@@ -52,7 +56,8 @@ static attn_status read_remainder(struct inquiry *inquiry, bool *explained)
         explanation->together++;
         *explained = true;
     } else if (alone.cause.name && !deeper &&
-               (alone.confirmed || alone.cause.explains > (*explained ? explanation->explains : 0.85))) {
+               (alone.confirmed ||
+                alone.cause.explains > (*explained ? explanation->explains : 0.85))) {
         findings_insert(list, 0, alone);
         explanation->together = 1;
         *explained = true;

@@ -5,8 +5,8 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-__attribute__((format(printf, 3, 4))) static struct variant *add(struct proposal *proposal, struct flaws flaws,
-                                                      const char *format, ...)
+__attribute__((format(printf, 3, 4))) static struct variant *
+add(struct proposal *proposal, struct flaws flaws, const char *format, ...)
 {
     assert(proposal->count < MOST_VARIANTS - 1);
     struct variant *variant = &proposal->variants[proposal->count++];
@@ -132,7 +132,8 @@ static void causal_alignment(struct proposal *p)
 {
     const struct problem *problem = p->problem;
     const struct sequence *sequence = problem->sequences;
-    while (sequence->kv_len == sequence->q_len && sequence + 1 < problem->sequences + problem->batch)
+    while (sequence->kv_len == sequence->q_len &&
+           sequence + 1 < problem->sequences + problem->batch)
         sequence++;
     bool only_alibi = problem->reach_left == UNLIMITED && problem->reach_right == UNLIMITED;
     if (sequence->kv_len != sequence->q_len)
@@ -238,7 +239,8 @@ static void skipped_blocks_leak(struct proposal *p)
     add(p, (struct flaws){.blocks = BLOCKS_SWELL_SUM},
         "Skipped blocks count in the softmax's denominator, with a score of 0.");
     add(p, (struct flaws){.blocks = BLOCKS_MULTIPLIED},
-        "Skipped blocks' values are multiplied by 0, so a NaN or Inf there spreads.")->family = GARBAGE;
+        "Skipped blocks' values are multiplied by 0, so a NaN or Inf there spreads.")
+        ->family = GARBAGE;
 }
 
 static void output_gain(struct proposal *p)
@@ -380,7 +382,8 @@ static void channels_lost(struct proposal *p)
         int lost = 2 * tile >= width ? width - tile : width % tile;
         if (lost > last)
             add(p, (struct flaws){.channels_lost = last = lost},
-                "The product of q and k uses only the first %d of %d channels.", width - lost, width);
+                "The product of q and k uses only the first %d of %d channels.", width - lost,
+                width);
     }
 }
 
@@ -390,42 +393,75 @@ static void channels_lost(struct proposal *p)
 // clang-format on
 
 const struct fault faults[] = {
-    {FAULT(scores_rounded, SCORES, ROUNDING, "Keep the scores in f32 from the product to the softmax.")},
+    {FAULT(scores_rounded, SCORES, ROUNDING,
+           "Keep the scores in f32 from the product to the softmax.")},
     {FAULT(sum_rounded, SOFTMAX, ROUNDING, "Accumulate the denominator in f32.")},
     {FAULT(no_max_subtraction, SOFTMAX, RANGE, "Subtract each row's maximum before exp.")},
-    {FAULT(approximate_exp, SOFTMAX, ROUNDING, "Turn the fast exp off, or use a minimax polynomial of degree 3 or more.")},
-    {FAULT(wrong_scale, SCORES, SCALE, "Scale once, by the model's scale, and add log2(e) only if the kernel uses exp2."), DIAL(scale_error, -6, 6)},
-    {FAULT(mask_ignored, SCORES, VISIBILITY, "Check that the mask and the lengths reach the kernel, and apply before the softmax.")},
+    {FAULT(approximate_exp, SOFTMAX, ROUNDING,
+           "Turn the fast exp off, or use a minimax polynomial of degree 3 or more.")},
+    {FAULT(wrong_scale, SCORES, SCALE,
+           "Scale once, by the model's scale, and add log2(e) only if the kernel uses exp2."),
+     DIAL(scale_error, -6, 6)},
+    {FAULT(mask_ignored, SCORES, VISIBILITY,
+           "Check that the mask and the lengths reach the kernel, and apply before the softmax.")},
     {FAULT(mask_inverted, SCORES, VISIBILITY, "Negate the mask: here true means attend.")},
     {FAULT(mask_scaled, SCORES, BIAS, "Add the mask after the scale.")},
-    {FAULT(causal_alignment, SCORES, VISIBILITY, "Let query i see the keys up to and including its position, as align defines it.")},
-    {FAULT(causal_ignored, SCORES, VISIBILITY, "Pass the causal flag to the kernel, or give it a causal mask.")},
-    {FAULT(window_off_by_one, SCORES, VISIBILITY, "Include both ends: a window of W tokens has window_left = W - 1.")},
-    {FAULT(skipped_blocks_leak, SCORES, VISIBILITY, "Leave skipped blocks out of the maximum, the sum and the second product.")},
-    {FAULT(window_ignored, SCORES, VISIBILITY, "Pass the window to the kernel, or give it a mask.")},
-    {FAULT(causal_unrequested, SCORES, VISIBILITY, "If the model is causal, send causal=true. If not, clear the kernel's causal flag.")},
+    {FAULT(causal_alignment, SCORES, VISIBILITY,
+           "Let query i see the keys up to and including its position, as align defines it.")},
+    {FAULT(causal_ignored, SCORES, VISIBILITY,
+           "Pass the causal flag to the kernel, or give it a causal mask.")},
+    {FAULT(window_off_by_one, SCORES, VISIBILITY,
+           "Include both ends: a window of W tokens has window_left = W - 1.")},
+    {FAULT(skipped_blocks_leak, SCORES, VISIBILITY,
+           "Leave skipped blocks out of the maximum, the sum and the second product.")},
+    {FAULT(window_ignored, SCORES, VISIBILITY,
+           "Pass the window to the kernel, or give it a mask.")},
+    {FAULT(causal_unrequested, SCORES, VISIBILITY,
+           "If the model is causal, send causal=true. If not, clear the kernel's causal flag.")},
     {FAULT(softcap_ignored, SCORES, BIAS, "Apply the cap after the scale, and before the mask.")},
     {FAULT(alibi_ignored, SCORES, BIAS, "Pass the slopes to the kernel, or add them to its mask.")},
-    {FAULT(sinks_ignored, SOFTMAX, NORMALISATION, "Add exp of each head's sink to its denominator.")},
+    {FAULT(sinks_ignored, SOFTMAX, NORMALISATION,
+           "Add exp of each head's sink to its denominator.")},
     {FAULT(padding_attended, SOFTMAX, VISIBILITY, "Set the scores past the last key to -inf.")},
-    {FAULT(output_gain, OUTPUT, SCALE, "Check what the denominator sums, the division by it, and any output or dequantisation scale."), DIAL(gain_error, -1, 3)},
+    {FAULT(output_gain, OUTPUT, SCALE,
+           "Check what the denominator sums, the division by it, and any output or dequantisation "
+           "scale."),
+     DIAL(gain_error, -1, 3)},
     {FAULT(q_prescaled, SCORES, ROUNDING, "Apply the scale to the f32 scores, after the product.")},
-    {FAULT(gqa_interleaved, SCORES, INDEXING, "Expand key heads with repeat_interleave, not repeat or tile.")},
-    {FAULT(inputs_rounded, SCORES, ROUNDING, "If that is meant, send the tensors as the kernel has them.")},
-    {FAULT(weights_rounded, SOFTMAX, ROUNDING, "Keep the weights wider, or scale them up before the cast.")},
-    {FAULT(output_rounded, OUTPUT, ROUNDING, "Accumulate in f32, and send the output in the dtype that the kernel wrote.")},
-    {FAULT(hidden_memory_leaks, SCORES, GARBAGE, "Select -inf for hidden scores, and zero or skip the values that are not seen.")},
+    {FAULT(gqa_interleaved, SCORES, INDEXING,
+           "Expand key heads with repeat_interleave, not repeat or tile.")},
+    {FAULT(inputs_rounded, SCORES, ROUNDING,
+           "If that is meant, send the tensors as the kernel has them.")},
+    {FAULT(weights_rounded, SOFTMAX, ROUNDING,
+           "Keep the weights wider, or scale them up before the cast.")},
+    {FAULT(output_rounded, OUTPUT, ROUNDING,
+           "Accumulate in f32, and send the output in the dtype that the kernel wrote.")},
+    {FAULT(hidden_memory_leaks, SCORES, GARBAGE,
+           "Select -inf for hidden scores, and zero or skip the values that are not seen.")},
     {FAULT(empty_rows, SOFTMAX, NORMALISATION, "Give zeros where the denominator is zero.")},
-    {FAULT(hidden_keys_count, SCORES, VISIBILITY, "Hide keys last, by setting their scores to -inf.")},
+    {FAULT(hidden_keys_count, SCORES, VISIBILITY,
+           "Hide keys last, by setting their scores to -inf.")},
     {FAULT(mask_misread, SCORES, INDEXING, "Check the mask's strides.")},
-    {FAULT(channels_lost, SCORES, INDEXING, "Loop over the whole head size, with its last partial tile.")},
-    {FAULT(wrong_mask_gain, SCORES, BIAS, "Add the mask once. With exp2, multiply it by log2(e) too."), DIAL(mask_error, -3, 5)},
-    {FAULT(wrong_slopes, SCORES, BIAS, "Subtract slope times distance after the scale. With exp2, multiply it by log2(e) too."), DIAL(slope_error, -3, 5)},
-    {FAULT(wrong_softcap, SCORES, BIAS, "Cap the scaled scores, before any factor of log2(e)."), DIAL(cap_error, -6, 6)},
-    {FAULT(sinks_miscounted, SOFTMAX, NORMALISATION, "Add the sink once, however the keys are split."), DIAL(sink_offset, -6, 6)},
-    {FAULT(sinks_scaled, SOFTMAX, NORMALISATION, "Leave the sinks unscaled. With exp2, multiply them by log2(e)."), DIAL(sink_error, -2, 6)},
-    {FAULT(zero_keys_attended, SOFTMAX, VISIBILITY, "Set the scores of padding to -inf."), DIAL(zero_keys, 0, 16)},
-    {FAULT(logits_clamped, SCORES, RANGE, "Subtract each row's maximum instead of clamping."), DIAL(clamp, 3, 17)},
+    {FAULT(channels_lost, SCORES, INDEXING,
+           "Loop over the whole head size, with its last partial tile.")},
+    {FAULT(wrong_mask_gain, SCORES, BIAS,
+           "Add the mask once. With exp2, multiply it by log2(e) too."),
+     DIAL(mask_error, -3, 5)},
+    {FAULT(wrong_slopes, SCORES, BIAS,
+           "Subtract slope times distance after the scale. With exp2, multiply it by log2(e) too."),
+     DIAL(slope_error, -3, 5)},
+    {FAULT(wrong_softcap, SCORES, BIAS, "Cap the scaled scores, before any factor of log2(e)."),
+     DIAL(cap_error, -6, 6)},
+    {FAULT(sinks_miscounted, SOFTMAX, NORMALISATION,
+           "Add the sink once, however the keys are split."),
+     DIAL(sink_offset, -6, 6)},
+    {FAULT(sinks_scaled, SOFTMAX, NORMALISATION,
+           "Leave the sinks unscaled. With exp2, multiply them by log2(e)."),
+     DIAL(sink_error, -2, 6)},
+    {FAULT(zero_keys_attended, SOFTMAX, VISIBILITY, "Set the scores of padding to -inf."),
+     DIAL(zero_keys, 0, 16)},
+    {FAULT(logits_clamped, SCORES, RANGE, "Subtract each row's maximum instead of clamping."),
+     DIAL(clamp, 3, 17)},
     {0},
 };
 

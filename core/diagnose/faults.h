@@ -35,10 +35,12 @@ struct fault {
     /* Adds no variant if the problem gives the fault no chance. */
     void (*propose)(struct proposal *proposal);
     const char *fix;
-    struct dial dial; /* if it has a range, the fault is proposed with each setting that a row fits */
+    struct dial
+        dial; /* if it has a range, the fault is proposed with each setting that a row fits */
 };
 
-/* Ends with an entry whose name is NULL. Of two that explain as much, the earlier is named first. */
+/* Ends with an entry whose name is NULL. Of two that explain as much, the earlier is named first.
+ */
 extern const struct fault faults[];
 
 static inline bool is_fitted(const struct fault *fault)

@@ -15,9 +15,13 @@ bool key_sums_init(struct key_sums *sums, struct trial *trial, const struct flaw
     struct bench *bench = &trial->bench;
     const struct problem *problem = bench->problem;
     size_t places = (size_t)bench->count + 1, width = (size_t)problem->value_dim;
-    *sums = (struct key_sums){bench->count, problem->value_dim, {bench->count, 0}, 1,
+    *sums = (struct key_sums){bench->count,
+                              problem->value_dim,
+                              {bench->count, 0},
+                              1,
                               calloc(places * (width + 1), sizeof(double)),
-                              .candidate = trial->candidate, .basis = worker_scratch(trial->worker, sizeof(struct basis))};
+                              .candidate = trial->candidate,
+                              .basis = worker_scratch(trial->worker, sizeof(struct basis))};
     if (!sums->outputs)
         return false;
     sums->weights = sums->outputs + places * width;

@@ -14,8 +14,8 @@ struct key_sums {
     int width;
     struct span seen; /* by right */
     double idle;      /* the sink's share of the weight */
-    /* For each of keys + 1 places, over the keys before it. A key outside `seen` has the weight that
-     * it would have if the row saw it. */
+    /* For each of keys + 1 places, over the keys before it. A key outside `seen` has the weight
+     * that it would have if the row saw it. */
     double *outputs, *weights;
     const double *candidate;
     struct basis *basis; /* scratch */
@@ -37,15 +37,16 @@ static inline double run_weight(const struct key_sums *sums, const struct gains 
     return sums->weights[gains->edges[run + 1]] - sums->weights[gains->edges[run]];
 }
 
-/* The part of an error in every key's weight that gains on these runs would leave. It is small where
- * each run has one heavy key, and then a good fit proves nothing. */
+/* The part of an error in every key's weight that gains on these runs would leave. It is small
+ * where each run has one heavy key, and then a good fit proves nothing. */
 double gains_leave_by_chance(const struct key_sums *sums, const struct gains *gains);
 
 /* Writes what the run adds to the output with a gain of 1, and gives its squared norm. */
 double run_output(const struct key_sums *sums, int64_t first, int64_t end, double *output);
 
 /* Each leaves the best gains for its edges. */
-void gains_on_grid(const struct key_sums *sums, struct span keys, int64_t tile, struct gains *gains);
+void gains_on_grid(const struct key_sums *sums, struct span keys, int64_t tile,
+                   struct gains *gains);
 void gains_add_edge(const struct key_sums *sums, struct gains *gains);
 
 /* Moves each edge to its best place, but only if that removes more than `slack` of the error. */

@@ -29,7 +29,8 @@ struct insight {
     enum family families[ATTN_MAX_CAUSES];
     bool confirmed[ATTN_MAX_CAUSES];
     char where[384]; /* the sequences, heads, rows and channels that are wrong, in a sentence */
-    /* In the wrong rows, how many times its right weight each run of keys has; NaN where unknown. */
+    /* In the wrong rows, how many times its right weight each run of keys has; NaN where unknown.
+     */
     int64_t keys_per_bin;
     float key_gains[KEY_BINS];
     int channels;
@@ -40,8 +41,9 @@ struct insight {
 
 static inline const char *family_name(enum family family)
 {
-    static const char *const names[FAMILIES] = {NULL,   "rounding",      "range",    "scale", "visibility",
-                                                "bias", "normalisation", "indexing", "garbage"};
+    static const char *const names[FAMILIES] = {
+        NULL,   "rounding",      "range",    "scale",  "visibility",
+        "bias", "normalisation", "indexing", "garbage"};
     return names[family];
 }
 

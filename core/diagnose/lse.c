@@ -26,7 +26,8 @@ static double expected(const struct problem *problem, const struct row_report *r
 }
 
 /* A correct kernel may round q after scaling it, each weight before summing it, and the result. */
-static double tolerance(const struct probing *probing, const struct row_report *row, attn_dtype dtype)
+static double tolerance(const struct probing *probing, const struct row_report *row,
+                        attn_dtype dtype)
 {
     double largest = row->logits.largest_product * fabs(probing->run->problem->scale);
     double scores = fmin(roundoff(probing->honest.inputs), roundoff(ATTN_BF16)) +
@@ -44,11 +45,13 @@ void lse_judge(const struct probing *probing, const struct survey *survey, const
     for (const struct row_report *row = survey->rows; row < survey->rows + survey->count; row++) {
         if (!isfinite(row->logits.max) || !isfinite(row->lse))
             continue; /* kernels differ on a row that sees nothing */
-        double value = attn_load(view_row(given, row->batch, row->id.head, row->id.index), given->dtype, 0);
+        double value =
+            attn_load(view_row(given, row->batch, row->id.head, row->id.index), given->dtype, 0);
         double allowed = tolerance(probing, row, given->dtype),
                error = isnan(value) ? INFINITY : fabs(value - row->lse);
         for (enum slip slip = RIGHT; slip < SLIPS; slip++)
-            missed[slip] |= !(fabs(value - expected(probing->run->problem, row, slip)) <= allowed * (slip ? 2 : 1));
+            missed[slip] |= !(fabs(value - expected(probing->run->problem, row, slip)) <=
+                              allowed * (slip ? 2 : 1));
         if (error >= insight->lse_max_abs) {
             insight->lse_max_abs = error;
             worst = row;
@@ -60,10 +63,12 @@ void lse_judge(const struct probing *probing, const struct survey *survey, const
     if (!worst || insight->lse_passed)
         return;
     enum slip slip = BASE_TWO;
-    while (slip < SLIPS && (missed[slip] || (slip == NO_SINK && !probing->run->problem->sinks.data)))
+    while (slip < SLIPS &&
+           (missed[slip] || (slip == NO_SINK && !probing->run->problem->sinks.data)))
         slip++;
     *finding = (struct finding){
-        {"wrong_lse", .fix = "Return the row's maximum plus the natural logarithm of its sum, with the sink."},
+        {"wrong_lse",
+         .fix = "Return the row's maximum plus the natural logarithm of its sum, with the sink."},
         NORMALISATION,
         slip < SLIPS};
     snprintf(finding->cause.detail, ATTN_DETAIL_LENGTH,

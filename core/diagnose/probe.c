@@ -19,7 +19,8 @@ double trial_distance(const struct trial *trial, const double *a, const double *
 }
 
 /* Of the device's scores or probs. The keys that they do not cover get `otherwise`. */
-static void load_row(const struct bench *bench, const struct view *view, double otherwise, double *to)
+static void load_row(const struct bench *bench, const struct view *view, double otherwise,
+                     double *to)
 {
     const char *row = view_row(view, bench->batch, bench->id.head, bench->id.index);
     int64_t count = min64(bench->count, bench->problem->kv_rows);
@@ -68,7 +69,9 @@ double trial_fit(struct trial *trial, attn_stage from, struct flaws *flaws, cons
         double centre = best, middle = least, left[3];
         for (int i = 0; i < 3; i++) {
             double bend = i < 2 ? 0 : left[0] - 2 * middle + left[1];
-            *value = centre + step * (i < 2 ? 2 * i - 1 : bend > 0 ? (left[0] - left[1]) / (2 * bend) : 0);
+            *value = centre + step * (i < 2      ? 2 * i - 1
+                                      : bend > 0 ? (left[0] - left[1]) / (2 * bend)
+                                                 : 0);
             left[i] = trial_replay(trial, from, flaws);
             best = left[i] < least ? *value : best;
             least = fmin(left[i], least);
@@ -215,7 +218,8 @@ static void add_probe(struct probing *probing, const struct row_report *row, enu
     probing->probes[probing->count++] = (struct probe){*row, .picks = pick | (screen ? SCREEN : 0)};
 }
 
-static void pick_worst(struct probing *probing, const struct survey *survey, enum pick pick, int most)
+static void pick_worst(struct probing *probing, const struct survey *survey, enum pick pick,
+                       int most)
 {
     const struct row_report *worst[WORST_PROBES + 1];
     int count = 0;

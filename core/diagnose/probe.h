@@ -92,7 +92,8 @@ static inline double *dial_of(struct flaws *flaws, const struct dial *dial)
 }
 
 /* Turns the dial to where the replay fits the row best. Gives the squared error that is left. */
-double trial_fit(struct trial *trial, attn_stage from, struct flaws *flaws, const struct dial *dial);
+double trial_fit(struct trial *trial, attn_stage from, struct flaws *flaws,
+                 const struct dial *dial);
 
 static inline double squared(double x)
 {

@@ -8,23 +8,36 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* A reading must leave at most this part of a row's error. With so few numbers fitted, chance does not. */
+/* A reading must leave at most this part of a row's error. With so few numbers fitted, chance does
+ * not. */
 enum { LEAST_CUT = 12 };
 enum { MOST_EDGES = 6, MOST_ORIGINS = 16 };
 
-enum reading_kind { UNREAD, WRONG_KEYS, ROW_GAIN, RUN_GAINS, KEYS_REPLACED, WRONG_DATA, ROW_SCALE, ROW_SLOPE, KINDS };
+enum reading_kind {
+    UNREAD,
+    WRONG_KEYS,
+    ROW_GAIN,
+    RUN_GAINS,
+    KEYS_REPLACED,
+    WRONG_DATA,
+    ROW_SCALE,
+    ROW_SLOPE,
+    KINDS
+};
 
 static const struct {
     const char *name;
     enum family family;
     const char *fix;
 } kinds[KINDS] = {
-    [WRONG_KEYS] = {"wrong_keys", VISIBILITY,
-                    "Check the bounds of the loop over keys, and which tiles are skipped or left unmasked."},
+    [WRONG_KEYS] =
+        {"wrong_keys", VISIBILITY,
+         "Check the bounds of the loop over keys, and which tiles are skipped or left unmasked."},
     [ROW_GAIN] = {"wrong_denominator", NORMALISATION,
                   "Sum just the weights that multiply the values, and rescale the sum with them."},
-    [RUN_GAINS] = {"parts_misweighted", NORMALISATION,
-                   "Check the rescale between tiles, and the log-sum-exps by which parts are merged."},
+    [RUN_GAINS] =
+        {"parts_misweighted", NORMALISATION,
+         "Check the rescale between tiles, and the log-sum-exps by which parts are merged."},
     [KEYS_REPLACED] = {"keys_replaced", INDEXING, "Check the offset of each tile or page."},
     [WRONG_DATA] = {"wrong_data", INDEXING, "Check that tensor's batch and head offsets."},
     [ROW_SCALE] = {"uneven_scale", SCALE, "Check which scale each head or row gets."},
@@ -94,7 +107,8 @@ static int heavier(const struct key_sums *sums, const struct gains *gains, int a
     return a < 0 || run_weight(sums, gains, b) > run_weight(sums, gains, a) ? b : a;
 }
 
-static struct census take_census(const struct key_sums *sums, const struct gains *gains, double noise)
+static struct census take_census(const struct key_sums *sums, const struct gains *gains,
+                                 double noise)
 {
     struct census census = {.dropped = -1, .doubled = -1, .skewed = -1};
     double most = 0, output[ATTN_MAX_HEAD_DIM];
@@ -126,34 +140,42 @@ static void offer_gains(struct reading *reading, const struct trial *trial,
     struct census census = take_census(sums, gains, fmax(left, reading->floor));
     if (!improves(reading, left) || !(census.unit > 0))
         return;
-    if (census.skewed >= 0 && left > reading->error * gains_leave_by_chance(sums, gains) / (2 * LEAST_CUT))
+    if (census.skewed >= 0 &&
+        left > reading->error * gains_leave_by_chance(sums, gains) / (2 * LEAST_CUT))
         return;
     const int64_t *edges = gains->edges;
     int64_t first = edges[0], end = edges[gains->runs];
-    int run = census.skewed >= 0 ? census.skewed : census.doubled >= 0 ? census.doubled : census.dropped;
+    int run = census.skewed >= 0    ? census.skewed
+              : census.doubled >= 0 ? census.doubled
+                                    : census.dropped;
     long long from = run < 0 ? 0 : edges[run], to = run < 0 ? 0 : edges[run + 1] - 1;
     bool moved = first != sums->seen.first || end != sums->seen.end;
     bool lacks = census.dropped >= 0 || first > sums->seen.first || end < sums->seen.end;
-    bool whole = fabs(census.total - 1) < fabs(census.unit - 1) + 5 * sqrt(reading->floor / trial->probe->row.energy / sums->width) &&
- fabs(census.total - 1) < 0.05;
+    bool whole = fabs(census.total - 1) <
+                     fabs(census.unit - 1) +
+                         5 * sqrt(reading->floor / trial->probe->row.energy / sums->width) &&
+                 fabs(census.total - 1) < 0.05;
     if (census.skewed < 0 && census.doubled >= 0 && census.dropped >= 0)
         offer(reading, trial, KEYS_REPLACED, left,
-              "keys %lld to %lld are read twice, and keys %" PRId64 " to %" PRId64 " not at all.", from,
-              to, edges[census.dropped], edges[census.dropped + 1] - 1);
+              "keys %lld to %lld are read twice, and keys %" PRId64 " to %" PRId64 " not at all.",
+              from, to, edges[census.dropped], edges[census.dropped + 1] - 1);
     else if (run != census.dropped && lacks && fabs(census.unit - 1) < 0.02 && whole)
         offer(reading, trial, KEYS_REPLACED, left,
               "the values of keys %lld to %lld stand in for those of other keys.", from, to);
     else if (census.skewed >= 0 || census.doubled >= 0)
         offer(reading, trial, RUN_GAINS, left,
-              "keys %lld to %lld count %.3g times their right weight, as when parts are merged with a "
+              "keys %lld to %lld count %.3g times their right weight, as when parts are merged "
+              "with a "
               "wrong log-sum-exp.",
               from, to, gains->of[run] / census.unit);
     else if (run >= 0)
-        offer(reading, trial, whole ? WRONG_KEYS : RUN_GAINS, left, "keys %lld to %lld are left out%s.",
-              from, to, whole ? "" : " of the output, but not of the denominator");
+        offer(reading, trial, whole ? WRONG_KEYS : RUN_GAINS, left,
+              "keys %lld to %lld are left out%s.", from, to,
+              whole ? "" : " of the output, but not of the denominator");
     else if (moved)
         offer(reading, trial, whole ? WRONG_KEYS : RUN_GAINS, left,
-              "the %s sees keys %" PRId64 " to %" PRId64 ", but should see %" PRId64 " to %" PRId64 ".",
+              "the %s sees keys %" PRId64 " to %" PRId64 ", but should see %" PRId64 " to %" PRId64
+              ".",
               whole ? "query" : "sum of values, unlike the denominator,", first, end - 1,
               sums->seen.first, sums->seen.end - 1);
     else if (gains->runs == 1)
@@ -162,10 +184,12 @@ static void offer_gains(struct reading *reading, const struct trial *trial,
               reading->gain = census.unit);
 }
 
-static void read_gains(struct reading *reading, const struct trial *trial, const struct key_sums *sums)
+static void read_gains(struct reading *reading, const struct trial *trial,
+                       const struct key_sums *sums)
 {
     struct gains gains;
-    int64_t length = sums->seen.end - sums->seen.first, most_runs = min64(sums->width / 2, MOST_RUNS - 1);
+    int64_t length = sums->seen.end - sums->seen.first,
+            most_runs = min64(sums->width / 2, MOST_RUNS - 1);
     if (length <= 0 || sums->width < 4)
         return;
     gains_on_grid(sums, sums->seen, UNLIMITED, &gains);
@@ -191,8 +215,11 @@ static void read_gains(struct reading *reading, const struct trial *trial, const
 static const struct tensor_set {
     const char *name;
     bool q, k, v, mask;
-} tensor_sets[] = {{"k and v", .k = true, .v = true}, {"k", .k = true},       {"v", .v = true},
-                   {"q", .q = true},                  {"mask", .mask = true}};
+} tensor_sets[] = {{"k and v", .k = true, .v = true},
+                   {"k", .k = true},
+                   {"v", .v = true},
+                   {"q", .q = true},
+                   {"mask", .mask = true}};
 
 static void try_origin(struct reading *reading, struct trial *trial, struct flaws flaws,
                        const struct tensor_set *set, struct origin origin, int64_t head)
@@ -215,7 +242,8 @@ static void try_origin(struct reading *reading, struct trial *trial, struct flaw
 static void read_origins(struct reading *reading, struct trial *trial, const struct flaws *flaws)
 {
     const struct problem *problem = trial->bench.problem;
-    for (const struct tensor_set *set = tensor_sets; set < tensor_sets + COUNT(tensor_sets); set++) {
+    for (const struct tensor_set *set = tensor_sets; set < tensor_sets + COUNT(tensor_sets);
+         set++) {
         bool grouped = set->k || set->v;
         int64_t own[] = {trial->bench.batch, trial->bench.id.head / (grouped ? problem->group : 1)},
                 sizes[] = {problem->batch, grouped ? problem->kv_heads : problem->q_heads};
@@ -265,7 +293,8 @@ static bool read_row(void *context, struct trial *trial)
             read_dials(reading, trial, reader->flaws);
         if (reader->wanted[BY_GAINS] && !is_settled(reading))
             read_gains(reading, trial, &sums);
-        if (reader->wanted[BY_ORIGINS] && !is_settled(reading) && error > trial->probe->row.energy / 100)
+        if (reader->wanted[BY_ORIGINS] && !is_settled(reading) &&
+            error > trial->probe->row.energy / 100)
             read_origins(reading, trial, reader->flaws);
     }
     key_sums_free(&sums);
@@ -303,7 +332,8 @@ static bool gains_are_noise(const struct reading *readings, int count)
     return above && below && !large;
 }
 
-static void agree(const struct probing *probing, const struct reading *readings, struct finding *finding)
+static void agree(const struct probing *probing, const struct reading *readings,
+                  struct finding *finding)
 {
     double votes[KINDS] = {0}, error = 0, left = 0, floor = 0;
     int wrong = 0, agreeing = 0;
@@ -345,12 +375,14 @@ attn_status read_rows(const struct probing *probing, const struct flaws *flaws,
     bool found[KINDS] = {0};
     for (int i = 0; i < probing->count; i++)
         found[reader.readings[i].kind] = true;
-    reader.wanted[BY_GAINS] = found[WRONG_KEYS] || found[ROW_GAIN] || found[RUN_GAINS] || found[KEYS_REPLACED];
+    reader.wanted[BY_GAINS] =
+        found[WRONG_KEYS] || found[ROW_GAIN] || found[RUN_GAINS] || found[KEYS_REPLACED];
     reader.wanted[BY_ORIGINS] = found[WRONG_DATA];
     reader.wanted[BY_DIALS] = found[ROW_SCALE] || found[ROW_SLOPE];
     if (!reader.wanted[BY_GAINS] && !reader.wanted[BY_ORIGINS] && !reader.wanted[BY_DIALS])
         return ATTN_OK;
-    TRY(probing_visit(probing, probing_set(probing, ANY_PICK) & ~screen, REPLAYS, read_row, &reader));
+    TRY(probing_visit(probing, probing_set(probing, ANY_PICK) & ~screen, REPLAYS, read_row,
+                      &reader));
     agree(probing, reader.readings, finding);
     return ATTN_OK;
 }

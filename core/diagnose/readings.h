@@ -1,5 +1,5 @@
-/* Reads each wrong row by itself, with no fault in mind: whose data it holds, and which keys it weighs
- * wrongly and by how much. What most rows agree on is a cause. */
+/* Reads each wrong row by itself, with no fault in mind: whose data it holds, and which keys it
+ * weighs wrongly and by how much. What most rows agree on is a cause. */
 #ifndef ATTN_READINGS_H
 #define ATTN_READINGS_H
 

@@ -27,17 +27,73 @@ static inline double rounded(attn_dtype dtype, double x)
     double power = fabs(x) > formats[dtype].least_normal ? x : formats[dtype].least_normal;
     uint64_t bits;
     memcpy(&bits, &power, sizeof bits);
-    bits = ((bits >> 52 & 0x7ff) + 52 - (uint64_t)formats[dtype].fraction_bits) << 52 | UINT64_C(1) << 51;
+    bits = ((bits >> 52 & 0x7ff) + 52 - (uint64_t)formats[dtype].fraction_bits) << 52 | UINT64_C(1)
+                                                                                            << 51;
     memcpy(&power, &bits, sizeof bits);
     return x + power - power;
 }
 
 struct flaws flaws_joined(struct flaws flaws, const struct flaws *more)
 {
-#define MEMBER(name) {offsetof(struct flaws, name), sizeof flaws.name}
+#define MEMBER(name)                                                                               \
+    {                                                                                              \
+        offsetof(struct flaws, name), sizeof flaws.name                                            \
+    }
     static const struct {
         size_t offset, size;
-    } members[] = {MEMBER(inputs), MEMBER(stored), MEMBER(f32_dots), MEMBER(prescaled), MEMBER(q_factor), MEMBER(k_factor), MEMBER(interleaved_heads), MEMBER(q_origin.batch), MEMBER(q_origin.head), MEMBER(k_origin.batch), MEMBER(k_origin.head), MEMBER(v_origin.batch), MEMBER(v_origin.head), MEMBER(mask_origin.batch), MEMBER(mask_origin.head), MEMBER(channels_lost), MEMBER(products), MEMBER(scaled), MEMBER(biased), MEMBER(scale_error), MEMBER(cap_error), MEMBER(mask_error), MEMBER(slope_error), MEMBER(clamp), MEMBER(mask), MEMBER(blocks), MEMBER(lengths_ignored), MEMBER(causal_ignored), MEMBER(softcap_ignored), MEMBER(alibi_ignored), MEMBER(realigned), MEMBER(shift), MEMBER(left), MEMBER(right), MEMBER(keys_added), MEMBER(unshifted), MEMBER(sinks_ignored), MEMBER(sink_offset), MEMBER(sink_error), MEMBER(zero_keys), MEMBER(padded_to), MEMBER(exp), MEMBER(exp_parameter), MEMBER(weights), MEMBER(sum), MEMBER(weights_scaled), MEMBER(sum_tile), MEMBER(online), MEMBER(empty), MEMBER(values_multiplied), MEMBER(accumulator), MEMBER(gain_error), MEMBER(output)};
+    } members[] = {MEMBER(inputs),
+                   MEMBER(stored),
+                   MEMBER(f32_dots),
+                   MEMBER(prescaled),
+                   MEMBER(q_factor),
+                   MEMBER(k_factor),
+                   MEMBER(interleaved_heads),
+                   MEMBER(q_origin.batch),
+                   MEMBER(q_origin.head),
+                   MEMBER(k_origin.batch),
+                   MEMBER(k_origin.head),
+                   MEMBER(v_origin.batch),
+                   MEMBER(v_origin.head),
+                   MEMBER(mask_origin.batch),
+                   MEMBER(mask_origin.head),
+                   MEMBER(channels_lost),
+                   MEMBER(products),
+                   MEMBER(scaled),
+                   MEMBER(biased),
+                   MEMBER(scale_error),
+                   MEMBER(cap_error),
+                   MEMBER(mask_error),
+                   MEMBER(slope_error),
+                   MEMBER(clamp),
+                   MEMBER(mask),
+                   MEMBER(blocks),
+                   MEMBER(lengths_ignored),
+                   MEMBER(causal_ignored),
+                   MEMBER(softcap_ignored),
+                   MEMBER(alibi_ignored),
+                   MEMBER(realigned),
+                   MEMBER(shift),
+                   MEMBER(left),
+                   MEMBER(right),
+                   MEMBER(keys_added),
+                   MEMBER(unshifted),
+                   MEMBER(sinks_ignored),
+                   MEMBER(sink_offset),
+                   MEMBER(sink_error),
+                   MEMBER(zero_keys),
+                   MEMBER(padded_to),
+                   MEMBER(exp),
+                   MEMBER(exp_parameter),
+                   MEMBER(weights),
+                   MEMBER(sum),
+                   MEMBER(weights_scaled),
+                   MEMBER(sum_tile),
+                   MEMBER(online),
+                   MEMBER(empty),
+                   MEMBER(values_multiplied),
+                   MEMBER(accumulator),
+                   MEMBER(gain_error),
+                   MEMBER(output)};
     static const char zeros[sizeof(double)];
     for (size_t i = 0; i < COUNT(members); i++) {
         const char *member = (const char *)more + members[i].offset;
@@ -63,7 +119,11 @@ bool bench_open(struct bench *bench, const struct problem *problem, const struct
                 int64_t batch, struct row_id id)
 {
     size_t keys = (size_t)max64(keys_in_memory(problem, batch), 1);
-    *bench = (struct bench){problem, ops, batch, id, (int64_t)keys,
+    *bench = (struct bench){problem,
+                            ops,
+                            batch,
+                            id,
+                            (int64_t)keys,
                             .logits = malloc(sizeof(double) * keys *
                                              (size_t)(4 + problem->head_dim + problem->value_dim))};
     if (!bench->logits)
@@ -186,7 +246,8 @@ static void multiply(struct bench *bench, const struct flaws *flaws)
         query[d] =
             rounded(flaws->prescaled, (float)query[d] * (float)flaws->q_factor) / flaws->q_factor;
     for (int64_t j = 0; j < bench->count; j++)
-        bench->dots[j] = dot_key(query, bench->keys + j * width, width - flaws->channels_lost, flaws);
+        bench->dots[j] =
+            dot_key(query, bench->keys + j * width, width - flaws->channels_lost, flaws);
     bench->dotted = *flaws;
     bench->has_dots = true;
 }
@@ -260,7 +321,8 @@ void stage_scores(struct bench *bench, const struct flaws *flaws)
             if (cap)
                 logit = cap * tanh((logit + (flaws->mask == MASK_CAPPED ? bias : 0)) / cap);
             logit = logit > limit ? limit : logit < -limit ? -limit : logit;
-            bench->logits[j] = rounded(flaws->biased, logit + (flaws->mask == MASK_CAPPED ? 0 : bias));
+            bench->logits[j] =
+                rounded(flaws->biased, logit + (flaws->mask == MASK_CAPPED ? 0 : bias));
         }
     }
 }
@@ -268,7 +330,7 @@ void stage_scores(struct bench *bench, const struct flaws *flaws)
 static double flawed_exp(const struct flaws *flaws, double x)
 {
     double n = flaws->exp_parameter, t = x * M_LOG2E;
-    if (flaws->exp == EXP_EXACT || !(t > -1000))
+    if (flaws->exp == EXP_EXACT || !(fabs(t) < 1000))
         return rounded(flaws->unshifted, exp(x));
     if (flaws->exp == EXP_LIMIT)
         return pow(fmax(1 + x / n, 0), n);
@@ -291,7 +353,8 @@ static double largest(const double *values, int64_t count, double least)
 static double weigh(struct bench *bench, const struct flaws *flaws, struct span keys, double base,
                     double max)
 {
-    double sum = 0, decay = base == max ? 1 : exp(base - max), lift = flaws->weights_scaled ? 256 : 1;
+    double sum = 0, decay = base == max ? 1 : exp(base - max),
+           lift = flaws->weights_scaled ? 256 : 1;
     for (int64_t j = keys.first; j < keys.end; j++) {
         bench->probs[j] = 0;
         if (bench->logits[j] == -INFINITY)

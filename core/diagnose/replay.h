@@ -41,7 +41,7 @@ struct flaws {
     struct origin q_origin, k_origin, v_origin, mask_origin;
     int channels_lost; /* from the end of the dot product */
     attn_dtype products, scaled, biased;
-    double scale_error, cap_error; /* log2 of the ratio to the right one */
+    double scale_error, cap_error;  /* log2 of the ratio to the right one */
     double mask_error, slope_error; /* that ratio, less 1 */
     double clamp;                   /* log2 of the logits' largest magnitude */
     enum mask_flaw mask;
@@ -53,8 +53,8 @@ struct flaws {
     attn_dtype unshifted; /* the maximum is not subtracted, and exp has this dtype's range */
     bool sinks_ignored;
     double sink_offset, sink_error; /* added to the sink; and its ratio to the right one, less 1 */
-    double zero_keys;               /* log2 of one more than their count; their values are zero too */
-    int padded_to;                  /* more such keys fill each sequence to a multiple of this */
+    double zero_keys; /* log2 of one more than their count; their values are zero too */
+    int padded_to;    /* more such keys fill each sequence to a multiple of this */
     enum exp_kind exp;
     double exp_parameter;
     attn_dtype weights, sum;

@@ -28,6 +28,7 @@ struct search {
     int links;
     bool ambiguous; /* a fault of another family fits as well as one in the chain */
     bool blank;     /* every wrong row is zero or not finite, and so says little */
+    bool scant;     /* so few keys have weight that a dial on the scores would fit any error */
     struct proposal proposal;
     bool wanted[MOST_FAULTS];
     double settings[MOST_FAULTS][MOST_PROBES];
@@ -40,8 +41,10 @@ struct search {
 static struct attempt attempt_of(const struct search *search, const struct variant *variant,
                                  int skipped)
 {
-    struct attempt attempt = {variant, {.inputs = search->probing->honest.inputs},
-                              .stage = variant || search->links > (skipped >= 0) ? ATTN_STAGE_OUTPUT : 0};
+    struct attempt attempt = {variant,
+                              {.inputs = search->probing->honest.inputs},
+                              .stage = variant || search->links > (skipped >= 0) ? ATTN_STAGE_OUTPUT
+                                                                                 : 0};
     for (int i = 0; i <= search->links; i++) {
         const struct variant *link = i < search->links ? &search->chain[i] : variant;
         if (!link || i == skipped || (variant && link != variant && link->fault == variant->fault))
@@ -60,7 +63,8 @@ static bool replay_attempts(void *context, struct trial *trial)
         double left = trial_replay(trial, each->stage, &each->flaws);
         /* Where a fault leaves a row no key, a kernel may give either 0 or NaN. */
         bool emptied = trial->bench.empty && isfinite(trial->probe->row.logits.max);
-        each->rows[trial->number] = emptied && isnan(trial->candidate[0]) ? 0 : left * trial->probe->weight;
+        each->rows[trial->number] =
+            emptied && isnan(trial->candidate[0]) ? 0 : left * trial->probe->weight;
     }
     return true;
 }
@@ -80,9 +84,10 @@ static attn_status replay(struct search *search, unsigned picks)
             int i = __builtin_ctzll(rest);
             const struct probe *probe = &search->probing->probes[i];
             each->left += each->rows[i];
-            each->cured += each->rows[i] <= squared(REPLAY_FACTOR) * floor_of(probe) &&
-                           search->attempts->rows[i] > squared(2 * WORST_FACTOR) * floor_of(probe) &&
-                           isfinite(probe->row.error) && !probe->row.zero;
+            each->cured +=
+                each->rows[i] <= squared(REPLAY_FACTOR) * floor_of(probe) &&
+                search->attempts->rows[i] > squared(2 * WORST_FACTOR) * floor_of(probe) &&
+                isfinite(probe->row.error) && !probe->row.zero;
         }
     }
     return ATTN_OK;
@@ -117,8 +122,8 @@ static int link_of(const struct search *search, const struct fault *fault)
     return link;
 }
 
-/* Many faults could turn a row into zeros or NaN by the way. These do just that. The zeros that fill a last tile do,
- * if all logits lie far below them. */
+/* Many faults could turn a row into zeros or NaN by the way. These do just that. The zeros that
+ * fill a last tile do, if all logits lie far below them. */
 static bool blanks_rows(const struct variant *variant)
 {
     double zeros = is_fitted(variant->fault) ? 0 : exp2(variant->flaws.zero_keys) - 1;
@@ -138,7 +143,9 @@ static attn_status propose(struct search *search)
         proposal->setting = fault->dial.high;
         fault->propose(proposal);
         search->wanted[fault - faults] =
-            proposal->count && !is_cleared(search->diagnosis, fault->stage) &&
+            proposal->count &&
+            !(search->scant && is_fitted(fault) && fault->stage == ATTN_STAGE_SCORES) &&
+            !is_cleared(search->diagnosis, fault->stage) &&
             (linked ? is_fitted(fault) : search->links < MOST_TOGETHER);
     }
     TRY(probing_visit(search->probing, screen, 160, fit_dials, search));
@@ -152,7 +159,8 @@ static attn_status propose(struct search *search)
         }
     search->attempts[0] = attempt_of(search, NULL, -1);
     search->count = 1;
-    for (const struct variant *each = search->variants; each < search->variants + proposal->count; each++)
+    for (const struct variant *each = search->variants; each < search->variants + proposal->count;
+         each++)
         if (!search->blank || blanks_rows(each))
             search->attempts[search->count++] = attempt_of(search, each, -1);
     return ATTN_OK;
@@ -183,8 +191,9 @@ static void shorten(struct search *search)
 }
 
 /* The squared error that is left, with that of the device's stages which the replay took as given.
- * It is all of the error if the attempt would spoil typical rows that are in fact right: then it fits
- * the worst rows by chance. So too if it only takes the right answer away, and predicts nothing. */
+ * It is all of the error if the attempt would spoil typical rows that are in fact right: then it
+ * fits the worst rows by chance. So too if it only takes the right answer away, and predicts
+ * nothing. */
 static double remainder_of(const struct search *search, const struct attempt *attempt)
 {
     double spread = 0;
@@ -210,10 +219,10 @@ static bool reaches_floor(const struct search *search, const struct attempt *att
     for (attn_stage stage = 0; stage < attempt->stage; stage++)
         left += search->all.effect[stage];
     for (int i = 0; i < probing->count; i++)
-        if (attempt->rows[i] >
-            squared(WORST_FACTOR) * fmax(floor_of(&probing->probes[i]), typical))
+        if (attempt->rows[i] > squared(WORST_FACTOR) * fmax(floor_of(&probing->probes[i]), typical))
             return false;
-    return left <= squared(REPLAY_FACTOR) * search->all.replay_floor && left <= search->all.error / 4;
+    return left <= squared(REPLAY_FACTOR) * search->all.replay_floor &&
+           left <= search->all.error / 4;
 }
 
 /* Beside another fault, the true setting leaves more than a compromise does, but it cures the rows
@@ -234,14 +243,17 @@ static const struct attempt *choose(struct search *search)
         any_cures |= cures(each);
     for (const struct attempt *each = first; each < end; each++)
         least = cures(each) == any_cures ? fmin(least, remainder_of(search, each)) : least;
-    double near = fmin(1.2 * least, least + search->all.error / 100) + search->all.replay_floor / 10;
+    double near =
+        fmin(1.2 * least, least + search->all.error / 100) + search->all.replay_floor / 10;
     for (const struct attempt *each = first; each < end; each++) {
         if (cures(each) != any_cures || remainder_of(search, each) > near)
             continue;
-        if (!chosen || (each->variant->fault == chosen->variant->fault && each->left < chosen->left))
+        if (!chosen ||
+            (each->variant->fault == chosen->variant->fault && each->left < chosen->left))
             chosen = each;
         else if (each->variant->family != chosen->variant->family && reaches_floor(search, each))
-            search->ambiguous |= is_fitted(each->variant->fault) <= is_fitted(chosen->variant->fault);
+            search->ambiguous |=
+                is_fitted(each->variant->fault) <= is_fitted(chosen->variant->fault);
     }
     return chosen;
 }
@@ -252,7 +264,8 @@ static struct finding finding_of(const struct search *search, const struct varia
     struct finding finding = {{variant->fault->name, variant->fault->fix, .explains = share},
                               .family = variant->family};
     memcpy(finding.cause.detail, variant->detail, sizeof variant->detail);
-    if (finding.family == ROUNDING && (search->proposal.spoilt || search->blank)) /* too few bits of exponent */
+    if (finding.family == ROUNDING &&
+        (search->proposal.spoilt || search->blank)) /* too few bits of exponent */
         finding.family = RANGE;
     return finding;
 }
@@ -296,7 +309,8 @@ static attn_status grow_chain(struct search *search, struct finding_list *single
         search->links += link == search->links;
         left = remainder_of(search, chosen);
         /* Any fitted fault removes a little of a large error, and a second would do the same. */
-        if (reaches_floor(search, chosen) || (!cures(chosen) && left > search->all.error * (1 - LISTED)))
+        if (reaches_floor(search, chosen) ||
+            (!cures(chosen) && left > search->all.error * (1 - LISTED)))
             break;
     }
     return ATTN_OK;
@@ -313,7 +327,9 @@ static attn_status prune_chain(struct search *search)
         for (needless = search->links - 1; needless >= 0; needless--) {
             const struct attempt *without = &search->attempts[needless + 1];
             if (complete ? reaches_floor(search, without)
-                         : !search->chain[needless].proven && remainder_of(search, without) < 1.5 * remainder_of(search, search->attempts))
+                         : !search->chain[needless].proven &&
+                               remainder_of(search, without) <
+                                   1.5 * remainder_of(search, search->attempts))
                 break;
         }
         search->links -= needless >= 0;
@@ -321,6 +337,12 @@ static attn_status prune_chain(struct search *search)
             search->chain[i] = search->chain[i + 1];
     }
     return ATTN_OK;
+}
+
+/* Zeros could come from anywhere, and so could NaN in a row that sees no key. */
+static bool is_circumstantial(const struct search *search, const struct variant *variant)
+{
+    return (search->blank && !search->proposal.spoilt) || variant->flaws.empty == EMPTY_NAN;
 }
 
 static void conclude(const struct search *search, const struct finding_list *singles,
@@ -337,14 +359,17 @@ static void conclude(const struct search *search, const struct finding_list *sin
         needs += fmax(whole[i + 1].left - whole->left, 0);
     for (int i = 0; i < search->links; i++) {
         double part = needs > 0 ? fmax(whole[i + 1].left - whole->left, 0) / needs : 1;
-        struct finding finding = finding_of(search, &search->chain[i], explanation->explains * part);
-        finding.confirmed = explanation->complete && !search->ambiguous && (!search->blank || search->proposal.spoilt);
+        struct finding finding =
+            finding_of(search, &search->chain[i], explanation->explains * part);
+        finding.confirmed = explanation->complete && !search->ambiguous &&
+                            !is_circumstantial(search, &search->chain[i]);
         int place = 0;
         while (place < i && list->at[place].cause.explains >= finding.cause.explains)
             place++;
         findings_insert(list, place, finding);
     }
-    for (const struct finding *single = singles->at; single < singles->at + singles->count; single++) {
+    for (const struct finding *single = singles->at; single < singles->at + singles->count;
+         single++) {
         bool listed = false;
         for (int i = 0; i < search->links; i++)
             listed |= search->chain[i].fault->name == single->cause.name;
@@ -380,8 +405,15 @@ attn_status search_faults(const struct probing *probing, const attn_diagnosis *d
     search->diagnosis = diagnosis;
     search->all = probing_weighed(probing, ANY_PICK);
     search->spread = probing_weighed(probing, SPREAD);
+    double lesser_keys = 0; /* their weight, in units of each row's heaviest key's */
+    for (uint64_t rest = probing_set(probing, WORST | SPREAD); rest; rest &= rest - 1) {
+        const struct row_report *row = &probing->probes[__builtin_ctzll(rest)].row;
+        lesser_keys += isfinite(row->logits.max) ? expm1(row->lse - row->logits.max) : 0;
+    }
+    search->scant = lesser_keys < 4 && probing->run->problem->kv_rows <= 4;
     search->blank = true;
-    for (const struct probe *probe = probing->probes; probe < probing->probes + probing->count; probe++)
+    for (const struct probe *probe = probing->probes; probe < probing->probes + probing->count;
+         probe++)
         search->blank &= probe->row.zero || isinf(probe->row.error) ||
                          probe->energies.error <= squared(FLOOR_FACTOR) * probe->energies.floor;
     search->blank &= probing->probes->row.zero || isinf(probing->probes->row.error);

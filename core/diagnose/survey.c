@@ -187,10 +187,10 @@ attn_status survey_run(const struct run *run, struct survey *survey, attn_diagno
     const struct problem *problem = run->problem;
     size_t heads = (size_t)(problem->batch * problem->q_heads),
            rows = (size_t)(problem->q_heads * problem->q_tokens);
-    struct surveying surveying = {
-        run, survey,
-        calloc(heads + rows / REFERENCE_ROWS, sizeof(struct chunk))};
-    *survey = (struct survey){calloc(rows, sizeof *survey->rows), 0, malloc(rows * (size_t)problem->value_dim * sizeof(float))};
+    struct surveying surveying = {run, survey,
+                                  calloc(heads + rows / REFERENCE_ROWS, sizeof(struct chunk))};
+    *survey = (struct survey){calloc(rows, sizeof *survey->rows), 0,
+                              malloc(rows * (size_t)problem->value_dim * sizeof(float))};
     diagnosis->heads = calloc(heads, sizeof *diagnosis->heads);
     attn_status status = ATTN_NO_MEMORY;
     if (surveying.chunks && survey->rows && survey->outputs && diagnosis->heads) {

@@ -31,7 +31,8 @@ void survey_free(struct survey *survey);
 
 static inline void survey_candidate(const struct run *run, const struct row_report *row, double *to)
 {
-    struct rows one = view_one_row(&run->problem->output, row->batch, row->id, run->problem->value_dim);
+    struct rows one =
+        view_one_row(&run->problem->output, row->batch, row->id, run->problem->value_dim);
     run->backend->ops->to_f64(to, &one);
 }
 

@@ -47,7 +47,9 @@ static struct span find_missing(const struct key_sums *sums, const struct gains 
         double gain = gains->of[r];
         present |= gain > 4 * doubt && gain > 0.5;
         if (fabs(gain) < 2.5 * doubt && gain + 4 * doubt < 1 && gain < 0.3)
-            missing = (struct span){gains->edges[r], missing.first == gains->edges[r + 1] ? missing.end : gains->edges[r + 1]};
+            missing = (struct span){gains->edges[r], missing.first == gains->edges[r + 1]
+                                                         ? missing.end
+                                                         : gains->edges[r + 1]};
     }
     return present ? missing : (struct span){0, 0};
 }
@@ -68,7 +70,8 @@ static bool look_at_row(void *all, struct trial *trial)
             tile *= 2;
         gains_on_grid(&sums, sums.seen, tile, &gains);
         signs->missing = find_missing(&sums, &gains);
-        signs->blocks_leave = gains.left / (1 - (double)gains.runs / width) / trial->probe->energies.error;
+        signs->blocks_leave =
+            gains.left / (1 - (double)gains.runs / width) / trial->probe->energies.error;
     }
     signs->late = sums.seen.first > 0;
     key_sums_free(&sums);
@@ -113,8 +116,8 @@ __attribute__((format(printf, 4, 5))) static bool say(const struct look *look, e
 
 static const char CHECK_RANGE[] =
     "Start the maximum at -inf, subtract it before exp, and keep scores and sums in f32.";
-static const char CHECK_WRITES[] =
-    "Check that every row and channel is written, and that buffers are cleared before they are summed.";
+static const char CHECK_WRITES[] = "Check that every row and channel is written, and that buffers "
+                                   "are cleared before they are summed.";
 static const char CHECK_OFFSETS[] = "Check the strides and offsets of each tensor, tile and page.";
 
 /* Whether exp or f16 could leave their range somewhere in the worst row. */
@@ -122,7 +125,8 @@ static bool is_extreme(const struct look *look)
 {
     const struct logit_range *logits = &look->worst->row.logits;
     return (isfinite(logits->max) && fabs(logits->max) > 60) || logits->largest_product > 3e4 ||
-           (look->problem->softcap && logits->largest_product * fabs(look->problem->scale) > 5 * look->problem->softcap);
+           (look->problem->softcap &&
+            logits->largest_product * fabs(look->problem->scale) > 5 * look->problem->softcap);
 }
 
 static bool see_nonfinite(const struct look *look)
@@ -133,8 +137,12 @@ static bool see_nonfinite(const struct look *look)
     if (!rows)
         return false;
     if (signs->poisoned)
-        return say(look, GARBAGE, "Never read keys or values that are hidden or unused, even to multiply them by 0.",
-                   "%lld rows are not finite, and neither is some hidden or unused memory of their k or v.", rows);
+        return say(
+            look, GARBAGE,
+            "Never read keys or values that are hidden or unused, even to multiply them by 0.",
+            "%lld rows are not finite, and neither is some hidden or unused memory of their k or "
+            "v.",
+            rows);
     bool large = is_extreme(look) || look->worst->row.logits.max > log(65504) ||
                  signs->largest_value * (double)problem->kv_rows > 3e4;
     if (large || signs->late || attn_dtype_is_float(problem->mask.dtype))
@@ -142,7 +150,9 @@ static bool see_nonfinite(const struct look *look)
                    large ? "has logits or values large enough to overflow"
                          : "has hidden keys, so a tile's maximum may be -inf");
     return say(look, GARBAGE, CHECK_WRITES,
-               "%lld rows are not finite, though their inputs are moderate, as when memory is read before it is written.", rows);
+               "%lld rows are not finite, though their inputs are moderate, as when memory is read "
+               "before it is written.",
+               rows);
 }
 
 static bool see_zeros(const struct look *look)
@@ -151,9 +161,11 @@ static bool see_zeros(const struct look *look)
     if (2 * rows <= look->symptoms->damage->rows && !look->worst->row.zero)
         return false;
     return is_extreme(look)
-               ? say(look, RANGE, CHECK_RANGE, "%lld rows are zero, with logits near %.3g, as when every exp underflows.", rows,
-                     look->worst->row.logits.max)
-               : say(look, GARBAGE, CHECK_WRITES, "%lld rows are zero, as when they are never written.", rows);
+               ? say(look, RANGE, CHECK_RANGE,
+                     "%lld rows are zero, with logits near %.3g, as when every exp underflows.",
+                     rows, look->worst->row.logits.max)
+               : say(look, GARBAGE, CHECK_WRITES,
+                     "%lld rows are zero, as when they are never written.", rows);
 }
 
 /* A row with one heavy key is left out, since many faults give just that key's value. */
@@ -163,8 +175,9 @@ static const struct row_report *owner_of(const struct look *look, const struct p
     int width = look->problem->value_dim;
     double candidate[ATTN_MAX_HEAD_DIM];
     survey_candidate(look->symptoms->probing->run, &probe->row, candidate);
-    double near = fmin(probe->row.error / 100, squared(WORST_FACTOR) * probe->energies.replay_floor +
-                                                   1e-12 * probe->energies.size);
+    double near =
+        fmin(probe->row.error / 100,
+             squared(WORST_FACTOR) * probe->energies.replay_floor + 1e-12 * probe->energies.size);
     for (const struct row_report *row = survey->rows; row < survey->rows + survey->count; row++) {
         double error = 0;
         for (int d = 0; d < width && error <= near; d++)
@@ -179,15 +192,19 @@ bool symptoms_trace(const struct symptoms *symptoms, struct finding *finding)
 {
     const struct probing *probing = symptoms->probing;
     const struct look look = {symptoms, probing->run->problem, .finding = finding};
-    for (uint64_t set = probing_set(probing, SCREEN); set && look.problem->value_dim >= 8; set &= set - 1) {
+    for (uint64_t set = probing_set(probing, SCREEN); set && look.problem->value_dim >= 8;
+         set &= set - 1) {
         const struct probe *probe = &probing->probes[__builtin_ctzll(set)];
         const struct row_report *own = &probe->row;
-        const struct row_report *owner = row_is_wrong(own, 10 * symptoms->floor) ? owner_of(&look, probe) : NULL;
+        const struct row_report *owner =
+            row_is_wrong(own, 10 * symptoms->floor) ? owner_of(&look, probe) : NULL;
         if (owner)
             return say(&look, INDEXING, CHECK_OFFSETS,
-                       "Batch %" PRId64 ", head %" PRId64 ", row %" PRId64 " holds the right answer for batch %" PRId64
-                       ", head %" PRId64 ", row %" PRId64 ".",
-                       own->batch, own->id.head, own->id.index, owner->batch, owner->id.head, owner->id.index);
+                       "Batch %" PRId64 ", head %" PRId64 ", row %" PRId64
+                       " holds the right answer for batch %" PRId64 ", head %" PRId64
+                       ", row %" PRId64 ".",
+                       own->batch, own->id.head, own->id.index, owner->batch, owner->id.head,
+                       owner->id.index);
     }
     return false;
 }
@@ -230,7 +247,8 @@ static bool see_rounding(const struct look *look)
 {
     static const char *const dtypes[SLOPPY_KERNELS] = {"f16", "bf16", "8 bits"};
     const struct probing *probing = look->symptoms->probing;
-    struct energies all = probing_weighed(probing, ANY_PICK), spread = probing_weighed(probing, SPREAD);
+    struct energies all = probing_weighed(probing, ANY_PICK),
+                    spread = probing_weighed(probing, SPREAD);
     bool marginal = all.error < squared(2 * WORST_FACTOR) * all.floor;
     if (!marginal && spread.error < squared(FLOOR_FACTOR) * spread.floor)
         return false;
@@ -240,18 +258,21 @@ static bool see_rounding(const struct look *look)
             total += probing->probes[i].weight * look->signs[i].sloppy[kernel];
         bool fits = all.error <= allowed * total;
         if (kernel == 2) /* so large an error must also be as even as noise */
-            fits &= spread.error / spread.signal > all.error / all.signal / 9 && !look->symptoms->biased &&
-                    !look->problem->slopes.data;
+            fits &= spread.error / spread.signal > all.error / all.signal / 9 &&
+                    !look->symptoms->biased && !look->problem->slopes.data;
         for (int i = 0; i < probing->count; i++) {
             const struct energies *row = &probing->probes[i].energies;
-            double typical = total * fmax(row->signal / all.signal, 1 / (probing->count * probing->probes[i].weight));
-            fits &= row->error <= squared(WORST_FACTOR) * fmax(look->signs[i].sloppy[kernel], typical);
+            double typical = total * fmax(row->signal / all.signal,
+                                          1 / (probing->count * probing->probes[i].weight));
+            fits &=
+                row->error <= squared(WORST_FACTOR) * fmax(look->signs[i].sloppy[kernel], typical);
         }
         if (fits)
-            return say(look, ROUNDING, "If that is too much, keep scores, sums and accumulators in f32.",
-                       "The error shows no structure, and is no larger than that of a correct kernel "
-                       "which keeps its steps in %s.",
-                       dtypes[kernel]);
+            return say(
+                look, ROUNDING, "If that is too much, keep scores, sums and accumulators in f32.",
+                "The error shows no structure, and is no larger than that of a correct kernel "
+                "which keeps its steps in %s.",
+                dtypes[kernel]);
     }
     return false;
 }
@@ -264,8 +285,8 @@ static bool see_keys_replaced(const struct look *look)
     return keys.end && !look->problem->mask.data && !look->problem->slopes.data &&
            look->signs->blocks_leave > 0.05 &&
            say(look, INDEXING, CHECK_OFFSETS,
-               "In batch %" PRId64 ", head %" PRId64 ", row %" PRId64 ", keys %" PRId64 " to %" PRId64
-               " have no part in the output, and other data stands in their place.",
+               "In batch %" PRId64 ", head %" PRId64 ", row %" PRId64 ", keys %" PRId64
+               " to %" PRId64 " have no part in the output, and other data stands in their place.",
                worst->batch, worst->id.head, worst->id.index, keys.first, keys.end - 1);
 }
 
@@ -290,7 +311,8 @@ static bool see_addition(const struct look *look)
 {
     struct energies all = probing_weighed(look->symptoms->probing, WORST | SPREAD | SUSPECT);
     const struct problem *problem = look->problem;
-    bool plain = !look->symptoms->biased && !problem->slopes.data && !problem->softcap && !problem->mask.data;
+    bool plain = !look->symptoms->biased && !problem->slopes.data && !problem->softcap &&
+                 !problem->mask.data;
     return plain && !is_extreme(look) && all.error > all.signal / 25 &&
            fabs((all.size - all.signal) / all.error - 1) < 0.25 &&
            say(look, GARBAGE, CHECK_WRITES,
@@ -303,23 +325,29 @@ static bool see_options(const struct look *look)
     const struct problem *problem = look->problem;
     const struct row_report *worst = &look->worst->row;
     double size = sqrt(worst->error / worst->energy);
-    if (!look->symptoms->logits_right && (look->symptoms->biased || problem->slopes.data || problem->softcap))
-        return say(look, BIAS, "Run it without the mask, ALiBi and softcap in turn, to see which is at fault.",
+    if (!look->symptoms->logits_right &&
+        (look->symptoms->biased || problem->slopes.data || problem->softcap))
+        return say(look, BIAS,
+                   "Run it without the mask, ALiBi and softcap in turn, to see which is at fault.",
                    "No replay fits, and the logits get more than the product of q and k.");
     if (!look->symptoms->logits_right && is_extreme(look))
-        return say(look, RANGE, CHECK_RANGE, "No replay fits, and the worst row's logits reach %.3g.", worst->logits.max);
+        return say(look, RANGE, CHECK_RANGE,
+                   "No replay fits, and the worst row's logits reach %.3g.", worst->logits.max);
     if (!look->symptoms->logits_right && (problem->mask.data || problem->block_mask.data))
         return say(look, VISIBILITY, "Run it without the mask, and then check how that is indexed.",
                    "No replay fits, and the request has a mask.");
     return (size > 0.15 || look->symptoms->logits_right) &&
            say(look, INDEXING, CHECK_OFFSETS,
-               "The worst row is off by %.2g of its size, and no gains on its own keys explain that, so it probably holds other data.", size);
+               "The worst row is off by %.2g of its size, and no gains on its own keys explain "
+               "that, so it probably holds other data.",
+               size);
 }
 
 attn_status symptoms_read(const struct symptoms *symptoms, struct finding *finding)
 {
     static bool (*const tests[])(const struct look *) = {
-        see_nonfinite, see_zeros, see_shuffle, see_foreign_numbers, see_channels, see_rounding, see_keys_replaced, see_uneven_blocks, see_addition, see_options};
+        see_nonfinite, see_zeros,         see_shuffle,       see_foreign_numbers, see_channels,
+        see_rounding,  see_keys_replaced, see_uneven_blocks, see_addition,        see_options};
     const struct probing *probing = symptoms->probing;
     struct look look = {symptoms, probing->run->problem, probing->probes, .finding = finding};
     TRY(probing_visit(probing, probing_set(probing, ANY_PICK), 8, look_at_row, look.signs));
@@ -327,7 +355,8 @@ attn_status symptoms_read(const struct symptoms *symptoms, struct finding *findi
         if (tests[i](&look))
             return ATTN_OK;
     say(&look, NO_FAMILY,
-        "Check that the request has the model's options, and the candidate the device's dtype. Then "
+        "Check that the request has the model's options, and the candidate the device's dtype. "
+        "Then "
         "send scores and probs to find the stage.",
         "No known fault fits, and the error shows no structure.");
     return ATTN_OK;

@@ -32,23 +32,24 @@ static attn_dtype dtype_before_saving(const struct problem *problem, const struc
 /* A correct kernel rounds its inputs and weights to its working dtype, keeps scores and sums in
  * f32, and rounds its output. */
 struct flaws honest_flaws(const struct problem *problem, const struct survey *survey,
- const struct widening *widening)
+                          const struct widening *widening)
 {
     attn_dtype original = dtype_before_saving(problem, survey);
     attn_dtype output = original ? original : problem->output.dtype, given = problem->q.dtype;
-    attn_dtype working = problem->precision;
+    attn_dtype working = problem->precision == ATTN_I8 ? ATTN_BF16 : problem->precision;
     if (attn_dtype_size(given) == 2 && working != ATTN_F64)
         working = given;
     if (attn_dtype_size(output) < attn_dtype_size(working))
         working = output;
     bool narrow = working != ATTN_F64;
-    bool fp8 = is_fp8(widening->queries); /* such inputs are exact, but the weights share the dtype */
+    bool fp8 =
+        is_fp8(widening->queries); /* such inputs are exact, but the weights share the dtype */
     output = is_fp8(widening->candidate) ? widening->candidate : output;
     return (struct flaws){.inputs = fp8 ? ATTN_F32 : working,
                           .f32_dots = narrow,
                           .biased = narrow ? ATTN_F32 : 0,
                           .weights = fp8 ? widening->queries : working,
-.weights_scaled = fp8,
+                          .weights_scaled = fp8,
                           .output = output};
 }
 
@@ -57,7 +58,8 @@ static double relative(double error, double signal)
     return error ? sqrt(error / signal) : 0;
 }
 
-/* A row's own floor is one draw of the noise, so it is never taken below that of the rows like it. */
+/* A row's own floor is one draw of the noise, so it is never taken below that of the rows like it.
+ */
 static bool has_damaged_row(const struct probing *probing, double relative_floor)
 {
     struct energies worst = probing_total(probing, WORST), spoilt = probing_total(probing, SPOILT);
@@ -104,16 +106,16 @@ static void judge_output(const struct probing *probing, const struct survey *sur
     double shortfall = isnan(accuracy->pcc) ? squared(accuracy->rel_l2) / 2 : 1 - accuracy->pcc;
     /* The spread rows stand for all, but a few rows with far larger outputs may outweigh them. */
     double allowed = FLOOR_FACTOR * fmax(floor, relative(both.floor, both.signal));
-    diagnosis->passed = isfinite(accuracy->rel_l2) && accuracy->rel_l2 <= allowed &&
-                        !(shortfall > 1 - options->min_pcc) &&
-                        !(accuracy->rel_l2 > options->max_rel_l2) &&
-                        !has_damaged_row(probing, floor) &&
-                        !has_damaged_sequence(probing, survey, floor);
+    diagnosis->passed =
+        isfinite(accuracy->rel_l2) && accuracy->rel_l2 <= allowed &&
+        !(shortfall > 1 - options->min_pcc) && !(accuracy->rel_l2 > options->max_rel_l2) &&
+        !has_damaged_row(probing, floor) && !has_damaged_sequence(probing, survey, floor);
     diagnosis->noise_dtype = probing->honest.weights;
 
     for (const struct probe *probe = probing->probes; probe < probing->probes + probing->count;
          probe++)
-        if (probe->picks & WORST && probe->row.error > 0 && diagnosis->worst_count < ATTN_MAX_WORST_ROWS)
+        if (probe->picks & WORST && probe->row.error > 0 &&
+            diagnosis->worst_count < ATTN_MAX_WORST_ROWS)
             diagnosis->worst_rows[diagnosis->worst_count++] =
                 (attn_row_report){probe->row.batch, probe->row.id.head, probe->row.id.index,
                                   relative(probe->row.error, probe->row.energy)};
@@ -137,8 +139,8 @@ static void judge_stages(const struct probing *probing, attn_diagnosis *diagnosi
     }
 }
 
-void judge(const struct probing *probing, const struct survey *survey, const struct options *options,
-           attn_diagnosis *diagnosis)
+void judge(const struct probing *probing, const struct survey *survey,
+           const struct options *options, attn_diagnosis *diagnosis)
 {
     judge_output(probing, survey, options, diagnosis);
     judge_stages(probing, diagnosis);

@@ -10,7 +10,7 @@ struct flaws honest_flaws(const struct problem *problem, const struct survey *su
                           const struct widening *widening);
 
 /* Fills the verdict, the floor, the worst rows and the stages. */
-void judge(const struct probing *probing, const struct survey *survey, const struct options *options,
-           attn_diagnosis *diagnosis);
+void judge(const struct probing *probing, const struct survey *survey,
+           const struct options *options, attn_diagnosis *diagnosis);
 
 #endif

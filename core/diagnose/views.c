@@ -40,7 +40,8 @@ static struct list_text list_hits(const bool *hit, int64_t count)
         if (end > i && runs++ == MOST_RUNS_NAMED)
             fprintf(text, " and more up to %" PRId64, last);
         else if (end > i)
-            fprintf(text, end > i + 1 ? "%s%" PRId64 " to %" PRId64 : "%s%" PRId64, runs > 1 ? ", " : "", i, end - 1);
+            fprintf(text, end > i + 1 ? "%s%" PRId64 " to %" PRId64 : "%s%" PRId64,
+                    runs > 1 ? ", " : "", i, end - 1);
     }
     if (text)
         fclose(text);
@@ -53,7 +54,8 @@ static void view_channels(const struct run *run, const struct survey *survey, do
 {
     int width = insight->channels = run->problem->value_dim;
     double errors[ATTN_MAX_HEAD_DIM] = {0}, energies[ATTN_MAX_HEAD_DIM] = {0},
-           within[ATTN_MAX_HEAD_DIM] = {0}, candidate[ATTN_MAX_HEAD_DIM], wrong_energy = 0, sum_gap = 0, square_gap = 0;
+           within[ATTN_MAX_HEAD_DIM] = {0}, candidate[ATTN_MAX_HEAD_DIM], wrong_energy = 0,
+           sum_gap = 0, square_gap = 0;
     for (const struct row_report *row = survey->rows; row < survey->rows + survey->count; row++) {
         const float *right = survey->outputs + row->number * width;
         bool wrong = row_is_wrong(row, floor);
@@ -70,7 +72,8 @@ static void view_channels(const struct run *run, const struct survey *survey, do
         wrong_energy += wrong ? row->energy : 0;
     }
     double noise = FLOOR_FACTOR * fmax(floor, 0x1p-24);
-    damage->shuffled = fabs(sum_gap) < 2 * noise * sqrt(wrong_energy) && fabs(square_gap) < noise * wrong_energy;
+    damage->shuffled =
+        fabs(sum_gap) < 2 * noise * sqrt(wrong_energy) && fabs(square_gap) < noise * wrong_energy;
     for (int d = 0; d < width; d++) {
         insight->channel_errors[d] = errors[d] ? (float)sqrt(errors[d] / energies[d]) : 0;
         hit[d] = within[d] > squared(noise) * wrong_energy / width;
@@ -91,14 +94,16 @@ static bool add_row_to_key_view(void *context, struct trial *trial)
     double(*bins)[ATTN_MAX_HEAD_DIM] = worker_scratch(trial->worker, (KEY_BINS + 1) * sizeof *bins);
     for (int64_t b = 0; made && b < KEY_BINS; b++) {
         int64_t first = min64(max64(b * view->keys_per_bin, sums.seen.first), sums.seen.end);
-        run_output(&sums, first, clamp64((b + 1) * view->keys_per_bin, first, sums.seen.end), bins[b]);
+        run_output(&sums, first, clamp64((b + 1) * view->keys_per_bin, first, sums.seen.end),
+                   bins[b]);
     }
     for (int d = 0; d < sums.width; d++)
         bins[KEY_BINS][d] = trial->candidate[d] - trial->bench.output[d];
     for (int a = 0; made && a < KEY_BINS; a++)
         for (int b = 0; b <= KEY_BINS; b++)
             for (int d = 0; d < sums.width; d++)
-                view->products[trial->number][a][b] += bins[a][d] * bins[b][d] / trial->probe->row.energy;
+                view->products[trial->number][a][b] +=
+                    bins[a][d] * bins[b][d] / trial->probe->row.energy;
     key_sums_free(&sums);
     return made;
 }
@@ -140,7 +145,8 @@ attn_status views_fill(const struct probing *probing, const struct survey *surve
 {
     const struct problem *problem = probing->run->problem;
     int width = problem->value_dim;
-    bool *batches = calloc((size_t)(problem->batch + problem->q_heads + problem->q_rows + width), 1);
+    bool *batches =
+        calloc((size_t)(problem->batch + problem->q_heads + problem->q_rows + width), 1);
     if (!batches)
         return ATTN_NO_MEMORY;
     bool *heads = batches + problem->batch, *rows = heads + problem->q_heads,
@@ -160,7 +166,8 @@ attn_status views_fill(const struct probing *probing, const struct survey *surve
     memcpy(damage->channel_list, list_hits(channels, width).text, sizeof damage->channel_list);
     if (damage->rows)
         snprintf(insight->where, sizeof insight->where,
-                 "%" PRId64 " of %" PRId64 " rows are wrong. Sequences: %s. Heads: %s. Positions: %s. "
+                 "%" PRId64 " of %" PRId64
+                 " rows are wrong. Sequences: %s. Heads: %s. Positions: %s. "
                  "Channels: %s.",
                  damage->rows, survey->count, list_hits(batches, problem->batch).text,
                  list_hits(heads, problem->q_heads).text, list_hits(rows, problem->q_rows).text,

@@ -38,34 +38,50 @@ static attn_status view_scale(const struct scaled *each, attn_layout layout, str
     return ATTN_OK;
 }
 
-static attn_status widen(const struct scaled *each, attn_layout layout, void **copy,
+static attn_status widen(const struct scaled *each, attn_layout layout, struct wide_copy *copy,
                          attn_error *error)
 {
+    static const double one = 1;
     attn_tensor wide = *each->tensor;
     wide.dtype = ATTN_F32;
     TRY(check_tensor(&wide, each->name, FLOATS, 2, error));
     TRY(check_strides(each->tensor, each->strides, each->name, error));
-    struct view scales = {(char *)&(double){1}, .dtype = ATTN_F64};
-    struct extent parts = {{1, 1, 1, 1}}, shape = extent_of(&wide, layout);
+    struct extent parts = {{1, 1, 1, 1}};
+    *copy = (struct wide_copy){.from = view_strided(each->tensor, each->strides, layout),
+                               .scales = {(char *)&one, .dtype = ATTN_F64},
+                               .shape = extent_of(&wide, layout)};
     if (each->scale->dtype)
-        TRY(view_scale(each, layout, &scales, &parts, error));
-    if (!(wide.data = *copy = malloc(attn_tensor_bytes(&wide))))
-        return out_of_memory(error);
-    struct view from = view_strided(each->tensor, each->strides, layout), to = view_of(&wide, layout);
-    int64_t heads = shape.size[HEAD], rows = shape.size[ROW], run[4];
+        TRY(view_scale(each, layout, &copy->scales, &parts, error));
     for (int axis = 0; axis < 4; axis++)
-        run[axis] = shape.size[axis] / parts.size[axis];
-    for (int64_t at = 0; at < shape.size[BATCH] * heads * rows; at++) {
-        int64_t b = at / rows / heads, h = at / rows % heads, i = at % rows;
-        const char *factors = view_row(&scales, b / run[BATCH], h / run[HEAD], i / run[ROW]);
-        for (int64_t d = 0; d < shape.size[COLUMN]; d++)
-            attn_store(view_row(&to, b, h, i), ATTN_F32, (size_t)d,
-                       attn_load(view_row(&from, b, h, i), from.dtype, (size_t)d) *
-                           attn_load(factors, scales.dtype, (size_t)(d / run[COLUMN])));
-    }
+        copy->run[axis] = copy->shape.size[axis] / parts.size[axis];
+    if (!(wide.data = malloc(attn_tensor_bytes(&wide))))
+        return out_of_memory(error);
+    copy->to = view_of(&wide, layout);
     *each->tensor = wide;
     *each->strides = (struct strides){0};
     return ATTN_OK;
+}
+
+attn_status widening_fill(const struct widening *widening, struct control *control)
+{
+    for (const struct wide_copy *copy = widening->copies; copy < widening->copies + WIDENED;
+         copy++) {
+        const int64_t *size = copy->shape.size, *run = copy->run;
+        for (int64_t at = 0; copy->to.data && at < size[BATCH] * size[HEAD] * size[ROW] &&
+                             control_proceed(control, now_ns());
+             at++) {
+            int64_t b = at / size[ROW] / size[HEAD], h = at / size[ROW] % size[HEAD],
+                    i = at % size[ROW];
+            const char *from = view_row(&copy->from, b, h, i),
+                       *scales =
+                           view_row(&copy->scales, b / run[BATCH], h / run[HEAD], i / run[ROW]);
+            for (int64_t d = 0; d < size[COLUMN]; d++)
+                attn_store(view_row(&copy->to, b, h, i), ATTN_F32, (size_t)d,
+                           attn_load(from, copy->from.dtype, (size_t)d) *
+                               attn_load(scales, copy->scales.dtype, (size_t)(d / run[COLUMN])));
+        }
+    }
+    return control->status;
 }
 
 attn_status widen_request(struct widening *widening, struct request *r, attn_error *error)
@@ -75,7 +91,8 @@ attn_status widen_request(struct widening *widening, struct request *r, attn_err
         {"q", "q_scale", &r->q, &r->q_scale, &r->q_strides, queries_packed},
         {"k", "k_scale", &r->k, &r->k_scale, &r->k_strides, keys_packed},
         {"v", "v_scale", &r->v, &r->v_scale, &r->v_strides, keys_packed},
-        {"candidate", NULL, &r->candidate, &(attn_tensor){0}, &(struct strides){0}, queries_packed}};
+        {"candidate", NULL, &r->candidate, &(attn_tensor){0}, &(struct strides){0},
+         queries_packed}};
     *widening = (struct widening){.queries = r->q.dtype, .candidate = r->candidate.dtype};
     for (int i = 0; i < WIDENED; i++) {
         const struct scaled *each = &all[i];
@@ -85,7 +102,8 @@ attn_status widen_request(struct widening *widening, struct request *r, attn_err
                              each->scale_name);
         if (r->candidate.dtype && attn_dtype_size(each->tensor->dtype) &&
             (is_fp8(each->tensor->dtype) || each->scale->dtype)) {
-            TRY(widen(each, each->packed ? ATTN_BLHD : r->options.layout, &widening->copies[i], error));
+            TRY(widen(each, each->packed ? ATTN_BLHD : r->options.layout, &widening->copies[i],
+                      error));
             widening->bytes += (double)attn_tensor_bytes(each->tensor);
         }
     }
@@ -95,5 +113,5 @@ attn_status widen_request(struct widening *widening, struct request *r, attn_err
 void widening_free(struct widening *widening)
 {
     for (int i = 0; i < WIDENED; i++)
-        free(widening->copies[i]);
+        free(widening->copies[i].to.data);
 }

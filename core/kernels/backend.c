@@ -48,6 +48,7 @@ static const struct entry {
 #if defined(__x86_64__)
     {&narrow_bf16_avx512, FUSED_512, CPU_AVX512_BF16},
     {&narrow_int16_avx512, FUSED_512, CPU_AVX512_VNNI},
+    {&narrow_int4_avx512, FUSED_512, CPU_AVX512_VNNI},
     {&narrow_int16_avx2, FUSED_512, CPU_AVX512},
     {&narrow_f32_avx512, FUSED_512, CPU_AVX512},
     {&wide_int8_amx, FUSED_512, CPU_AMX},

@@ -13,7 +13,8 @@ struct key_source {
      * many as are. */
     void (*fetch)(const void *context, int64_t batch, int64_t kv_head, int64_t first, int count,
                   char *room, struct rows rows[2]);
-    /* If set, orders two sequences by a whole tile. They are equal just if it is the same memory. */
+    /* If set, orders two sequences by a whole tile. They are equal just if it is the same memory.
+     */
     int (*compare)(const void *context, int64_t a, int64_t b, int64_t tile);
     const void *context;
     attn_dtype dtypes[2]; /* by side */

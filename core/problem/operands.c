@@ -159,7 +159,9 @@ static attn_status take_sizes(struct problem *problem, const struct request *req
                          "q has %" PRId64 " heads, which is not a multiple of the %" PRId64
                          " key heads (layout is %s)",
                          problem->q_heads, problem->kv_heads,
-                         problem->q_starts ? "packed" : layout == ATTN_BLHD ? "blhd" : "bhld");
+                         problem->q_starts     ? "packed"
+                         : layout == ATTN_BLHD ? "blhd"
+                                               : "bhld");
     return ATTN_OK;
 }
 

@@ -86,7 +86,8 @@ attn_status pages_open(struct problem *problem, const attn_tensor *table, int64_
         return out_of_memory(error);
     for (int64_t b = 0; b < problem->batch; b++)
         for (int64_t i = 0; i * pages->page_rows < problem->sequences[b].kv_len; i++) {
-            int64_t page = pages->entries[b * pages->width + i] = integer_at(table, b * columns + i);
+            int64_t page = pages->entries[b * pages->width + i] =
+                integer_at(table, b * columns + i);
             if (page < 0 || page >= page_count)
                 return attn_fail(error, ATTN_INVALID, "block_table",
                                  "block_table[%" PRId64 "][%" PRId64 "] is %" PRId64

@@ -51,8 +51,9 @@ static attn_status align_queries(struct problem *problem, attn_align align, attn
     return ATTN_OK;
 }
 
-static attn_status read_mask(const attn_tensor *mask, const struct strides *strides, const char *name, int kinds,
-                             const struct extent *full, struct view *view, attn_error *error)
+static attn_status read_mask(const attn_tensor *mask, const struct strides *strides,
+                             const char *name, int kinds, const struct extent *full,
+                             struct view *view, attn_error *error)
 {
     if (!mask->dtype)
         return ATTN_OK;
@@ -103,10 +104,10 @@ static attn_status read_modifiers(struct problem *problem, const struct request 
     struct extent scores = {{problem->batch, problem->q_heads, problem->q_rows, problem->kv_rows}};
     attn_tensor all_blocks = problem_blocks(problem);
     struct extent blocks = extent_of(&all_blocks, ATTN_BHLD);
-    TRY(read_mask(&request->mask, &request->mask_strides, "mask", FLOATS | INTEGERS | BOOLS, &scores, &problem->mask,
-                  error));
-    TRY(read_mask(&request->block_mask, &(struct strides){0}, "block_mask", INTEGERS | BOOLS, &blocks,
-                  &problem->block_mask, error));
+    TRY(read_mask(&request->mask, &request->mask_strides, "mask", FLOATS | INTEGERS | BOOLS,
+                  &scores, &problem->mask, error));
+    TRY(read_mask(&request->block_mask, &(struct strides){0}, "block_mask", INTEGERS | BOOLS,
+                  &blocks, &problem->block_mask, error));
     TRY(check_vector(&request->sinks, "sinks", FLOATS, problem->q_heads, "query head", error));
     TRY(check_vector(&request->alibi_slopes, "alibi_slopes", FLOATS, problem->q_heads, "query head",
                      error));

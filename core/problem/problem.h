@@ -25,9 +25,9 @@ struct problem {
     int64_t q_tokens;                        /* the rows that q holds for each head */
     int head_dim, value_dim;
     struct view q, k, v, mask, block_mask, sinks, slopes, output, lse;
-    struct key_source source;        /* with a cache, k and v are only the new tokens */
-    struct sequence *sequences;      /* [batch], owned */
-    int64_t *q_starts, *kv_starts;   /* [batch + 1], owned; if those tensors are packed */
+    struct key_source source;      /* with a cache, k and v are only the new tokens */
+    struct sequence *sequences;    /* [batch], owned */
+    int64_t *q_starts, *kv_starts; /* [batch + 1], owned; if those tensors are packed */
     struct page_table pages;
     int64_t reach_left, reach_right; /* causal and the window in one; or UNLIMITED */
     int64_t block_size;

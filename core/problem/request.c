@@ -3,11 +3,11 @@
 #include <stdio.h>
 #include <string.h>
 
-#define TENSOR(name) #name, offsetof(struct request, name)
+#define TENSOR(name)  #name, offsetof(struct request, name)
 #define STRIDED(name) offsetof(struct request, name##_strides)
-#define DENSE 0
-#define OPTION(name) #name, offsetof(struct options, name)
-#define OUTPUT(name) #name, offsetof(attn_outputs, name)
+#define DENSE         0
+#define OPTION(name)  #name, offsetof(struct options, name)
+#define OUTPUT(name)  #name, offsetof(attn_outputs, name)
 
 const struct tensor_field tensor_fields[] = {
     {TENSOR(q), ATTN_F32, ANY_CALL, 4, true, STRIDED(q)},

@@ -40,7 +40,7 @@ struct request {
     struct options options;
     attn_tensor q, k, v, mask, block_mask, q_lens, kv_lens, sinks, alibi_slopes;
     attn_tensor cu_seqlens_q, cu_seqlens_k, block_table;
-    attn_tensor seq_ids, positions;       /* with a cache */
+    attn_tensor seq_ids, positions;                                       /* with a cache */
     attn_tensor candidate, scores, probs, lse, q_scale, k_scale, v_scale; /* for a diagnosis */
     struct strides q_strides, k_strides, v_strides, mask_strides, output_strides;
     attn_cache *cache;
@@ -63,7 +63,7 @@ struct tensor_field {
     size_t offset;   /* of its attn_tensor in struct request */
     attn_dtype bare; /* what numbers without a dtype are */
     unsigned kinds;
-    int rank;     /* in full */
+    int rank;       /* in full */
     bool operand;   /* q, k or v */
     size_t strides; /* the offset of its strides, if it may have any */
 };

@@ -228,7 +228,7 @@ attn_status pool_run(struct pool *pool, const struct job *job, struct control *c
     int64_t wanted = min64(min64(claims, job->tasks), pool->threads);
     int64_t submitted_ns = now_ns();
     struct ticket ticket = {.pool = pool,
- .job = job,
+                            .job = job,
                             .control = control,
                             .urgency = job->cost_ns <= LIGHT_COST_NS ? LIGHT
                                        : control->step               ? STEP

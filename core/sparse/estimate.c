@@ -162,8 +162,8 @@ static void stage_keys(struct estimate *estimate, int64_t first, int count, int 
             }
             if (word != fetched)
                 problem_fetch(problem, estimate->region->batch, estimate->region->kv_head,
-                              (struct span){first + word * KEY_TILE, estimate->span.end}, estimate->room, &keys,
-                              &values);
+                              (struct span){first + word * KEY_TILE, estimate->span.end},
+                              estimate->room, &keys, &values);
             fetched = word;
             estimate->run->backend->ops->decode(staged(estimate, cell, i), &keys,
                                                 offset % KEY_TILE);

@@ -51,7 +51,8 @@ attn_status serve_readiness(struct exchange *exchange)
 attn_status serve_info(struct exchange *exchange)
 {
     attn_engine_info info = attn_engine_describe(exchange->service->engine);
-    return exchange_reply_json(exchange, report_engine(exchange->service->engine, limits(exchange->service->settings, &info)));
+    return exchange_reply_json(exchange, report_engine(exchange->service->engine,
+                                                       limits(exchange->service->settings, &info)));
 }
 
 attn_status serve_openapi(struct exchange *exchange)

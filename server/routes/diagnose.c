@@ -16,8 +16,9 @@ attn_status serve_diagnosis(struct exchange *exchange)
             ? exchange_reply_text(exchange, encode_diagnosis_page(&diagnosis, insight),
                                   "text/html; charset=utf-8")
             : exchange_reply_json(exchange,
-                                  encode_diagnosis(&diagnosis, insight, exchange->record.ms[PARSE] + ms_since(start),
-                                          exchange->held.call.return_html));
+                                  encode_diagnosis(&diagnosis, insight,
+                                                   exchange->record.ms[PARSE] + ms_since(start),
+                                                   exchange->held.call.return_html));
     attn_diagnosis_free(&diagnosis);
     return status;
 }

@@ -6,8 +6,8 @@
 #include "admission.h"
 #include "buffers.h"
 #include "connections.h"
-#include "log.h"
 #include "keep/shelf.h"
+#include "log.h"
 #include "proto/registry.h"
 #include "telemetry.h"
 

@@ -95,7 +95,9 @@ def test_xattention_chooses_alike_in_pages(anywhere):
     options = {"sparse": "xattention", "sparse_threshold": 0.5, "causal": True, "layout": "blhd"}
     plain = anywhere.attention(q, k, v, **options)
     assert plain.metrics.sparsity.blocks_computed < plain.metrics.sparsity.blocks_total
-    assert (anywhere.attention(q, **paged([k], [v], 16, "blhd") | options).output == plain.output).all()
+    assert (
+        anywhere.attention(q, **paged([k], [v], 16, "blhd") | options).output == plain.output
+    ).all()
 
 
 @pytest.mark.parametrize("page", [16, 128])

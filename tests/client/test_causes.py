@@ -40,8 +40,12 @@ def confirmed(report):
 )
 def test_reported_bugs_get_their_family(client, bug):
     outcome = score.examine(client, bug, 0)
-    assert (outcome.right, outcome.misled, outcome.alarmed) == (True, False, False), str(outcome.report)
-    assert (outcome.report.severity == "rounding") == (outcome.report.causes[0].family == "rounding")
+    assert (outcome.right, outcome.misled, outcome.alarmed) == (True, False, False), str(
+        outcome.report
+    )
+    assert (outcome.report.severity == "rounding") == (
+        outcome.report.causes[0].family == "rounding"
+    )
 
 
 class SecondPartLight(Kernel):
@@ -238,7 +242,11 @@ def test_one_command_diagnoses_a_model(server, tmp_path):
     run = command(server, tmp_path, "model", models.GPT2, *flags)
     report = json.loads(run.stdout)
     wrong = [layer for layer in report["layers"] if layer["verdict"] == "fail"]
-    assert (run.returncode, len(report["layers"]), report["first_wrong"]) == (1, 12, wrong[0]["name"])
+    assert (run.returncode, len(report["layers"]), report["first_wrong"]) == (
+        1,
+        12,
+        wrong[0]["name"],
+    )
     assert {(each["severity"], each["causes"][0]["name"]) for each in wrong} == {
         ("rounding", "scores_rounded")
     }
@@ -268,13 +276,17 @@ def test_the_pages_in_a_browser(server, folder):
     def render(name, expression):
         command(server, folder, "diagnose", name, "--html=page.html")
         page = folder / "page.html"
-        page.write_text(f"{page.read_text()}<script>document.title=JSON.stringify({expression})</script>")
+        page.write_text(
+            f"{page.read_text()}<script>document.title=JSON.stringify({expression})</script>"
+        )
         flags = ["--headless", "--no-sandbox", "--disable-background-networking", "--dump-dom"]
         flags.append(f"--user-data-dir={folder}/profile")
         dom = subprocess.check_output(["chromium", *flags, page.as_uri()], text=True)
         return json.loads(re.search("<title>(.*?)</title>", dom)[1])
 
-    heights = render("<b>2.safetensors", "[keys, channels].map(e => [...e.children].map(i => i.offsetHeight))")
+    heights = render(
+        "<b>2.safetensors", "[keys, channels].map(e => [...e.children].map(i => i.offsetHeight))"
+    )
     assert [*map(len, heights)] == [28, 64]
     assert 0 < max(heights[0][24:]) < min(heights[0][:24]) / 2
     probe = "[first.rowIndex, first.cells[0].innerText.length, document.querySelectorAll('details[open]').length]"

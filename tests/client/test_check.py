@@ -110,7 +110,11 @@ def test_exceptions_and_wrong_shapes_are_failures(engine):
 
 
 def test_the_command(server, tmp_path):
-    (tmp_path / "mine.py").write_text("def mean(q, k, v):\n    return 0 * q + v.mean(2)[:, :, None]")
-    run = command(server, tmp_path, "check", "mine.py:mean", "--dtypes=f32", "--seconds=3", "--json")
+    (tmp_path / "mine.py").write_text(
+        "def mean(q, k, v):\n    return 0 * q + v.mean(2)[:, :, None]"
+    )
+    run = command(
+        server, tmp_path, "check", "mine.py:mean", "--dtypes=f32", "--seconds=3", "--json"
+    )
     assert (run.returncode, json.loads(run.stdout)["passed"]) == (1, False)
     assert command(server, tmp_path, "check", "mine.py:other").returncode == 2

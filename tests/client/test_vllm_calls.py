@@ -15,8 +15,13 @@ HEADS, KV_HEADS, WIDTH, PAGE = 4, 2, 32, 32
 
 def expected(q, k, v, window=None, softcap=None, sinks=None, alibi_slopes=None):
     """A whole request in f64, as [tokens, heads, width]."""
-    q, k, v = (t.double().repeat_interleave(HEADS // t.shape[1], 1).swapaxes(0, 1) for t in (q, k, v))
-    scores, age = q @ k.mT / WIDTH**0.5, torch.arange(q.shape[1])[:, None] - torch.arange(q.shape[1])
+    q, k, v = (
+        t.double().repeat_interleave(HEADS // t.shape[1], 1).swapaxes(0, 1) for t in (q, k, v)
+    )
+    scores, age = (
+        q @ k.mT / WIDTH**0.5,
+        torch.arange(q.shape[1])[:, None] - torch.arange(q.shape[1]),
+    )
     scores = softcap * torch.tanh(scores / softcap) if softcap else scores
     scores = scores if alibi_slopes is None else scores - alibi_slopes[:, None, None] * age
     scores = scores.masked_fill((age < 0) | (age >= (window or 1 << 30)), -torch.inf)
@@ -43,7 +48,9 @@ def test_continuous_batching_with_chunked_prefill_and_a_cached_prefix(engine, fe
     split = [HEADS, KV_HEADS, KV_HEADS]
     answers = [expected(*request.split(split, 1), **features) for request in requests]
     pages, done = torch.full((41, KV_HEADS, PAGE, 2 * WIDTH), torch.nan), [0, 256, 0, 0]
-    while active := [i for i in range(4) if done[i] < len(requests[i]) and (i != 1 or done[0] > 256)]:
+    while active := [
+        i for i in range(4) if done[i] < len(requests[i]) and (i != 1 or done[0] > 256)
+    ]:
         spans = [
             torch.arange(done[i], min(done[i] + rng.choice([1, 1, 70]), len(requests[i])))
             for i in active

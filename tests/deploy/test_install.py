@@ -33,9 +33,16 @@ def test_everything_lands_under_the_prefix_and_knows_no_destdir(stage, prefix):
     assert (prefix / "share/doc/attnd/docs/api.md") in files
 
 
-@pytest.mark.parametrize("program", ["examples/attend.c", "tests/fixtures/attend-0.1.c"])
-def test_todays_example_and_the_released_one_build_against_the_library(
-    stage, prefix, tmp_path, program
+@pytest.mark.parametrize(
+    ("program", "printed"),
+    [
+        ("examples/attend.c", "1.6605 2.6605"),
+        ("examples/paged.c", "1.6605 2.6605 and 7.0000 8.0000"),
+        ("tests/fixtures/attend-0.1.c", "1.6605 2.6605"),
+    ],
+)
+def test_todays_examples_and_the_released_one_build_against_the_library(
+    stage, prefix, tmp_path, program, printed
 ):
     env = os.environ | {
         "PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig",
@@ -43,10 +50,10 @@ def test_todays_example_and_the_released_one_build_against_the_library(
         "LD_LIBRARY_PATH": f"{prefix}/lib",
     }
     source = (ROOT / program).read_text()
-    shutil.copy(ROOT / program, tmp_path / "attend.c")
-    command = re.search(r"cc attend\.c .*", source)[0]
-    output = run(f"{command} && ./attend", shell=True, cwd=tmp_path, env=env)
-    assert output.startswith("1.6605 2.6605")
+    command, name = re.search(r"cc (\w+)\.c .*", source).group(0, 1)
+    shutil.copy(ROOT / program, tmp_path / f"{name}.c")
+    output = run(f"{command} && ./{name}", shell=True, cwd=tmp_path, env=env)
+    assert output.startswith(printed)
     version = run(["pkg-config", "--modversion", "attn"], env=env)
     assert run([prefix / "bin/attnd", "--version"]) == f"attnd {version}"
 

@@ -1,7 +1,9 @@
 """The manual's examples run as they are written."""
 
 import re
+import runpy
 import subprocess
+import sys
 
 import pytest
 
@@ -25,11 +27,31 @@ def test_curl_examples(server, page):
 
 
 @pytest.mark.native
-@pytest.mark.parametrize("page", ["README.md", "docs/caches.md", "docs/python.md", "docs/v2.md"])
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if "\n```python" in page.read_text()],
+    ids=lambda page: page.name,
+)
 def test_python_examples(server, page, capsys):
+    shared = {}  # the tutorial's blocks build on each other
     for block in blocks(page, "python", server):
-        exec(block, {})
+        exec(block, shared if page.name == "tutorial.md" else {})
     assert capsys.readouterr().out
+
+
+@pytest.mark.native
+def test_overlapping_batches_changes_no_result(server, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["overlap.py", server.url])
+    runpy.run_path(str(ROOT / "examples/overlap.py"), run_name="__main__")
+    assert "The results are the same." in capsys.readouterr().out
+
+
+def test_every_cause_is_documented():
+    source = "".join(path.read_text() for path in ROOT.glob("core/diagnose/*.c"))
+    names = re.findall(r'(?:\{FAULT\(|\] = \{")(\w+)', source)
+    assert len(names) > 40
+    manual = (ROOT / "docs/diagnosis.md").read_text()
+    assert [name for name in names if f"`{name}`" not in manual] == []
 
 
 def test_every_flag_and_option_is_documented():
@@ -51,4 +73,4 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [heading.lower().replace(" ", "-").strip("?") for heading in headings]

@@ -103,6 +103,7 @@ LANEWISE(__m512, u32x16, add_word_dots(u32x16 sum, i16x32 a, i16x32 b),
          sum[i] + (uint32_t)(a[2 * i] * b[2 * i]) + (uint32_t)(a[2 * i + 1] * b[2 * i + 1]))
 LANEWISE(__m512i, u32x16, _mm512_max_epu32(__m512i a, __m512i b),
          max64(((u32x16)a)[i], ((u32x16)b)[i]))
+LANEWISE(__m512i, u32x16, _mm512_broadcast_i32x4(__m128i a), (uint32_t)(a[i % 4 / 2] >> i % 2 * 32))
 #define add_dots_i16(sum, a, b) ((sum) = add_word_dots((u32x16)(sum), (i16x32)(a), (i16x32)(b)))
 LANEWISE(__m512i, i16x32, _mm512_maddubs_epi16(__m512i a, __m512i b),
          clamp64(((u8x64)a)[2 * i] * ((i8x64)b)[2 * i] + ((u8x64)a)[2 * i + 1] * ((i8x64)b)[2 * i + 1], INT16_MIN, INT16_MAX))

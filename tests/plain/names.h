@@ -9,6 +9,7 @@
 #define narrow_bf16_avx512     plain_narrow_bf16_avx512
 #define narrow_f32_avx512      plain_narrow_f32_avx512
 #define narrow_int16_avx512    plain_narrow_int16_avx512
+#define narrow_int4_avx512     plain_narrow_int4_avx512
 #define narrow_sgemm_avx512    plain_narrow_sgemm_avx512
 #define row_ops_avx512         plain_row_ops_avx512
 #define sketch_ops_avx512      plain_sketch_ops_avx512

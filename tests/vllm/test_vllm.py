@@ -19,7 +19,9 @@ KINDS = {
     "windows and softcap": transformers.Gemma2Config(
         **TINY | GROUPED, sliding_window=100, attn_logit_softcapping=2.0, tie_word_embeddings=True
     ),
-    "alibi": transformers.BloomConfig(vocab_size=50257, hidden_size=128, n_head=4, initializer_range=0.5),
+    "alibi": transformers.BloomConfig(
+        vocab_size=50257, hidden_size=128, n_head=4, initializer_range=0.5
+    ),
 }
 
 

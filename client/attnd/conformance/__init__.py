@@ -104,7 +104,11 @@ class _Run:
         report, kinds, shown = self.report, dict[str, Failure](), 0.0
         for done, case in enumerate(suite):
             failing = sum(each.count for each in report.failures)
-            if time.monotonic() > self.deadline or failing >= _MOST_FAILING or len(kinds) >= _MOST_KINDS:
+            if (
+                time.monotonic() > self.deadline
+                or failing >= _MOST_FAILING
+                or len(kinds) >= _MOST_KINDS
+            ):
                 why = "enough have failed" if time.monotonic() <= self.deadline else "time ran out"
                 report.skipped.append(f"the last {len(suite) - done} cases, since {why}")
                 return
@@ -156,7 +160,9 @@ def _without_refused_shapes(subject: Subject, suite: list[Case], report: Report)
             meant = {c for c in suite if getattr(c, name) == size and features <= c.features}
             changes: dict[str, Any] = {name: size, "features": features}
             if meant and (refusal := subject.refusal(replace(plain, **changes))):
-                report.skipped.append(f"{name.replace('_', ' ')} {size}, for {refusal[:100]}")
+                report.skipped.append(
+                    f"{name.replace('_', ' ')} {size}, for {refusal.splitlines()[0][:100]}"
+                )
                 suite = [case for case in suite if case not in meant]
     return suite
 

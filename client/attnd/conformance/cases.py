@@ -66,7 +66,10 @@ class Case:
             (has("kv_lens") or not has("block_table"))
             and not (has("cu_seqlens_k") and self.features & {"kv_lens", "block_table"})
             and not (has("cu_seqlens_q") and has("q_lens"))
-            and not (self.features & {"mask", "block_mask"} and self.features & _LENGTHS - {"kv_lens", "q_lens"})
+            and not (
+                self.features & {"mask", "block_mask"}
+                and self.features & _LENGTHS - {"kv_lens", "q_lens"}
+            )
             and (has("block_mask") or not has("block_size"))
             and (
                 has("align")
@@ -88,7 +91,10 @@ class Case:
         shares = [0.8, 1.0, *(0.6 / n for n in range(1, self.batch))][: self.batch]
         q_lens, kv_lens = (
             [max(round(most * share), 1) if ragged else most for share in shares]
-            for most, ragged in ((self.queries, self._ragged_queries), (self.keys, self._ragged_keys))
+            for most, ragged in (
+                (self.queries, self._ragged_queries),
+                (self.keys, self._ragged_keys),
+            )
         )
         if self.empty and self._ragged_keys and self.batch > 1 and self.is_aligned:
             kv_lens[-1] = 0
@@ -147,7 +153,9 @@ class Case:
     def _options(self, rng: np.random.Generator) -> dict[str, Any]:
         heads, (q_lens, kv_lens) = self.kv_heads * self.group_size, self.lengths()
         block = 16 if "block_size" in self.features else 64
-        blocks = rng.random((self.batch, heads, -(-self.queries // block), -(-self.keys // block))) < 0.6
+        blocks = (
+            rng.random((self.batch, heads, -(-self.queries // block), -(-self.keys // block))) < 0.6
+        )
         mask: NDArray[Any] = rng.random((self.batch, heads, self.queries, self.keys)) < 0.7
         mask[:, -1, :, : self.keys // 2] = False  # as left padding hides whole first tiles
         mask[..., -1] = blocks[..., 0] = True

@@ -21,7 +21,9 @@ class Failure:
     def __str__(self) -> str:
         lines = [f"{self.count} like this, the smallest with {self.case}", self.error]
         if self.diagnosis:
-            lines += [f"{c.name} ({c.family}): {c.detail} {c.fix}" for c in self.diagnosis.causes[:2]]
+            lines += [
+                f"{c.name} ({c.family}): {c.detail} {c.fix}" for c in self.diagnosis.causes[:2]
+            ]
         return "\n  ".join(filter(None, [*lines, self.weights, self.path and str(self.path)]))
 
 
@@ -49,5 +51,7 @@ class Report:
         ]
         lines += [*map(str, self.failures), *(f"Skipped: {each}" for each in self.skipped)]
         if self.rounding:
-            lines.append(f"{len(self.rounding)} round more than they need, as with {self.rounding[0]}")
+            lines.append(
+                f"{len(self.rounding)} round more than they need, as with {self.rounding[0]}"
+            )
         return "\n".join(lines)

@@ -81,5 +81,9 @@ def read_weights(client: Client, subject: Subject, case: Case, tolerance: float)
     return (
         f"One-hot values show that in batch {place[0]}, head {place[1]}, row {place[2]}, key {key} "
         f"has weight {given[key]:.4g}, not {right[key]:.4g}. "
-        + (f"Keys out of line: {_ranges(np.flatnonzero(odd))}." if odd.any() else "So have all keys, in proportion.")
+        + (
+            f"Keys out of line: {_ranges(np.flatnonzero(odd))}."
+            if odd.any()
+            else "So have all keys, in proportion."
+        )
     )

@@ -95,8 +95,13 @@ class Connector(KVConnectorBase_V1):  # type: ignore[misc]
             connect_timeout=1,
             retries=0,
         )
-        identity, page = _identity(vllm_config, settings["model"]), groups[0].kv_cache_spec.block_size
-        self._stores = [Store(client, [identity, rank], page) for rank in range(parallel.world_size)]
+        identity, page = (
+            _identity(vllm_config, settings["model"]),
+            groups[0].kv_cache_spec.block_size,
+        )
+        self._stores = [
+            Store(client, [identity, rank], page) for rank in range(parallel.world_size)
+        ]
         self._own = self._stores[parallel.rank % parallel.world_size]
         self._orders = Orders()
         self._found: dict[str, slice] = {}  # by request: the chunks that it can load
@@ -107,14 +112,18 @@ class Connector(KVConnectorBase_V1):  # type: ignore[misc]
 
     # In the scheduler.
 
-    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int, bool]:
         wanted = self._kv_transfer_config.is_kv_consumer and not request.skip_reading_prefix_cache
         if not wanted or not _is_plain(request):
             return 0, False
         size = self._own.chunk_tokens
         first = num_computed_tokens // size
         # The last token is always computed, for its logits.
-        chunks = self._own.chunks(request.all_token_ids[:-1], request.cache_salt, start=first * size)
+        chunks = self._own.chunks(
+            request.all_token_ids[:-1], request.cache_salt, start=first * size
+        )
         for store in self._stores:
             chunks = chunks[: store.count(chunks)]
         self._found[request.request_id] = slice(num_computed_tokens, (first + len(chunks)) * size)

@@ -115,7 +115,9 @@ class Store:
                 self._cache.name, layers=len(layers), dtype="f16", sequence_ttl_s=60, **sizes
             )
             sequence = self._cache.new_sequence()
-            for chunk in reversed(chunks):  # the server evicts the oldest, and the first matter most
+            for chunk in reversed(
+                chunks
+            ):  # the server evicts the oldest, and the first matter most
                 if self._match(sequence, chunk):
                     continue
                 for layer, pool in enumerate(layers):

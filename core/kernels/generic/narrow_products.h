@@ -191,7 +191,7 @@ static inline void narrow_score(const struct tile *tile, struct step *step, stru
     apply_centre(tile, step);
 }
 
-static void narrow_accumulate(struct tile *tile, struct step *step, struct pacer *pacer)
+static inline void narrow_accumulate(struct tile *tile, struct step *step, struct pacer *pacer)
 {
     apply_scales(tile, step, step->values.scales);
     BY_PACKED_DTYPE(step->values.dtype, accumulate_as, tile, step, pacer);

@@ -13,7 +13,7 @@
 #ifndef ATTN_NARROW_16_BIT_H
 #define ATTN_NARROW_16_BIT_H
 
-#include "simd_avx512.h"
+#include "sums_avx512.h"
 
 #include "core/kernels/generic/narrow.h"
 
@@ -25,13 +25,6 @@ INLINE vec multiply_add(__m512i a, __m512i b, vec sum);
 /* Narrows an even number of vectors in place, and returns the power of two that they then lack.
  * Whole numbers reach up to bit `top`. */
 INLINE float to_halves(vec x[], int vectors, int top);
-
-INLINE vec add(attn_dtype dtype, vec a, vec b)
-{
-    if (dtype == ATTN_I8)
-        return (vec)((uvec)a + (uvec)b);
-    return a + b;
-}
 
 /* The first `count` elements, or HALVES if there are more, in 16 bits; then zeros. */
 INLINE __m512i load_halves(attn_dtype dtype, const char *from, int count)
@@ -75,24 +68,6 @@ INLINE void score_channels(attn_dtype dtype, int rows, vec sums[][BLOCK_KEYS], c
                 channels, *(const __m512i *)((const uint16_t *)(queries + r * query_stride) + d),
                 sums[r][i]);
     }
-}
-
-/* In each quarter, the sums of that quarter of x[0] to x[3]. */
-INLINE vec sum_in_quarters(attn_dtype dtype, const vec x[4])
-{
-    vec even = add(dtype, _mm512_unpacklo_ps(x[0], x[2]), _mm512_unpackhi_ps(x[0], x[2]));
-    vec odd = add(dtype, _mm512_unpacklo_ps(x[1], x[3]), _mm512_unpackhi_ps(x[1], x[3]));
-    return add(dtype, _mm512_unpacklo_ps(even, odd), _mm512_unpackhi_ps(even, odd));
-}
-
-/* In quarter i, the sum of the quarters of x[i]. */
-INLINE vec sum_of_quarters(attn_dtype dtype, const vec x[4])
-{
-    vec low =
-        add(dtype, _mm512_shuffle_f32x4(x[0], x[1], 0x88), _mm512_shuffle_f32x4(x[0], x[1], 0xdd));
-    vec high =
-        add(dtype, _mm512_shuffle_f32x4(x[2], x[3], 0x88), _mm512_shuffle_f32x4(x[2], x[3], 0xdd));
-    return add(dtype, _mm512_shuffle_f32x4(low, high, 0x88), _mm512_shuffle_f32x4(low, high, 0xdd));
 }
 
 INLINE void score_rows(attn_dtype dtype, int rows, const struct tile *tile, struct step *step,

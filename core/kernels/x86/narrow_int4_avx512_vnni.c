@@ -1,0 +1,233 @@
+/* The narrow kernel for int4 rows, with vpdpwssd.
+ *
+ * Sixteen bytes of a row are loaded into each quarter of a vector. A shift and a mask then leave
+ * channel 4 i + n in 16-bit lane i of quarter n. In the first product a pair is two such lanes, and
+ * the query is put in that order. In the second it is two keys, and the sums are put back in order.
+ *
+ * The state is that of narrow_int16_avx2.c, and so is the reach past a row's end. */
+#include "sums_avx512.h"
+#include "whole_avx512.h"
+
+#include "core/kernels/generic/narrow_products.h"
+
+enum { HALVES = 2 * LANES, BLOCK_KEYS = 4 };
+
+/* A query or a step's weights. A product with it is 2^power * (numbers . codes - middle). */
+struct whole {
+    float power, middle;
+    _Alignas(sizeof(vec)) int16_t numbers[];
+};
+
+static struct whole *whole_query(const struct tile *tile, ptrdiff_t r)
+{
+    ptrdiff_t width = padded(tile->head_dim);
+    return (void *)((float *)tile->queries + NARROW_ROWS * width + r * (width / 2 + PAD));
+}
+
+/* Overwrites `floats`. */
+INLINE void make_whole(vec floats[], int vectors, struct whole *whole)
+{
+    const __m512i ones = _mm512_set1_epi16(1);
+    vec total = {0};
+    whole->power = to_whole(floats, vectors, 14);
+    for (int v = 0; v < vectors / 2; v++) {
+        __m512i numbers = ((__m512i *)whole->numbers)[v] = (__m512i)floats[v];
+        add_dots_i16(total, numbers, ones);
+    }
+    whole->middle = NIBBLE_MIDDLE * vec_total(_mm512_cvtepi32_ps((__m512i)total))[0];
+}
+
+INLINE vec to_floats(vec sums, const struct whole *whole)
+{
+    return _mm512_scalef_ps(_mm512_cvtepi32_ps((__m512i)sums) - whole->middle,
+                            vec_splat(whole->power));
+}
+
+static void begin(struct tile *tile, const char *const queries[], attn_dtype dtype, float *spare)
+{
+    int width = padded(tile->head_dim);
+    narrow_begin(tile, queries, dtype, spare);
+    for (ptrdiff_t r = 0; r < tile->rows; r++) {
+        const float *query = (const float *)tile->queries + r * width;
+        for (int d = 0; d < width; d++)
+            spare[d - d % HALVES + d % 4 * 8 + d % HALVES / 4] = d < tile->head_dim ? query[d] : 0;
+        make_whole((vec *)spare, width / LANES, whole_query(tile, r));
+    }
+}
+
+INLINE __m512i load_codes(const char *from)
+{
+    uvec bytes = (uvec)_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)from));
+    return (__m512i)(bytes >> (lane_numbers() & 12) & 0x000f000f);
+}
+
+/* The next tile is a page's, and so one run of memory. This takes no registers from the products,
+ * as a pacer would. */
+INLINE void prefetch_part(const struct prefetch *next, int part, int parts)
+{
+    int each = (next->lines + parts - 1) / parts;
+    for (int line = part * each; line < (part + 1) * each && line < next->lines; line++)
+        prefetch_line(next->at + (uintptr_t)line * CACHE_LINE, TO_L2);
+}
+
+INLINE void score_codes(attn_dtype dtype, int rows, const struct tile *tile, struct step *step,
+                        ptrdiff_t first, struct pacer *pacer)
+{
+    (void)dtype;
+    (void)pacer;
+    const struct rows keys = step->keys;
+    const struct whole *query[BLOCK_ROWS];
+    UNROLL
+    for (int r = 0; r < rows; r++)
+        query[r] = whole_query(tile, first + r);
+    int count = step->count, vectors = (int)ceil_div(count, LANES);
+    vec quarters[BLOCK_ROWS][KEY_TILE / BLOCK_KEYS];
+    for (int j = 0; j < vectors * LANES; j += BLOCK_KEYS) { /* a page has all its rows */
+        vec sums[BLOCK_ROWS][BLOCK_KEYS] = {0};
+        const char *key = keys.data + j * keys.stride;
+        if (first == 0)
+            prefetch_part(&step->next_keys, j / BLOCK_KEYS, KEY_TILE / BLOCK_KEYS);
+        NO_UNROLL
+        for (ptrdiff_t d = 0; d < keys.width; d += HALVES, key += LANES) {
+            UNROLL
+            for (int i = 0; i < BLOCK_KEYS; i++) {
+                __m512i codes = load_codes(key + i * keys.stride);
+                UNROLL
+                for (int r = 0; r < rows; r++)
+                    add_dots_i16(sums[r][i], codes, *(const __m512i *)(query[r]->numbers + d));
+            }
+        }
+        UNROLL
+        for (int r = 0; r < rows; r++)
+            quarters[r][j / BLOCK_KEYS] = sum_in_quarters(ATTN_I8, sums[r]);
+    }
+    for (ptrdiff_t v = 0; v < vectors; v++) {
+        UNROLL
+        for (int r = 0; r < rows; r++)
+            ((vec *)step->scores)[(first + r) * KEY_VECTORS + v] =
+                to_floats(sum_of_quarters(ATTN_I8, &quarters[r][4 * v]), query[r]) *
+                vec_load_bf16(keys.scales + v * LANES);
+    }
+}
+
+/* A row's weights, each times its value's scale, take the place of its scores. */
+INLINE struct whole *whole_weights(struct step *step, ptrdiff_t r)
+{
+    return (struct whole *)(step->scores + r * KEY_TILE);
+}
+
+static void narrow_weights(const struct tile *tile, struct step *step)
+{
+    for (ptrdiff_t r = 0; r < tile->rows; r++) {
+        vec weights[KEY_VECTORS];
+        uint64_t taken = low_bits(step->count);
+        UNROLL
+        for (ptrdiff_t v = 0; v < KEY_VECTORS; v++, taken >>= LANES)
+            weights[v] =
+                _mm512_maskz_mul_ps((__mmask16)taken, ((vec *)step->scores)[r * KEY_VECTORS + v],
+                                    vec_load_bf16(step->values.scales + v * LANES));
+        make_whole(weights, KEY_VECTORS, whole_weights(step, r));
+    }
+}
+
+/* Adds `vectors` of HALVES channels, from `d` on. */
+INLINE void accumulate_channels(int rows, int vectors, struct tile *tile, struct step *step,
+                                ptrdiff_t first, ptrdiff_t d)
+{
+    vec sums[BLOCK_ROWS][4] = {0};
+    ptrdiff_t stride = step->values.stride;
+    const char *even = step->values.data + d / 2;
+    /* A pass over 2 HALVES channels has as many rounds as those have lines. */
+    uintptr_t ahead = step->next_values.lines ? step->next_values.at + (uintptr_t)d * KEY_TILE / 2
+                                              : (uintptr_t)even;
+    NO_UNROLL
+    for (int j = 0, count = step->count; j < count; j += 2, even += 2 * stride) {
+        prefetch_line(ahead, TO_L2);
+        ahead += CACHE_LINE;
+        __m512i pairs[4];
+        UNROLL
+        for (ptrdiff_t v = 0; v < vectors; v++) {
+            __m512i a = load_codes(even + v * LANES), b = load_codes(even + stride + v * LANES);
+            pairs[2 * v] = _mm512_unpacklo_epi16(a, b);
+            pairs[2 * v + 1] = _mm512_unpackhi_epi16(a, b);
+        }
+        UNROLL
+        for (int r = 0; r < rows; r++) {
+            int32_t two;
+            memcpy(&two, whole_weights(step, first + r)->numbers + j, sizeof two);
+            __m512i weights = _mm512_set1_epi32(two);
+            UNROLL
+            for (int v = 0; v < 2 * vectors; v++)
+                add_dots_i16(sums[r][v], pairs[v], weights);
+        }
+    }
+    const __m512i order = (__m512i)(lane_numbers() % 4 * 4 + lane_numbers() / 4);
+    UNROLL
+    for (int r = 0; r < rows; r++) {
+        vec *output = (vec *)(tile->output + (first + r) * padded(tile->value_dim) + d);
+        UNROLL
+        for (int v = 0; v < 2 * vectors; v++) {
+            vec sum = to_floats(sums[r][v], whole_weights(step, first + r));
+            output[v] = vec_fma(output[v], vec_splat(step->decay[first + r]),
+                                _mm512_permutex2var_ps(sum, order, sum));
+        }
+    }
+}
+
+INLINE void accumulate_codes(attn_dtype dtype, int rows, struct tile *tile, struct step *step,
+                             ptrdiff_t first, struct pacer *pacer)
+{
+    (void)dtype;
+    (void)pacer;
+    int d = 0;
+    for (; d + HALVES < tile->value_dim; d += 2 * HALVES)
+        accumulate_channels(rows, 2, tile, step, first, d);
+    if (d < tile->value_dim)
+        accumulate_channels(rows, 1, tile, step, first, d);
+}
+
+static void pack(struct rows *rows, void *buffer)
+{
+    if (!rows->scales)
+        narrow_pack(rows, buffer);
+}
+
+/* Other tiles are the cache's bf16 copies, or keys that a sieve has gathered as f32. */
+static void step_int4(struct tile *tile, struct step *step)
+{
+    struct pacer pacer = narrow_pacer(tile, step);
+    if (step->keys.dtype == ATTN_I4)
+        BY_ROWS(score_codes, ATTN_I4, tile, step, &pacer);
+    else if (step->keys.dtype == ATTN_BF16)
+        score_as(ATTN_BF16, tile, step, &pacer);
+    else
+        score_as(ATTN_F32, tile, step, &pacer);
+    apply_centre(tile, step);
+    pacer.row_beats = step->keys.dtype == ATTN_I4 ? 0 : pacer.row_beats;
+    narrow_softmax(tile, step, &pacer);
+    if (step->values.dtype == ATTN_I4) {
+        narrow_weights(tile, step);
+        BY_ROWS(accumulate_codes, ATTN_I4, tile, step, &pacer);
+    } else if (step->values.dtype == ATTN_BF16) {
+        accumulate_as(ATTN_BF16, tile, step, &pacer);
+    } else {
+        accumulate_as(ATTN_F32, tile, step, &pacer);
+    }
+}
+
+static bool accepts(const struct work *work)
+{
+    return narrow_accepts(work) && work->keys == ATTN_I4;
+}
+
+const struct kernel narrow_int4_avx512 = {
+    .name = "narrow_int4_avx512",
+    .precision = ATTN_BF16,
+    .tile_rows = NARROW_ROWS,
+    .accepts = accepts,
+    .begin = begin,
+    .pack_keys = pack,
+    .pack_values = pack,
+    .step = step_int4,
+    .end = narrow_end,
+};
