@@ -56,12 +56,14 @@ def diagnosis(engine: attnd.Engine) -> str:
     q, k, v = torch.randn(3, 1, 32, 2048, 80)
     right = engine.attention(q, k, v, causal=True).output
     outputs = [right, engine.attention(q, k, v, causal=True, scale=0.1).output, right.roll(1, 1)]
-    runs = [partial(engine.attention, q, k, v, causal=True, verify="none")]
+    runs: list[Callable[[], object]] = [
+        partial(engine.attention, q, k, v, causal=True, verify="none")
+    ]
     runs += [partial(engine.diagnose, q, k, v, each, causal=True) for each in outputs]
     own, *times = in_turns(dict(enumerate(map(timed, runs))), rounds=2).values()
     return (
-        "A diagnosis of `phi2` in f32 takes {:.0f} times as long as its attention if it passes, {:.0f} "
-        "times for a wrong scale,\nand {:.0f} times for swapped heads.".format(
+        "A diagnosis of `phi2` in f32 takes {:.0f} times as long as its attention if it passes, "
+        "{:.0f} times for a wrong scale,\nand {:.0f} times for swapped heads.".format(
             *(t / own for t in times)
         )
     )

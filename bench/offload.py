@@ -91,7 +91,8 @@ class Bench:
         self, ways: list[Way], history: Any, context: int, batch: int
     ) -> dict[Way, tuple[float, torch.Tensor, float]]:
         """Tokens a second, logits, and bytes a token, for each way. They take turns."""
-        times, logits, caches = defaultdict(list), defaultdict(list), {}
+        times: dict[Way, list[float]] = defaultdict(list)
+        logits, caches = defaultdict(list), {}
         with ExitStack() as stack:
             for way in ways:
                 with self.using(way._replace(link=None)):

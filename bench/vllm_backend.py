@@ -54,6 +54,7 @@ def contenders(engine: attnd.Engine, load: Load, dtype: torch.dtype) -> list[Run
     step, layer = step_of(table, load.queries, load.keys), Layer(engine)
     fused = torch.randn(step.num_actual_tokens, HEADS + 2 * KV_HEADS, WIDTH).to(dtype)
     q, k, v = fused.split([HEADS, KV_HEADS, KV_HEADS], 1)
+    outputs: list[torch.Tensor]
     pages, outputs = (
         torch.empty(count, KV_HEADS, BLOCK, 2 * WIDTH, dtype=dtype),
         [q.clone(), q.clone()],

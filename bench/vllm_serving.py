@@ -50,7 +50,8 @@ def serve() -> dict[str, Any]:
         worker_extension_cls="bench.vllm_serving.Stopwatch",
     )
     short, long = context // 4, context - 2 * NEW_TOKENS
-    text, generated = models.real_tokens(name, (REQUESTS + 4) * short)[0].tolist(), []
+    text = models.real_tokens(name, (REQUESTS + 4) * short)[0].tolist()
+    generated: list[list[int]] = []
 
     def seconds(prompts: list[list[int]], new: int) -> float:
         settings = SamplingParams(temperature=0, max_tokens=new, ignore_eos=True)

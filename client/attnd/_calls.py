@@ -43,7 +43,8 @@ def split(arguments: dict[str, Any], cached: bool) -> tuple[dict[str, Any], dict
     """Sorts keyword arguments into tensors and options. attnd names any that it lacks."""
     if is_causal_bias(arguments.get("mask")):
         arguments = arguments | _as_options(arguments, cached)
-    tensors, options = {}, {}
+    tensors: dict[str, Any] = {}
+    options: dict[str, Any] = {}
     for name, value in arguments.items():
         if name in _TENSORS:
             if value is not None:

@@ -1,4 +1,4 @@
-"""Recognises attention that is spelt out: a product, a scale and masks, a softmax, and a product."""
+"""Recognises attention that is spelt out: a product, a scale and masks, a softmax, a product."""
 
 from __future__ import annotations
 

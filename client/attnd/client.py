@@ -13,8 +13,8 @@ from urllib.parse import urlencode
 
 from attnd import conformance
 from attnd._calls import call_json, encode
-from attnd._tensors import dtype_name
 from attnd._link import Link, Part
+from attnd._tensors import dtype_name
 from attnd._transport import Transport
 from attnd.cache import Cache, CacheInfo
 from attnd.diagnosis import Diagnosis
@@ -129,7 +129,11 @@ class Client:
         return Diagnosis.parse(report)
 
     def check(
-        self, kernel: Callable[..., Any], features: Collection[str] | None = None, **settings: Any
+        self,
+        /,
+        kernel: Callable[..., Any],
+        features: Collection[str] | None = None,
+        **settings: Any,
     ) -> conformance.Report:
         """Runs `kernel(q, k, v, **options)` through the conformance suite.
 

@@ -17,11 +17,13 @@ from attnd.diagnosis import Diagnosis
 if TYPE_CHECKING:
     from attnd.capture import Call
 
-_STYLE = """body{font:15px/1.45 system-ui,sans-serif;max-width:64rem;margin:1.5rem auto;padding:0 1rem;
+_STYLE = """
+body{font:15px/1.45 system-ui,sans-serif;max-width:64rem;margin:1.5rem auto;padding:0 1rem;
 color:#1b1f24;background:#fff}table{border-collapse:collapse;width:100%}
 th,td{text-align:left;padding:.2rem .8rem .2rem 0}i{display:block;height:.8rem}
 .none i{background:#17753a}.rounding i{background:#d08700}.fault i{background:#b3261e}
 #first{font-weight:700}iframe{width:100%;height:75rem;border:1px solid #ccc}"""
+_HEADER = ["Layer", "PCC", "Relative L2", "Noise floor", "Severity", "Cause"]
 
 
 def _finite(value: Any) -> Any:
@@ -54,7 +56,8 @@ class ModelDiagnosis:
         wrong = sum(not each.passed for each in self.layers.values())
         if not wrong:
             return f"PASS: all {len(self.layers)} layers are within their noise floor."
-        return f"FAIL: {wrong} of {len(self.layers)} layers are wrong, and the first is {self.first_wrong}."
+        first = self.first_wrong
+        return f"FAIL: {wrong} of {len(self.layers)} layers are wrong, and the first is {first}."
 
     def _cells(self, name: str) -> list[str]:
         layer = self.layers[name]
@@ -80,25 +83,25 @@ class ModelDiagnosis:
             f"content='width=device-width,initial-scale=1'><title>attnd model diagnosis</title>"
             f"<style>{_STYLE}</style><h1>Attention by layer</h1>",
             f"<p id=summary>{html.escape(self._summary())} Each layer is judged on its own inputs.",
-            f"<table id=layers><tr><th>{'<th>'.join(_HEADER)}<th width=25%>Error over the floor, up to 1000 times",
+            f"<table id=layers><tr><th>{'<th>'.join(_HEADER)}"
+            "<th width=25%>Error over the floor, up to 1000 times",
         ]
         for name, layer in self.layers.items():
             excess = min(max(layer.accuracy.rel_l2 / (layer.noise_floor or 1e-300), 1.1), 1000)
             parts.append(
-                f"<tr class='{html.escape(layer.severity)}'{' id=first' * (name == self.first_wrong)}>"
+                f"<tr class='{html.escape(layer.severity)}'"
+                f"{' id=first' * (name == self.first_wrong)}>"
                 f"<td>{'<td>'.join(map(html.escape, self._cells(name)))}"
                 f"<td><i style='width:{100 * math.log(excess, 1000):.0f}%'></i>"
             )
         parts.append("</table>")
         parts += [
             f"<details{' open' * (name == self.first_wrong)}><summary>{html.escape(name)}</summary>"
-            f'<iframe sandbox title="{html.escape(name)}" srcdoc="{html.escape(page)}"></iframe></details>'
+            f'<iframe sandbox title="{html.escape(name)}" srcdoc="{html.escape(page)}">'
+            "</iframe></details>"
             for name, page in self.pages.items()
         ]
         return "\n".join(parts)
-
-
-_HEADER = ["Layer", "PCC", "Relative L2", "Noise floor", "Severity", "Cause"]
 
 
 def _gather(names: Iterable[str], diagnose: Callable[[str, Path], Diagnosis]) -> ModelDiagnosis:

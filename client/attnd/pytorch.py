@@ -18,13 +18,13 @@ import attnd
 from attnd._intercept import Interceptor
 from attnd._sdpa import autocast, refuse_training
 
-_target: ContextVar[tuple[attnd.Client, dict[str, Any]]] = ContextVar("target")
+_target: ContextVar[tuple[attnd.Client, dict[str, Any]] | None] = ContextVar("target", default=None)
 _default_engine = functools.cache(attnd.Engine)
 
 
-def _compute(*args: Any, **kwargs: Any) -> torch.Tensor:
-    client, options = _target.get(None) or (_default_engine(), {})
-    return client.scaled_dot_product_attention(*args, **kwargs, **options)
+def _compute(*args: Any) -> torch.Tensor:
+    client, options = _target.get() or (_default_engine(), {})
+    return client.scaled_dot_product_attention(*args, **options)
 
 
 @torch.library.custom_op("attnd::attention", mutates_args=())
@@ -64,7 +64,8 @@ class _Offloader(Interceptor):
             return _compute(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
         refuse_training(dropout_p, query, key, value, attn_mask)
         query, key, value = autocast(query, key, value)
-        return attention(query, key, value, attn_mask, is_causal, scale, enable_gqa)
+        output: torch.Tensor = attention(query, key, value, attn_mask, is_causal, scale, enable_gqa)
+        return output
 
 
 @contextmanager

@@ -35,18 +35,16 @@ static attn_status read_remainder(struct inquiry *inquiry, bool *explained)
     TRY(read_rows(probing, &(struct flaws){.inputs = probing->honest.inputs}, &alone));
     if (explanation->together && !alone.confirmed)
         TRY(read_rows(probing, &explanation->flaws, &beside));
-    /* A narrow sum or a rough exp weighs rows and runs wrongly too, and is then the deeper cause.
-     */
-    bool deeper =
-        is_convincing(explanation) && list->at->family == ROUNDING && alone.family == NORMALISATION;
+    /* Rounding weighs rows and runs wrongly too, and what its replay misses does so again. */
+    bool rounds = is_convincing(explanation) && list->at->family == ROUNDING;
+    alone = rounds && alone.family == NORMALISATION ? (struct finding){0} : alone;
+    beside = rounds && beside.family == NORMALISATION ? (struct finding){0} : beside;
     double left = (1 - explanation->explains) * (1 - beside.cause.explains);
     bool joined =
         beside.confirmed || (beside.cause.name && alone.cause.explains < 0.9 && left < 0.05);
     *explained = is_convincing(explanation);
     if (joined) {
         beside.cause.explains *= 1 - explanation->explains;
-        beside.confirmed &=
-            !*explained || list->at->family != ROUNDING || beside.family != NORMALISATION;
         int place = 0;
         for (int i = 0; i < explanation->together; i++) {
             list->at[i].confirmed = beside.confirmed;
@@ -55,7 +53,7 @@ static attn_status read_remainder(struct inquiry *inquiry, bool *explained)
         findings_insert(list, place, beside);
         explanation->together++;
         *explained = true;
-    } else if (alone.cause.name && !deeper &&
+    } else if (alone.cause.name &&
                (alone.confirmed ||
                 alone.cause.explains > (*explained ? explanation->explains : 0.85))) {
         findings_insert(list, 0, alone);

@@ -200,5 +200,5 @@ def test_out_receives_the_output_even_if_it_is_an_input(anywhere):
     assert anywhere.attention(q, k, v, out=k).output is k
     assert torch.equal(k, expected)
     for wrong in q[:1], q.double():
-        with pytest.raises(attnd.InvalidRequest, match="out is .* but the output is"):
+        with pytest.raises(attnd.InvalidRequest, match=r"out is .* but the output is"):
             anywhere.attention(q, k, v, out=wrong)

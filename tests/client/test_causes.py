@@ -70,7 +70,8 @@ def test_wrong_rows_are_traced_and_located(client):
     report = client.diagnose(**arguments, candidate=output)
     assert "holds the right answer for batch 0, head 0, row 7" in report.causes[0].detail
     assert report.where == (
-        "6 of 1600 rows are wrong. Sequences: 1. Heads: 2 to 3. Positions: 63 + 64 n. Channels: all."
+        "6 of 1600 rows are wrong. Sequences: 1. Heads: 2 to 3. Positions: 63 + 64 n. "
+        "Channels: all."
     )
     output = Kernel()(**arguments)
     output[..., 48:] = output[..., :16]
@@ -162,6 +163,19 @@ def test_a_correct_kernel_that_rounds_more_has_no_fault(client, dtype, narrow):
     for seed, sizes in enumerate([(1, 700), (70, 70), (9, 200)]):
         report = diagnose(client, Sloppy, normal(*sizes, dtype=dtype, gain=1 + 2 * seed), seed)
         assert report.severity in ("none", "rounding"), str(report)
+
+
+def test_scores_that_round_the_other_way_now_and_then_are_no_second_fault(client):
+    class Flips(Kernel):
+        def product(self, q, k):
+            nudge = np.where(np.arange(len(k)) % 16 == 5, 0.3, 0).astype(np.float32)
+            return rounded(q @ k.T + nudge, np.float16) * self.scale()
+
+    for seed in range(6):
+        arguments = normal(1, 700, heads=(2, 2), dtype=np.float16)(np.random.default_rng(seed))
+        arguments["q"][..., 0] = arguments["k"][..., 0] = 40
+        report = client.diagnose(**arguments, candidate=Flips()(**arguments))
+        assert report.severity == "rounding", str(report)
 
 
 @pytest.mark.parametrize("fp8", [E4M3, E5M2])
@@ -289,5 +303,6 @@ def test_the_pages_in_a_browser(server, folder):
     )
     assert [*map(len, heights)] == [28, 64]
     assert 0 < max(heights[0][24:]) < min(heights[0][:24]) / 2
-    probe = "[first.rowIndex, first.cells[0].innerText.length, document.querySelectorAll('details[open]').length]"
+    probe = "[first.rowIndex, first.cells[0].innerText.length, "
+    probe += "document.querySelectorAll('details[open]').length]"
     assert render(".", probe) == [3, len("<b>2.safetensors"), 1]

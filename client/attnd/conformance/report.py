@@ -24,7 +24,7 @@ class Failure:
             lines += [
                 f"{c.name} ({c.family}): {c.detail} {c.fix}" for c in self.diagnosis.causes[:2]
             ]
-        return "\n  ".join(filter(None, [*lines, self.weights, self.path and str(self.path)]))
+        return "\n  ".join(filter(None, [*lines, self.weights, str(self.path or "")]))
 
 
 @dataclass

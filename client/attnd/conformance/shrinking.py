@@ -21,7 +21,7 @@ _MOST_CALLS = 16  # for reading weights
 def outputs(
     client: Client, subject: Subject, case: Case, values: NDArray[Any] | None = None
 ) -> list[NDArray[np.float64]]:
-    """The kernel's output and the right one, as [batch, heads, queries, width], zero where padded."""
+    """The kernel's output and the right one, as [batch, heads, queries, width]. Padding is zero."""
     arguments = subject.convert(case.arguments(values), case.dtype)
     right = client.attention(**arguments, precision="f64", out_dtype="f64", verify="none").output
     q_lens, padded = case.lengths()[0], []

@@ -71,7 +71,8 @@ class Layer:
 
     def attend(self, q: torch.Tensor, pages: torch.Tensor, step: Step, out: torch.Tensor) -> None:
         q, out = _unpadded(step, q, out)
-        self._engine.attention(q, *self._split(pages), out=out, **step.arguments, **self._options)
+        k, v = self._split(pages)
+        self._engine.attention(q, k, v, out=out, **step.arguments, **self._options)
 
     def encode(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, step: Step, out: torch.Tensor

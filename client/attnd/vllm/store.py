@@ -2,8 +2,8 @@
 
 Tokens are cut into chunks of whole pages. Each chunk is published as a prefix of its own, with a
 hash of all earlier tokens for its salt. So no message grows with the context, and an engine moves
-only the chunks that one side lacks. A page is stored as bytes, since only its engine knows the order
-of the elements in it.
+only the chunks that one side lacks. A page is stored as bytes, since only its engine knows the
+order of the elements in it.
 """
 
 from __future__ import annotations
