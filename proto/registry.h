@@ -42,8 +42,8 @@ struct registry {
 
 void registry_init(struct registry *registry, attn_engine *engine);
 
-/* Takes a cache that the archive held at start-up. */
-attn_status registry_restore(void *registry, const char *name, attn_cache *cache, double ttl_s,
+/* Takes a cache that the archive held at start-up. `context` is the registry. */
+attn_status registry_restore(void *context, const char *name, attn_cache *cache, double ttl_s,
                              attn_error *error);
 
 /* Once no request is left. */

@@ -88,9 +88,8 @@ class Client:
         arguments, finish = _sdpa().translate(
             query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
         )
-        output: torch.Tensor = finish(
-            arguments and self._link.attend(None, arguments | options).output
-        )
+        computed = arguments and self._link.attend(None, arguments | options).output
+        output: torch.Tensor = finish(computed)
         return output
 
     def diagnose(

@@ -6,6 +6,7 @@
 
 struct basis {
     double units[MOST_RUNS][ATTN_MAX_HEAD_DIM]; /* zero for a run that adds nothing new */
+    double upper[MOST_RUNS][MOST_RUNS];         /* each run in terms of those */
     double rest[ATTN_MAX_HEAD_DIM];             /* of the candidate */
 };
 
@@ -103,7 +104,7 @@ static double take_out(double *vector, const double *unit, int count)
 /* Least squares, by Gram-Schmidt. */
 static void solve(const struct key_sums *sums, struct gains *gains, struct basis *basis)
 {
-    double upper[MOST_RUNS][MOST_RUNS];
+    double(*upper)[MOST_RUNS] = basis->upper;
     int width = sums->width;
     memcpy(basis->rest, sums->candidate, sizeof *basis->rest * (size_t)width);
     for (int r = 0; r < gains->runs; r++) {
@@ -180,10 +181,12 @@ void gains_snap(const struct key_sums *sums, double slack, struct gains *gains)
         int64_t low = edge ? gains->edges[edge - 1] + 1 : 0,
                 high = edge < gains->runs ? gains->edges[edge + 1] - 1 : sums->keys;
         for (size_t i = 0; i < COUNT(places) && places[i] != at; i++) {
+            if (places[i] < low || places[i] > high)
+                continue;
             struct gains moved = *gains;
-            moved.edges[edge] = clamp64(places[i], low, high);
+            moved.edges[edge] = places[i];
             solve(sums, &moved, sums->basis);
-            if (moved.edges[edge] == places[i] && moved.left <= gains->left + slack) {
+            if (moved.left <= gains->left + slack) {
                 *gains = moved;
                 break;
             }

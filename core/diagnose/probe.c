@@ -64,8 +64,8 @@ double trial_fit(struct trial *trial, attn_stage from, struct flaws *flaws, cons
         best = left < least ? *value : best;
         least = fmin(left, least);
     }
-    step /= 2;
-    for (int round = 0; round < ROUNDS && worker_proceed(trial->worker); round++, step /= 4) {
+    for (int round = 0; round < ROUNDS && worker_proceed(trial->worker); round++) {
+        step /= round ? 4 : 2;
         double centre = best, middle = least, left[3];
         for (int i = 0; i < 3; i++) {
             double bend = i < 2 ? 0 : left[0] - 2 * middle + left[1];

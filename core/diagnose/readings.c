@@ -133,6 +133,14 @@ static struct census take_census(const struct key_sums *sums, const struct gains
     return census;
 }
 
+/* The run to speak of, or -1. */
+static int oddest_run(const struct census *census)
+{
+    return census->skewed >= 0    ? census->skewed
+           : census->doubled >= 0 ? census->doubled
+                                  : census->dropped;
+}
+
 static void offer_gains(struct reading *reading, const struct trial *trial,
                         const struct key_sums *sums, const struct gains *gains)
 {
@@ -145,9 +153,7 @@ static void offer_gains(struct reading *reading, const struct trial *trial,
         return;
     const int64_t *edges = gains->edges;
     int64_t first = edges[0], end = edges[gains->runs];
-    int run = census.skewed >= 0    ? census.skewed
-              : census.doubled >= 0 ? census.doubled
-                                    : census.dropped;
+    int run = oddest_run(&census);
     long long from = run < 0 ? 0 : edges[run], to = run < 0 ? 0 : edges[run + 1] - 1;
     bool moved = first != sums->seen.first || end != sums->seen.end;
     bool lacks = census.dropped >= 0 || first > sums->seen.first || end < sums->seen.end;
@@ -165,8 +171,7 @@ static void offer_gains(struct reading *reading, const struct trial *trial,
     else if (census.skewed >= 0 || census.doubled >= 0)
         offer(reading, trial, RUN_GAINS, left,
               "keys %lld to %lld count %.3g times their right weight, as when parts are merged "
-              "with a "
-              "wrong log-sum-exp.",
+              "with a wrong log-sum-exp.",
               from, to, gains->of[run] / census.unit);
     else if (run >= 0)
         offer(reading, trial, whole ? WRONG_KEYS : RUN_GAINS, left,
@@ -238,26 +243,31 @@ static void try_origin(struct reading *reading, struct trial *trial, struct flaw
           head + origin.head);
 }
 
-/* Tries the first sequences and heads, and the row's neighbours. */
-static void read_origins(struct reading *reading, struct trial *trial, const struct flaws *flaws)
+/* Tries the first sequences or heads, and the row's neighbours. */
+static void try_along(struct reading *reading, struct trial *trial, const struct flaws *flaws,
+                      const struct tensor_set *set, enum axis axis)
 {
     const struct problem *problem = trial->bench.problem;
+    int64_t group = set->k || set->v ? problem->group : 1, head = trial->bench.id.head / group;
+    int64_t own = axis == BATCH ? trial->bench.batch : head,
+            size = axis == BATCH ? problem->batch : problem->q_heads / group;
+    for (int64_t other = 0; other < size && !is_settled(reading); other++) {
+        int step = (int)(other - own);
+        bool near = other < MOST_ORIGINS / 2 || abs(step) <= MOST_ORIGINS / 4;
+        if (step && near && worker_proceed(trial->worker))
+            try_origin(reading, trial, *flaws, set,
+                       axis == BATCH ? (struct origin){step, 0} : (struct origin){0, step}, head);
+    }
+}
+
+static void read_origins(struct reading *reading, struct trial *trial, const struct flaws *flaws)
+{
     for (const struct tensor_set *set = tensor_sets; set < tensor_sets + COUNT(tensor_sets);
          set++) {
-        bool grouped = set->k || set->v;
-        int64_t own[] = {trial->bench.batch, trial->bench.id.head / (grouped ? problem->group : 1)},
-                sizes[] = {problem->batch, grouped ? problem->kv_heads : problem->q_heads};
-        if (set->mask ? !problem->mask.data : flaws->interleaved_heads)
+        if (set->mask ? !trial->bench.problem->mask.data : flaws->interleaved_heads)
             continue;
-        for (int axis = BATCH; axis <= HEAD; axis++)
-            for (int64_t other = 0; other < sizes[axis] && !is_settled(reading); other++) {
-                int step = (int)(other - own[axis]);
-                bool near = other < MOST_ORIGINS / 2 || abs(step) <= MOST_ORIGINS / 4;
-                if (step && near && worker_proceed(trial->worker))
-                    try_origin(reading, trial, *flaws, set,
-                               (struct origin){axis == BATCH ? step : 0, axis == HEAD ? step : 0},
-                               own[HEAD]);
-            }
+        try_along(reading, trial, flaws, set, BATCH);
+        try_along(reading, trial, flaws, set, HEAD);
     }
 }
 

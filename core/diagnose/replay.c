@@ -283,48 +283,72 @@ static int64_t other_shift(const struct sequence *sequence)
     return sequence->shift ? 0 : sequence->kv_len - sequence->q_len;
 }
 
-void stage_scores(struct bench *bench, const struct flaws *flaws)
+/* What turns a row's products into its logits. */
+struct scoring {
+    int64_t position, length;
+    struct span seen;
+    double scale, cap, limit, slope;
+};
+
+static struct scoring scoring_of(const struct bench *bench, const struct flaws *flaws)
 {
     const struct problem *problem = bench->problem;
     const struct sequence *sequence = &problem->sequences[bench->batch];
-    load_head(bench, flaws);
-    multiply(bench, flaws);
     int64_t position = bench->id.index + flaws->shift +
                        (flaws->realigned ? other_shift(sequence) : sequence->shift);
-    int64_t first = position - problem->reach_left - flaws->left;
-    int64_t end = min64(flaws->causal_ignored ? UNLIMITED
-                                              : position + problem->reach_right + flaws->right + 1,
-                        flaws->lengths_ignored ? bench->count : sequence->kv_len);
-    int64_t added = flaws->keys_added ? round_up(max64(end, 0), flaws->keys_added) : 0;
-    double scale = problem->scale * exp2(flaws->scale_error),
-           cap = flaws->softcap_ignored ? 0 : problem->softcap * exp2(flaws->cap_error),
-           limit = flaws->clamp ? exp2(flaws->clamp) : INFINITY,
-           slope = head_value(&problem->slopes, bench->id.head, 0) *
-                   (flaws->alibi_ignored ? 0 : 1 + flaws->slope_error);
-    for (int64_t j = 0; j < bench->count; j++) {
-        double term = j < first || j >= end ? -INFINITY : mask_term(bench, flaws, j);
-        bool skipped = flaws->blocks != BLOCKS_IGNORED && in_skipped_block(bench, j);
-        if (term < -1e3 && flaws->mask == MASK_SCORE_ZERO && j < sequence->kv_len) {
-            bench->logits[j] = 0;
-        } else if (term == -INFINITY && flaws->mask == MASK_CAPPED && j < sequence->kv_len) {
-            bench->logits[j] = -cap;
-        } else if (term == -INFINITY) {
-            bench->logits[j] = j < added ? bench->dots[j] + term : term;
-        } else if (skipped) {
-            bool zero = flaws->blocks == BLOCKS_SCORE_ZERO || flaws->blocks == BLOCKS_SWELL_SUM;
-            bench->logits[j] = zero ? 0 : -INFINITY;
-        } else {
-            double logit = rounded(flaws->products, bench->dots[j]),
-                   bias = term - slope * fabs((double)(position - j));
-            logit =
-                flaws->scaled ? rounded(flaws->scaled, (float)logit * (float)scale) : logit * scale;
-            if (cap)
-                logit = cap * tanh((logit + (flaws->mask == MASK_CAPPED ? bias : 0)) / cap);
-            logit = logit > limit ? limit : logit < -limit ? -limit : logit;
-            bench->logits[j] =
-                rounded(flaws->biased, logit + (flaws->mask == MASK_CAPPED ? 0 : bias));
-        }
-    }
+    int64_t end =
+        flaws->causal_ignored ? UNLIMITED : position + problem->reach_right + flaws->right + 1;
+    return (struct scoring){position,
+                            sequence->kv_len,
+                            {position - problem->reach_left - flaws->left,
+                             min64(end, flaws->lengths_ignored ? bench->count : sequence->kv_len)},
+                            problem->scale * exp2(flaws->scale_error),
+                            flaws->softcap_ignored ? 0 : problem->softcap * exp2(flaws->cap_error),
+                            flaws->clamp ? exp2(flaws->clamp) : INFINITY,
+                            flaws->alibi_ignored ? 0
+                                                 : head_value(&problem->slopes, bench->id.head, 0) *
+                                                       (1 + flaws->slope_error)};
+}
+
+static double visible_logit(const struct scoring *by, const struct flaws *flaws, double dot,
+                            double bias)
+{
+    double logit = rounded(flaws->products, dot), early = flaws->mask == MASK_CAPPED ? bias : 0;
+    logit =
+        flaws->scaled ? rounded(flaws->scaled, (float)logit * (float)by->scale) : logit * by->scale;
+    if (by->cap)
+        logit = by->cap * tanh((logit + early) / by->cap);
+    if (fabs(logit) > by->limit)
+        logit = copysign(by->limit, logit);
+    return rounded(flaws->biased, logit + (bias - early));
+}
+
+static double logit_of(const struct bench *bench, const struct scoring *by,
+                       const struct flaws *flaws, int64_t j)
+{
+    double term = j < by->seen.first || j >= by->seen.end ? -INFINITY : mask_term(bench, flaws, j);
+    if (term < -1e3 && flaws->mask == MASK_SCORE_ZERO && j < by->length)
+        return 0;
+    if (term == -INFINITY && flaws->mask == MASK_CAPPED && j < by->length)
+        return -by->cap;
+    if (term == -INFINITY)
+        return flaws->keys_added && j < round_up(max64(by->seen.end, 0), flaws->keys_added)
+                   ? bench->dots[j] + term
+                   : term;
+    if (flaws->blocks != BLOCKS_IGNORED && in_skipped_block(bench, j))
+        return flaws->blocks == BLOCKS_SCORE_ZERO || flaws->blocks == BLOCKS_SWELL_SUM ? 0
+                                                                                       : -INFINITY;
+    return visible_logit(by, flaws, bench->dots[j],
+                         term - by->slope * fabs((double)(by->position - j)));
+}
+
+void stage_scores(struct bench *bench, const struct flaws *flaws)
+{
+    const struct scoring scoring = scoring_of(bench, flaws);
+    load_head(bench, flaws);
+    multiply(bench, flaws);
+    for (int64_t j = 0; j < bench->count; j++)
+        bench->logits[j] = logit_of(bench, &scoring, flaws, j);
 }
 
 static double flawed_exp(const struct flaws *flaws, double x)

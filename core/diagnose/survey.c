@@ -92,6 +92,15 @@ static int ascending(const void *a, const void *b)
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
+static struct rows row_of(const struct problem *problem, bool query, int64_t batch,
+                          struct row_id id)
+{
+    if (query || !problem->pages.entries)
+        return view_one_row(query ? &problem->q : &problem->k, batch, id, problem->head_dim);
+    return plain_rows(paged_row(problem, &problem->k, batch, id.head, id.index), 0,
+                      problem->k.dtype, 1, problem->head_dim);
+}
+
 /* Lists the channels of q or k whose RMS is many times the median channel's, largest first. */
 static void find_outliers(const struct run *run, bool queries, attn_outliers *outliers)
 {
@@ -102,11 +111,8 @@ static void find_outliers(const struct run *run, bool queries, attn_outliers *ou
     for (int64_t plane = 0; plane < problem->batch * heads; plane++) {
         const struct sequence *sequence = &problem->sequences[plane / heads];
         for (int64_t i = 0; i < (queries ? sequence->q_len : sequence->kv_len); i++) {
-            const struct view *view = queries ? &problem->q : &problem->k;
-            const char *data = !queries && problem->pages.entries
-                                   ? paged_row(problem, view, plane / heads, plane % heads, i)
-                                   : view_row(view, plane / heads, plane % heads, i);
-            struct rows row = plain_rows(data, 0, view->dtype, 1, width);
+            struct rows row =
+                row_of(problem, queries, plane / heads, (struct row_id){plane % heads, i});
             for (int d = run->backend->ops->to_f64(values, &row) ? 0 : width; d < width; d++)
                 energy[d] += values[d] * values[d];
         }
