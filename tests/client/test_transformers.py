@@ -119,7 +119,7 @@ def test_a_remote_cache_needs_attnd_attention():
 
 def test_a_captured_layer_is_a_request(server, tmp_path):
     model, _ = twins("mistral", ARCHITECTURES["mistral"])
-    with pytest.raises(RuntimeError, match="sdpa"), attnd.capture.record():
+    with pytest.raises(RuntimeError, match="sdpa"), attnd.capture.record(eager=False):
         model(**batch(slice(7)))
     model.set_attn_implementation("sdpa")
     with attnd.capture.record(layers=[1]) as calls:

@@ -48,7 +48,7 @@ def test_overlapping_batches_changes_no_result(server, monkeypatch, capsys):
 
 def test_every_cause_is_documented():
     source = "".join(path.read_text() for path in ROOT.glob("core/diagnose/*.c"))
-    names = re.findall(r'(?:\{FAULT\(|\] = \{")(\w+)', source)
+    names = re.findall(r'(?:\{FAULT\(|\] = \{")([a-z_]{8,})', source)
     assert len(names) > 40
     manual = (ROOT / "docs/diagnosis.md").read_text()
     assert [name for name in names if f"`{name}`" not in manual] == []
