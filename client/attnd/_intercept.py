@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -31,5 +31,8 @@ class Interceptor(TorchFunctionMode):
         if func is not torch.nn.functional.multi_head_attention_forward:
             return self.other(func, args, kwargs or {})
         # This mode is off within the functions that it sees, and that one calls attention itself.
-        with mock.patch("torch.nn.functional.scaled_dot_product_attention", self.attend):
-            return func(*args, **(kwargs or {}))
+        # So a copy of it gets other globals, which no other thread sees.
+        names = func.__globals__ | {"scaled_dot_product_attention": self.attend}
+        return FunctionType(func.__code__, names, argdefs=func.__defaults__)(
+            *args, **(kwargs or {})
+        )

@@ -127,6 +127,8 @@ class _InProcess:
         measured = self.native.attend(cache, tensors, options, place, team, _flag())
         if kind and not arguments["q"].is_cpu:
             outputs = {name: each.to(arguments["q"].device) for name, each in outputs.items()}
+        if direct and torch and isinstance(out, torch.Tensor) and not out.is_inference():
+            torch.autograd.graph.increment_version(out)  # or autograd would use what it held before
         if out is not None and not direct:
             outputs["output"] = copy_out(outputs["output"], out)
         return _LazyResult(outputs, measured)

@@ -60,12 +60,16 @@ class _Offloader(Interceptor):
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> torch.Tensor:
-        if not torch.compiler.is_compiling():  # the operator's dispatch costs more than a step
-            return _compute(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-        refuse_training(dropout_p, query, key, value, attn_mask)
-        query, key, value = autocast(query, key, value)
-        output: torch.Tensor = attention(query, key, value, attn_mask, is_causal, scale, enable_gqa)
-        return output
+        if torch.compiler.is_compiling():
+            refuse_training(dropout_p, query, key, value, attn_mask)
+            q, k, v = autocast(query, key, value)
+            output: torch.Tensor = attention(q, k, v, attn_mask, is_causal, scale, enable_gqa)
+        else:  # the operator's dispatch costs more than a step
+            output = _compute(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+        if output.shape != query.shape or query.is_contiguous() or not output.is_contiguous():
+            return output
+        # PyTorch's output has its axes in the query's order, and models view it so.
+        return torch.empty_like(query, dtype=output.dtype).copy_(output)
 
 
 @contextmanager

@@ -15,6 +15,7 @@ struct inquiry {
     struct survey survey;
     struct damage damage;
     struct explanation explanation;
+    bool quantised;
 };
 
 /* Whether faults that do not reach the floor explain enough to be named first. Rounding is seldom
@@ -39,6 +40,7 @@ static attn_status read_remainder(struct inquiry *inquiry, bool *explained)
     bool rounds = is_convincing(explanation) && list->at->family == ROUNDING;
     alone = rounds && alone.family == NORMALISATION ? (struct finding){0} : alone;
     beside = rounds && beside.family == NORMALISATION ? (struct finding){0} : beside;
+    beside.confirmed &= !explanation->loose;
     double left = (1 - explanation->explains) * (1 - beside.cause.explains);
     bool joined =
         beside.confirmed || (beside.cause.name && alone.cause.explains < 0.9 && left < 0.05);
@@ -71,7 +73,8 @@ static attn_status find_causes(struct inquiry *inquiry, const attn_diagnosis *di
     if (explanation->complete)
         return ATTN_OK;
     struct symptoms symptoms = {&inquiry->probing,      &inquiry->survey,    &inquiry->damage,
-                                diagnosis->noise_floor, explanation->biased, insight->lse_passed};
+                                diagnosis->noise_floor, explanation->biased, insight->lse_passed,
+                                inquiry->quantised};
     struct finding finding;
     if (!symptoms_trace(&symptoms, &finding)) {
         bool explained;
@@ -97,7 +100,8 @@ static void report(const struct explanation *explanation, attn_diagnosis *diagno
         diagnosis->causes[i] = list->at[i].cause;
         insight->families[i] = list->at[i].family;
         insight->confirmed[i] = list->at[i].confirmed;
-        if (i < explanation->together && list->at[i].family != ROUNDING)
+        if (i < explanation->together &&
+            (list->at[i].family != ROUNDING || list->at[i].far_fetched))
             insight->severity = SEVERITY_FAULT;
     }
 }
@@ -134,6 +138,7 @@ attn_status diagnose_run(const struct run *run, const struct evidence *evidence,
     struct inquiry *inquiry = calloc(1, sizeof *inquiry);
     if (!inquiry)
         return ATTN_NO_MEMORY;
+    inquiry->quantised = evidence->widening->bytes > 0;
     inquiry->probing.run = run;
     inquiry->probing.given[ATTN_STAGE_SCORES] = evidence->scores;
     inquiry->probing.given[ATTN_STAGE_SOFTMAX] = evidence->probs;

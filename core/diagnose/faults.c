@@ -63,6 +63,9 @@ static void sum_rounded(struct proposal *p)
                 "The softmax's %s is kept in %s, and rounded every %d key%s.",
                 i % 2 ? "running sum" : "denominator", attn_dtype_name(dtype), tiles[i / 2],
                 i < 2 ? "" : "s");
+    FOR_HALVES (dtype)
+        add(p, (struct flaws){.lse = dtype}, "The softmax's log-sum-exp is rounded to %s.",
+            attn_dtype_name(dtype));
 }
 
 static void no_max_subtraction(struct proposal *p)
@@ -245,7 +248,13 @@ static void skipped_blocks_leak(struct proposal *p)
 
 static void output_gain(struct proposal *p)
 {
-    if (fabs(1 + p->setting) > 1e-4)
+    if (p->setting < 0 && p->setting > -2.5 * p->roundoff)
+        add(p, (struct flaws){.gain_error = p->setting},
+            "The output is %.7g times what it should be, as when numbers are truncated and not "
+            "rounded.",
+            1 + p->setting)
+            ->family = ROUNDING;
+    else if (fabs(1 + p->setting) > 1e-4)
         add(p, (struct flaws){.gain_error = p->setting},
             "The output is %.7g times what it should be.", 1 + p->setting);
 }
@@ -260,8 +269,12 @@ static void inputs_rounded(struct proposal *p)
             continue;
         add(p, (struct flaws){.inputs = *dtype}, "q, k and v are rounded to %s.",
             attn_dtype_name(*dtype));
-        add(p, (struct flaws){.stored = *dtype}, "k and v are rounded to %s.",
-            attn_dtype_name(*dtype));
+        for (int sides = 1; sides <= 3; sides++)
+            add(p,
+                (struct flaws){.stored_keys = sides & 1 ? *dtype : 0,
+                               .stored_values = sides & 2 ? *dtype : 0},
+                "%s rounded to %s.", (const char *[]){"k is", "v is", "k and v are"}[sides - 1],
+                attn_dtype_name(*dtype));
     }
 }
 
@@ -274,6 +287,10 @@ static void weights_rounded(struct proposal *p)
             add(p, (struct flaws){.weights = dtype, .weights_scaled = lifted},
                 "The softmax's weights are rounded to %s%s.", attn_dtype_name(dtype),
                 lifted ? "" : " without a scale, so small ones become zero");
+        if (lifted)
+            add(p, (struct flaws){.probs = dtype},
+                "The softmax's weights are rounded to %s after the division.",
+                attn_dtype_name(dtype));
     }
 }
 

@@ -21,9 +21,10 @@ enum { MOST_VARIANTS = 320, MOST_FAULTS = 40 };
 struct proposal {
     const struct problem *problem;
     const struct fault *fault;
-    bool biased;    /* the mask does more than hide keys */
-    bool spoilt;    /* some of the candidate is not finite */
-    double setting; /* of the fault's dial */
+    bool biased;     /* the mask does more than hide keys */
+    bool spoilt;     /* some of the candidate is not finite */
+    double roundoff; /* of the working dtype */
+    double setting;  /* of the fault's dial */
     struct variant *variants;
     int count;
 };

@@ -57,6 +57,7 @@ struct finding {
     attn_cause cause;
     enum family family;
     bool confirmed;
+    bool far_fetched; /* as rounding: nothing in the request is so narrow */
 };
 
 struct finding_list {

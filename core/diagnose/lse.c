@@ -70,7 +70,7 @@ void lse_judge(const struct probing *probing, const struct survey *survey, const
         {"wrong_lse",
          .fix = "Return the row's maximum plus the natural logarithm of its sum, with the sink."},
         NORMALISATION,
-        slip < SLIPS};
+        .confirmed = slip < SLIPS};
     snprintf(finding->cause.detail, ATTN_DETAIL_LENGTH,
              "%s In batch %" PRId64 ", head %" PRId64 ", row %" PRId64 " it is %.6g, not %.6g.",
              slip < SLIPS ? slips[slip] : "The lse is wrong.", worst->batch, worst->id.head,

@@ -115,6 +115,8 @@ static struct census take_census(const struct key_sums *sums, const struct gains
     for (int r = 0; r < gains->runs; r++) {
         double weight = gains->of[r] * run_weight(sums, gains, r);
         census.total += weight;
+        if (gains->edges[r] >= sums->seen.end || gains->edges[r + 1] <= sums->seen.first)
+            weight *= 1e-6; /* a hidden run is the measure only if no other has weight */
         census.unit = weight > most ? gains->of[r] : census.unit;
         most = fmax(weight, most);
     }
@@ -161,7 +163,11 @@ static void offer_gains(struct reading *reading, const struct trial *trial,
                      fabs(census.unit - 1) +
                          5 * sqrt(reading->floor / trial->probe->row.energy / sums->width) &&
                  fabs(census.total - 1) < 0.05;
-    if (census.skewed < 0 && census.doubled >= 0 && census.dropped >= 0)
+    if (run != census.dropped && (from >= sums->seen.end || to < sums->seen.first))
+        offer(reading, trial, WRONG_KEYS, left,
+              "keys %lld to %lld should be hidden, but keep %.3g of their weight.", from, to,
+              gains->of[run] / census.unit);
+    else if (census.skewed < 0 && census.doubled >= 0 && census.dropped >= 0)
         offer(reading, trial, KEYS_REPLACED, left,
               "keys %lld to %lld are read twice, and keys %" PRId64 " to %" PRId64 " not at all.",
               from, to, edges[census.dropped], edges[census.dropped + 1] - 1);
@@ -330,14 +336,16 @@ static bool gains_go_by_head(const struct probing *probing, const struct reading
     return pairs > 1;
 }
 
-/* Gains near 1 that lie on both sides of it are the noise of a narrow sum. */
-static bool gains_are_noise(const struct reading *readings, int count)
+/* Gains near 1 that lie on both sides of it are the noise of a narrow sum or lse. */
+static bool gains_are_noise(const struct probing *probing, const struct reading *readings)
 {
     bool above = false, below = false, large = false;
-    for (const struct reading *each = readings; each < readings + count; each++) {
+    for (const struct reading *each = readings; each < readings + probing->count; each++) {
+        double lse = probing->probes[each - readings].row.lse;
         above |= each->kind == ROW_GAIN && each->gain > 1;
         below |= each->kind == ROW_GAIN && each->gain < 1;
-        large |= each->kind == ROW_GAIN && fabs(each->gain - 1) > 0.05;
+        large |=
+            each->kind == ROW_GAIN && fabs(each->gain - 1) > 0.05 + roundoff(ATTN_BF16) * fabs(lse);
     }
     return above && below && !large;
 }
@@ -364,13 +372,14 @@ static void agree(const struct probing *probing, const struct reading *readings,
         floor += weight * each->floor;
     }
     if (!kind || !example || (3 * agreeing < wrong && left > error / 2) ||
-        (kind == ROW_GAIN && gains_are_noise(readings, probing->count)))
+        (kind == ROW_GAIN && gains_are_noise(probing, readings)))
         return;
     bool scaled = kind == ROW_GAIN && gains_go_by_head(probing, readings);
     enum reading_kind named = scaled ? ROW_SCALE : kind;
     *finding = (struct finding){{kinds[named].name, kinds[named].fix, .explains = 1 - left / error},
                                 kinds[named].family,
-                                left <= squared(REPLAY_FACTOR) * floor && agreeing >= 0.9 * wrong};
+                                .confirmed = left <= squared(REPLAY_FACTOR) * floor &&
+                                             agreeing >= 0.9 * wrong};
     snprintf(finding->cause.detail, sizeof finding->cause.detail, "%s", example->detail);
 }
 

@@ -42,7 +42,10 @@ struct flaws flaws_joined(struct flaws flaws, const struct flaws *more)
     static const struct {
         size_t offset, size;
     } members[] = {MEMBER(inputs),
-                   MEMBER(stored),
+                   MEMBER(stored_keys),
+                   MEMBER(stored_values),
+                   MEMBER(lse),
+                   MEMBER(probs),
                    MEMBER(f32_dots),
                    MEMBER(prescaled),
                    MEMBER(q_factor),
@@ -166,7 +169,8 @@ static void load_side(const struct bench *bench, const struct flaws *flaws, enum
         bench->ops->to_f64(to + j * width, &one);
     }
     memset(to + held * width, 0, sizeof *to * (size_t)((bench->count - held) * width));
-    round_all(flaws->stored ? flaws->stored : flaws->inputs, view->dtype, to, held * width);
+    attn_dtype stored = side == KEYS ? flaws->stored_keys : flaws->stored_values;
+    round_all(stored ? stored : flaws->inputs, view->dtype, to, held * width);
 }
 
 static void load_mask(const struct bench *bench, const struct flaws *flaws)
@@ -193,7 +197,9 @@ static bool same_origin(struct origin a, struct origin b)
 static void load_head(struct bench *bench, const struct flaws *flaws)
 {
     const struct flaws *had = &bench->loaded;
-    bool alike = bench->has_keys && had->inputs == flaws->inputs && had->stored == flaws->stored &&
+    bool alike = bench->has_keys && had->inputs == flaws->inputs &&
+                 had->stored_keys == flaws->stored_keys &&
+                 had->stored_values == flaws->stored_values &&
                  had->interleaved_heads == flaws->interleaved_heads;
     if (!alike || !same_origin(had->k_origin, flaws->k_origin)) {
         load_side(bench, flaws, KEYS);
@@ -423,12 +429,14 @@ void stage_softmax(struct bench *bench, const struct flaws *flaws)
                 rounded(flaws->sum, (raised == running ? sum : sum * exp(running - raised)) + part);
         running = raised;
     }
+    if (flaws->lse && sum > 0)
+        sum = exp(rounded(flaws->lse, max + log(sum)) - max);
     bench->sum = sum;
     for (int64_t j = 0; j < keys; j++)
         if (bench->logits[j] != -INFINITY)
             bench->probs[j] = flaws->blocks == BLOCKS_SWELL_SUM && in_skipped_block(bench, j)
                                   ? 0
-                                  : bench->probs[j] / sum;
+                                  : rounded(flaws->probs, bench->probs[j] / sum);
     for (int64_t j = 0; bench->empty && flaws->empty && j < keys; j++)
         bench->probs[j] = flaws->empty == EMPTY_NAN ? NAN : 1 / (double)keys;
 }

@@ -33,7 +33,8 @@ struct origin {
 /* All zero is no flaw. Each dtype is what that quantity is rounded to. */
 struct flaws {
     /* Scores. */
-    attn_dtype inputs, stored; /* q, k and v; and k and v alone */
+    attn_dtype inputs; /* q, k and v */
+    attn_dtype stored_keys, stored_values;
     bool f32_dots;
     attn_dtype prescaled;
     double q_factor, k_factor; /* with `prescaled` */
@@ -58,9 +59,10 @@ struct flaws {
     enum exp_kind exp;
     double exp_parameter;
     attn_dtype weights, sum;
-    bool weights_scaled; /* by 256 while they are rounded */
-    int sum_tile;        /* keys between roundings of the sum */
-    bool online;         /* the maximum is a running one, by such tiles */
+    bool weights_scaled;   /* by 256 while they are rounded */
+    attn_dtype lse, probs; /* the logarithm of the sum, and the weights after the division */
+    int sum_tile;          /* keys between roundings of the sum */
+    bool online;           /* the maximum is a running one, by such tiles */
     enum empty_flaw empty;
     /* Output. */
     int values_multiplied; /* hidden values up to a multiple of this are multiplied by 0 */

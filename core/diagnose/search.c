@@ -355,8 +355,10 @@ static void conclude(const struct search *search, const struct finding_list *sin
                                         .explains = share_of(search, search->all.error - left),
                                         .complete = search->links && reaches_floor(search, whole)};
     struct finding_list *list = &explanation->findings;
-    for (int i = 0; i < search->links; i++)
+    for (int i = 0; i < search->links; i++) {
         needs += fmax(whole[i + 1].left - whole->left, 0);
+        explanation->loose |= is_fitted(search->chain[i].fault) && !search->chain[i].proven;
+    }
     for (int i = 0; i < search->links; i++) {
         double part = needs > 0 ? fmax(whole[i + 1].left - whole->left, 0) / needs : 1;
         struct finding finding =
@@ -417,9 +419,10 @@ attn_status search_faults(const struct probing *probing, const attn_diagnosis *d
         search->blank &= probe->row.zero || isinf(probe->row.error) ||
                          probe->energies.error <= squared(FLOOR_FACTOR) * probe->energies.floor;
     search->blank &= probing->probes->row.zero || isinf(probing->probes->row.error);
-    search->proposal = (struct proposal){probing->run->problem, .biased = mask_is_a_bias(probing),
-                                         .spoilt = isinf(diagnosis->accuracy.rel_l2),
-                                         .variants = search->variants};
+    search->proposal = (struct proposal){
+        probing->run->problem, .biased = mask_is_a_bias(probing),
+        .roundoff = fmin(roundoff(probing->honest.weights), roundoff(ATTN_BF16)),
+        .spoilt = isinf(diagnosis->accuracy.rel_l2), .variants = search->variants};
     attn_status status = grow_chain(search, &singles);
     if (status == ATTN_OK)
         status = prune_chain(search);

@@ -10,6 +10,7 @@ struct explanation {
     struct flaws flaws; /* of those together */
     double explains;
     bool biased;   /* the mask does more than hide keys */
+    bool loose;    /* one of them is only fitted, and explains no row by itself */
     bool complete; /* their replay leaves only the noise floor */
 };
 

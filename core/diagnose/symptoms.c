@@ -267,12 +267,14 @@ static bool see_rounding(const struct look *look)
             fits &=
                 row->error <= squared(WORST_FACTOR) * fmax(look->signs[i].sloppy[kernel], typical);
         }
-        if (fits)
-            return say(
-                look, ROUNDING, "If that is too much, keep scores, sums and accumulators in f32.",
-                "The error shows no structure, and is no larger than that of a correct kernel "
-                "which keeps its steps in %s.",
-                dtypes[kernel]);
+        if (!fits)
+            continue;
+        say(look, ROUNDING, "If that is too much, keep scores, sums and accumulators in f32.",
+            "The error shows no structure, and is no larger than that of a correct kernel "
+            "which keeps its steps in %s.",
+            dtypes[kernel]);
+        look->finding->far_fetched = kernel == 2 && !look->symptoms->quantised;
+        return true;
     }
     return false;
 }

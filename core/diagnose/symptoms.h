@@ -11,6 +11,7 @@ struct symptoms {
     double floor;
     bool biased;       /* the mask does more than hide keys */
     bool logits_right; /* as the candidate's lse shows */
+    bool quantised;    /* some input is fp8, or has a scale */
 };
 
 /* Both give the cause `unexplained`. The first does so only if a row holds another's answer. */

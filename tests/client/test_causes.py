@@ -165,6 +165,61 @@ def test_a_correct_kernel_that_rounds_more_has_no_fault(client, dtype, narrow):
         assert report.severity in ("none", "rounding"), str(report)
 
 
+class RoundsLse(Kernel):
+    def finish(self, state):
+        lse = state.top + np.log(state.total)
+        return state.acc * np.exp(state.top - rounded(lse, BF16))
+
+
+def truncated(x):
+    return (np.asarray(x, np.float32).view(np.uint32) & 0xFFFF0000).view(np.float32)
+
+
+class Truncates(Kernel):
+    def weigh(self, p, v):
+        return truncated(p) @ v
+
+    def finish(self, state):
+        return truncated(super().finish(state))
+
+
+class KeysInE5m2(Kernel):
+    def product(self, q, k):
+        return super().product(q, rounded(k, E5M2))
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(("kernel", "gain"), [(RoundsLse, 7), (Truncates, 1), (KeysInE5m2, 1)])
+def test_unusual_rounding_is_no_fault(client, kernel, gain):
+    for seed in range(3):
+        arguments = normal(64, 300, gain=gain)(np.random.default_rng(seed))
+        arguments["v"] += 2
+        report = client.diagnose(**arguments, candidate=kernel()(**arguments))
+        assert report.severity != "fault", str(report)
+
+
+def test_a_mask_that_is_too_weak_is_a_fault_of_visibility(client):
+    class Weak(Kernel):
+        def scores(self, q, keys):
+            return self.product(q, self.load(self.call.k, keys)) - 5 * ~self.visible(keys)
+
+    report = diagnose(client, Weak, normal(200, 200, causal=True))
+    assert [cause.family for cause in report.causes if cause.confirmed] == ["visibility"], str(
+        report
+    )
+
+
+def test_an_error_that_only_8_bits_could_make_is_not_excused(client):
+    class Drops(Kernel):
+        def finish(self, state):
+            output = super().finish(state)
+            return output * (
+                1 + 0.035 * np.random.default_rng(self.h).standard_normal(output.shape)
+            )
+
+    assert diagnose(client, Drops, normal(64, 300, dtype=np.float32)).severity == "fault"
+
+
 def test_scores_that_round_the_other_way_now_and_then_are_no_second_fault(client):
     class Flips(Kernel):
         def product(self, q, k):

@@ -109,6 +109,14 @@ def test_exceptions_and_wrong_shapes_are_failures(engine):
         engine.check(kernel, ["casual"])
 
 
+def test_a_kernel_does_not_pass_because_time_ran_out(engine):
+    with pytest.warns(UserWarning, match="time ran out"):
+        report = engine.check(plain(Kernel), ["causal"], seconds=1e-9)
+    assert (report.passed, repr(report)[:13]) == (False, "TOO FEW CASES")
+    first = attnd.conformance.essentials(cases(FEATURES, ["f32"], 0))
+    assert {name for case in first for name in case.features} == {*FEATURES}
+
+
 def test_the_command(server, tmp_path):
     (tmp_path / "mine.py").write_text(
         "def mean(q, k, v):\n    return 0 * q + v.mean(2)[:, :, None]"

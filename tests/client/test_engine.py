@@ -257,6 +257,35 @@ def test_modules_run_on_attnd_and_training_is_refused(engine):
     assert tokens_seen(engine) == 14
 
 
+def test_offload_changes_nothing_for_other_threads(engine):
+    module, x, seen = torch.nn.MultiheadAttention(8, 2).eval(), torch.ones(3, 8), []
+
+    class Spy(attnd.Engine):
+        def scaled_dot_product_attention(self, *args):
+            seen.append(F.scaled_dot_product_attention)
+            return super().scaled_dot_product_attention(*args)
+
+    with torch.no_grad(), attnd.pytorch.offload(Spy(1)):
+        module(x, x, x, need_weights=False)
+    assert seen == [F.scaled_dot_product_attention]
+
+
+@pytest.mark.parametrize("options", [{}, {"softmax": "fast"}])
+def test_an_offloaded_output_has_pytorchs_strides(anywhere, options):
+    q = torch.randn(2, 9, 4, 16).transpose(1, 2)
+    with attnd.pytorch.offload(anywhere, **options):
+        output = F.scaled_dot_product_attention(q, q, q)
+    assert output.stride() == F.scaled_dot_product_attention(q, q, q).stride()
+
+
+def test_autograd_notices_that_out_was_overwritten(anywhere):
+    weight, out = torch.ones(4, 8, requires_grad=True), torch.zeros(4, 8)
+    loss = (weight * out).sum()
+    anywhere.attention(*torch.ones(3, 4, 8), out=out)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
 @pytest.mark.parametrize(
     "shapes", [[(2, 4, 5, 8), (2, 2, 7, 8), (2, 2, 7, 3)], [(5, 8), (3, 1, 2, 7, 8), (2, 7, 8)]]
 )

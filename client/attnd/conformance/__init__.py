@@ -7,13 +7,14 @@ import math
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from attnd._calls import encode
-from attnd.conformance.cases import FEATURES, GROUPS, Case, cases
+from attnd.conformance.cases import FEATURES, GROUPS, Case, cases, essentials
 from attnd.conformance.report import Failure, Report
 from attnd.conformance.shrinking import read_weights, shrink, worst_error
 from attnd.conformance.subject import Kernel, Subject, meet
@@ -89,7 +90,9 @@ class _Run:
         weights = read_weights(self.client, self.subject, small, _tolerance(found))
         # A small case may fit several causes, so the large one has the last word.
         best = found if found.causes[0].confirmed or not again.causes[0].confirmed else again
-        return Failure(case.group, str(small), self.save(small, True), best, weights=weights)
+        failure = Failure(case.group, str(small), self.save(small, True), best, weights=weights)
+        failure.diagnosed = str(case if best is found else small)
+        return failure
 
     def save(self, case: Case, with_output: bool) -> Path:
         self.folder = self.folder or Path(tempfile.mkdtemp(prefix="attnd-check-"))
@@ -102,6 +105,8 @@ class _Run:
 
     def go_through(self, suite: list[Case], progress: bool) -> None:
         report, kinds, shown = self.report, dict[str, Failure](), 0.0
+        first = essentials(suite)
+        suite = [*dict.fromkeys(first + suite)]
         for done, case in enumerate(suite):
             failing = sum(each.count for each in report.failures)
             if (
@@ -111,6 +116,9 @@ class _Run:
             ):
                 why = "enough have failed" if time.monotonic() <= self.deadline else "time ran out"
                 report.skipped.append(f"the last {len(suite) - done} cases, since {why}")
+                report.sufficient = done >= len(first)
+                if not failing:
+                    warnings.warn(f"attnd.check skipped {report.skipped[-1]}", stacklevel=1)
                 return
             if progress and time.monotonic() > shown + 2:
                 print(f"attnd: case {done + 1} of {len(suite)}, {failing} failed", file=sys.stderr)

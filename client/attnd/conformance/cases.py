@@ -237,6 +237,16 @@ def _sketches(rng: random.Random, claimed: Collection[str]) -> Iterator[tuple[Ca
         yield replace(case, queries=rng.choice([1, 3, keys, keys])), wanted
 
 
+def essentials(suite: list[Case]) -> list[Case]:
+    """The first case of each group, of each feature and of each kind of logits."""
+    firsts: dict[str, Case] = {}
+    for case in suite:
+        for trait in (case.group, f"{case.logits} logits", *case.features):
+            if case.keys > 2 and (case.queries > 2 or trait not in _POSITIONAL):
+                firsts.setdefault(trait, case)
+    return [*dict.fromkeys(firsts.values())]
+
+
 def cases(claimed: Collection[str], dtypes: list[str], seed: int) -> list[Case]:
     """Groups take turns, so that a slow kernel meets each before its time is up."""
     rng, claimed = random.Random(seed), sorted(claimed)

@@ -16,11 +16,13 @@ class Failure:
     diagnosis: Diagnosis | None  # None if the kernel raised, or gave the wrong shape
     error: str = ""  # then says so
     weights: str = ""  # what one-hot values show
+    diagnosed: str = ""  # the case that `diagnosis` is of, since a small one may show too little
     count: int = 1  # of the cases that fail alike
 
     def __str__(self) -> str:
         lines = [f"{self.count} like this, the smallest with {self.case}", self.error]
         if self.diagnosis:
+            lines += [f"Diagnosed with {self.diagnosed}:"] * (self.diagnosed != self.case)
             lines += [
                 f"{c.name} ({c.family}): {c.detail} {c.fix}" for c in self.diagnosis.causes[:2]
             ]
@@ -35,18 +37,20 @@ class Report:
     failures: list[Failure] = field(default_factory=list)
     rounding: list[str] = field(default_factory=list)  # cases above the floor by rounding alone
     skipped: list[str] = field(default_factory=list)
+    sufficient: bool = True  # there was time for a case of each group and each feature
 
     @property
     def passed(self) -> bool:
-        return self.cases_run > 0 and not self.failures
+        return self.cases_run > 0 and self.sufficient and not self.failures
 
     def __bool__(self) -> bool:
         return self.passed
 
     def __repr__(self) -> str:
         """So that `assert attnd.check(kernel)` says what failed."""
+        verdict = "PASS" if self.passed else "FAIL" if self.failures else "TOO FEW CASES"
         lines = [
-            f"{'PASS' if self.passed else 'FAIL'}: {sum(each.count for each in self.failures)} of "
+            f"{verdict}: {sum(each.count for each in self.failures)} of "
             f"{self.cases_run} cases fail, in {', '.join(self.dtypes)}, with seed {self.seed}"
         ]
         lines += [*map(str, self.failures), *(f"Skipped: {each}" for each in self.skipped)]

@@ -79,8 +79,8 @@ def read_weights(client: Client, subject: Subject, case: Case, tolerance: float)
         odd = ~(abs(given - common * right) <= tolerance * right.max() + right * tolerance)
     key = np.where(odd, gaps, 0).argmax() if odd.any() else gaps.argmax()
     return (
-        f"One-hot values show that in batch {place[0]}, head {place[1]}, row {place[2]}, key {key} "
-        f"has weight {given[key]:.4g}, not {right[key]:.4g}. "
+        f"In the smallest, one-hot values show that in batch {place[0]}, head {place[1]}, "
+        f"row {place[2]}, key {key} has weight {given[key]:.4g}, not {right[key]:.4g}. "
         + (
             f"Keys out of line: {_ranges(np.flatnonzero(odd))}."
             if odd.any()
