@@ -143,16 +143,10 @@ static int oddest_run(const struct census *census)
                                   : census->dropped;
 }
 
-static void offer_gains(struct reading *reading, const struct trial *trial,
-                        const struct key_sums *sums, const struct gains *gains)
+static void describe_gains(struct reading *reading, const struct trial *trial,
+                           const struct key_sums *sums, const struct gains *gains,
+                           struct census census, double left)
 {
-    double left = gains->left / (1 - (double)gains->runs / sums->width);
-    struct census census = take_census(sums, gains, fmax(left, reading->floor));
-    if (!improves(reading, left) || !(census.unit > 0))
-        return;
-    if (census.skewed >= 0 &&
-        left > reading->error * gains_leave_by_chance(sums, gains) / (2 * LEAST_CUT))
-        return;
     const int64_t *edges = gains->edges;
     int64_t first = edges[0], end = edges[gains->runs];
     int run = oddest_run(&census);
@@ -193,6 +187,17 @@ static void offer_gains(struct reading *reading, const struct trial *trial,
         offer(reading, trial, ROW_GAIN, left,
               "the keys are weighed rightly, but the output is %.4g times the right one.",
               reading->gain = census.unit);
+}
+
+static void offer_gains(struct reading *reading, const struct trial *trial,
+                        const struct key_sums *sums, const struct gains *gains)
+{
+    double left = gains->left / (1 - (double)gains->runs / sums->width);
+    struct census census = take_census(sums, gains, fmax(left, reading->floor));
+    bool by_chance = census.skewed >= 0 &&
+                     left > reading->error * gains_leave_by_chance(sums, gains) / (2 * LEAST_CUT);
+    if (improves(reading, left) && census.unit > 0 && !by_chance)
+        describe_gains(reading, trial, sums, gains, census, left);
 }
 
 static void read_gains(struct reading *reading, const struct trial *trial,

@@ -412,6 +412,21 @@ static double idle_logit(const struct bench *bench, const struct flaws *flaws)
     return zeros > 0 ? log(exp(sink) + zeros) : sink;
 }
 
+static void divide(struct bench *bench, const struct flaws *flaws, double max, double sum)
+{
+    int64_t keys = bench->count;
+    if (flaws->lse && sum > 0)
+        sum = exp(rounded(flaws->lse, max + log(sum)) - max);
+    bench->sum = sum;
+    for (int64_t j = 0; j < keys; j++)
+        if (bench->logits[j] != -INFINITY)
+            bench->probs[j] = flaws->blocks == BLOCKS_SWELL_SUM && in_skipped_block(bench, j)
+                                  ? 0
+                                  : rounded(flaws->probs, bench->probs[j] / sum);
+    for (int64_t j = 0; bench->empty && flaws->empty && j < keys; j++)
+        bench->probs[j] = flaws->empty == EMPTY_NAN ? NAN : 1 / (double)keys;
+}
+
 void stage_softmax(struct bench *bench, const struct flaws *flaws)
 {
     int64_t keys = bench->count, tile = flaws->sum_tile ? flaws->sum_tile : keys;
@@ -429,16 +444,7 @@ void stage_softmax(struct bench *bench, const struct flaws *flaws)
                 rounded(flaws->sum, (raised == running ? sum : sum * exp(running - raised)) + part);
         running = raised;
     }
-    if (flaws->lse && sum > 0)
-        sum = exp(rounded(flaws->lse, max + log(sum)) - max);
-    bench->sum = sum;
-    for (int64_t j = 0; j < keys; j++)
-        if (bench->logits[j] != -INFINITY)
-            bench->probs[j] = flaws->blocks == BLOCKS_SWELL_SUM && in_skipped_block(bench, j)
-                                  ? 0
-                                  : rounded(flaws->probs, bench->probs[j] / sum);
-    for (int64_t j = 0; bench->empty && flaws->empty && j < keys; j++)
-        bench->probs[j] = flaws->empty == EMPTY_NAN ? NAN : 1 / (double)keys;
+    divide(bench, flaws, max, sum);
 }
 
 void stage_output(struct bench *bench, const struct flaws *flaws)
