@@ -220,6 +220,7 @@ def test_an_error_that_only_8_bits_could_make_is_not_excused(client):
     assert diagnose(client, Drops, normal(64, 300, dtype=np.float32)).severity == "fault"
 
 
+@pytest.mark.native
 def test_scores_that_round_the_other_way_now_and_then_are_no_second_fault(client):
     class Flips(Kernel):
         def product(self, q, k):

@@ -284,6 +284,7 @@ def test_a_static_cache_and_inference_mode_work():
         assert cache.remote.info().lengths
 
 
+@pytest.mark.native
 def test_torch_compile_works_around_it():
     local, remote = twins("llama", GROUPED)
     compiled = torch.compile(remote, backend="aot_eager")
@@ -386,6 +387,7 @@ def test_bounded_windows_stay_small(architecture):
 
 
 @pytest.mark.parametrize("fields", [{"dtype": "int4"}, {"sketch": True}], ids=str)
+@pytest.mark.native
 def test_gpt2_keeps_its_logits_on_fewer_bytes(client, fields):
     model, ids, calls = models.load(models.GPT2), models.real_tokens(models.GPT2, 720), []
     expected = model(ids, logits_to_keep=8).logits
