@@ -102,9 +102,10 @@ attn_status keeper_spill(struct keeper *keeper, struct control *control, attn_er
     if (shelf->store->used >
         used - shelf->store->limit / 128 - 1) { /* or else another has just made room */
         choose_leavers(shelf, &leavers, &batch);
+        bool chosen = leavers.sequence_count > 0;
         status = batch_write(shelf, &batch, error);
         int left = dismiss(shelf, &leavers);
-        if (left == 0) {
+        if (chosen && left == 0) { /* only a failed write excuses dropping unwritten blocks */
             choose_leavers(shelf, &leavers, NULL);
             left = dismiss(shelf, &leavers);
         }

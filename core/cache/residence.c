@@ -148,28 +148,38 @@ static bool evict_a_block(struct residents *residents)
     return found;
 }
 
-attn_status make_room(struct store *store, struct control *control, attn_error *error)
+static bool others_run(const struct residents *residents)
+{
+    return residents->active > residents->starved;
+}
+
+attn_status make_room(struct store *store, int64_t used, struct control *control, attn_error *error)
 {
     struct residents *residents = &store->residents;
     if (!residents->keeper)
-        return evict_a_block(residents) ? ATTN_OK : ATTN_CACHE_FULL;
-    /* What other requests hold can leave once they end. The last to run short gives up, so that
-     * the rest can go on. */
-    int64_t start = now_ns(), used = store->used;
+        return store->used < used || evict_a_block(residents) ? ATTN_OK : ATTN_CACHE_FULL;
+    /* What other requests hold can leave once they end, which may be in the middle of a try. The
+     * last to run short gives up, so that the rest can go on. */
+    int64_t start = now_ns();
     attn_status status;
+    bool alone;
     residents->starved++;
-    while ((status = residents->keeper->spill(residents->keeper, control, error)) ==
-               ATTN_NOT_FOUND &&
-           store->used >= used && residents->active > residents->starved &&
-           ms_since(start) < PATIENCE_MS && control_proceed(control, now_ns()))
-        usleep(POLL_NS / 1000);
+    for (;; usleep(POLL_NS / 1000)) {
+        bool others_ran = others_run(residents);
+        alone = residents->active <= 1;
+        status = residents->keeper->spill(residents->keeper, control, error);
+        if (status != ATTN_NOT_FOUND || store->used < used ||
+            !(others_ran || others_run(residents)) || ms_since(start) >= PATIENCE_MS ||
+            !control_proceed(control, now_ns()))
+            break;
+    }
     residents->starved--;
     status = status == ATTN_NOT_FOUND && control->status != ATTN_OK ? control->status : status;
     if (status != ATTN_NOT_FOUND)
         return control_explain(control, status, error);
     if (store->used < used)
         return ATTN_OK;
-    if (residents->active > 1 && ms_since(start) < PATIENCE_MS)
+    if ((!alone || residents->active > 1) && ms_since(start) < PATIENCE_MS)
         return attn_fail(error, ATTN_BUSY, NULL,
                          "other requests are using all cache memory; try again");
     return ATTN_CACHE_FULL;

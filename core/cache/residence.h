@@ -37,8 +37,10 @@ static inline struct residents *residents_of(const attn_cache *cache)
     return &cache->account.store->residents;
 }
 
-/* Frees some memory. If it cannot, it returns ATTN_CACHE_FULL and may leave `error` as it is. */
-attn_status make_room(struct store *store, struct control *control, attn_error *error);
+/* Frees some memory, unless the store now uses less than `used`, its figure when it refused. If it
+ * cannot, it returns ATTN_CACHE_FULL and may leave `error` as it is. */
+attn_status make_room(struct store *store, int64_t used, struct control *control,
+                      attn_error *error);
 
 /* Makes a sequence the most recently used. It needs a claim. */
 void resident_touch(struct stored_sequence *sequence, bool changed);

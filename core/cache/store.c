@@ -146,12 +146,14 @@ static attn_status take(taker *attempt, struct payer payer, int64_t bytes, void 
     struct store *store = payer.account->store;
     attn_error refusal;
     attn_status status;
+    int64_t used;
     do {
         pthread_mutex_lock(&store->lock);
+        used = store->used;
         status = attempt(store, bytes, payer.credit, result, &refusal);
         pthread_mutex_unlock(&store->lock);
     } while (status == ATTN_CACHE_FULL &&
-             (status = make_room(store, payer.control, &refusal)) == ATTN_OK);
+             (status = make_room(store, used, payer.control, &refusal)) == ATTN_OK);
     if (status == ATTN_OK)
         book(payer.account, bytes);
     else

@@ -27,8 +27,9 @@ static attn_status claim_sequences(struct transaction *transaction)
 
 static void release_sequences(struct transaction *transaction)
 {
-    residents_of(transaction->cache)->active -= transaction->claim.granted;
+    bool counted = transaction->claim.granted;
     claim_release(&transaction->cache->claims, &transaction->claim);
+    residents_of(transaction->cache)->active -= counted; /* only now can its memory leave */
     for (int64_t i = 0; i < transaction->count; i++)
         transaction->drafts[i].sequence = NULL;
 }

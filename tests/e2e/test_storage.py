@@ -138,8 +138,9 @@ def test_ten_times_the_memory_is_served_to_several_callers(folder):
 
         with ThreadPoolExecutor(4) as pool:
             assert all(pool.map(converse, range(4)))
-        assert cache.match(99, text(3, 600)) == 576
-        assert holds(cache, 99, text(3, 576))
+        matched = [cache.match(99, text(each, 600), replace=True) for each in range(28)]
+        assert matched == [576] * 28
+        assert holds(cache, 99, text(27, 576))
         assert min(server.gauge("spills_total"), server.gauge("loads_total")) > 28
 
 
