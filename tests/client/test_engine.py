@@ -121,6 +121,15 @@ def slow_call(engine, **options):
     return engine.attention(keys[0][:, :, :4096], *keys, **options)
 
 
+@pytest.fixture
+def interruptible():
+    """A shell's background job ignores SIGINT, and Python then leaves it so."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("threads", [1, 3])
 def test_a_signal_stops_a_call_and_other_threads_run_meanwhile(threads):
     engine, main = attnd.Engine(threads), threading.get_ident()
