@@ -69,10 +69,10 @@ struct sketch_ops {
                   struct guess guesses[]);
     /* Adds the true weights of the keys that each row sees to its sums. */
     void (*weigh)(const struct scan *scan, const struct rows *keys, const uint64_t visible[]);
-    /* Gives the keys that some row chooses, and adds the others to the tails. If more than `most`
-     * are chosen, all are. */
-    uint64_t (*sift)(const struct sketch_layout *layout, const char *sketch,
-                     const struct guess guesses[], struct sift_row rows[], int count, int most);
+    /* Gives the keys that some row chooses, and adds the others to the tails, at the tile's mean
+     * value of `width` padded elements. If more than `most` are chosen, all are. */
+    uint64_t (*sift)(const uint16_t *mean, int width, const struct guess guesses[],
+                     struct sift_row rows[], int count, int most);
 };
 
 #endif

@@ -38,6 +38,7 @@ struct chunk {
     struct span tiles;
     struct guess *guesses; /* [tiles][rows] */
     struct mass *masses;   /* the key head's: [chunks][rows] */
+    uint16_t *means; /* [tiles][padded(value_dim)]: copied, so that choosing touches no page */
 };
 
 struct sifting {
@@ -45,9 +46,10 @@ struct sifting {
     const struct problem *problem;
     struct sketch_layout layout;
     struct sieve *sieves;
-    struct chunk *chunks; /* one allocation holds these three */
+    struct chunk *chunks; /* one allocation holds these four */
     struct guess *guesses;
     struct mass *masses;
+    uint16_t *means;
 };
 
 attn_status sift_check(const struct problem *problem, attn_error *error)
@@ -87,6 +89,11 @@ static size_t chosen_bytes(const struct problem *problem, const struct sieve *si
                             CACHE_LINE);
 }
 
+static size_t mean_bytes(const struct problem *problem)
+{
+    return sizeof(uint16_t) * (size_t)padded(problem->value_dim);
+}
+
 double sift_bytes(const struct problem *problem)
 {
     double bytes = 0;
@@ -95,7 +102,8 @@ double sift_bytes(const struct problem *problem)
         bytes +=
             (double)(sizeof sieve + tail_bytes(problem, &sieve) + chosen_bytes(problem, &sieve)) +
             (double)(problem->kv_heads * (sieve.tiles + sieve.chunks) * sieve.rows) *
-                sizeof(struct guess);
+                sizeof(struct guess) +
+            (double)(problem->kv_heads * sieve.tiles) * (double)mean_bytes(problem);
     }
     return bytes;
 }
@@ -207,12 +215,15 @@ static void estimate_chunk(void *context, int64_t task, struct worker *worker)
                        is_sound(&sifting->layout, sketch);
         chosen[i] = guessed ? 0 : ALL_KEYS;
         scanned += guessed;
-        if (guessed)
+        if (guessed) {
             sifting->run->backend->sketching->guess(&scan, sketch,
                                                     sketch_at(sifting, chunk, tile + TILES_AHEAD),
                                                     chunk->guesses + i * scan.count);
-        else if ((content & (SOME_VISIBLE | SOME_BIASED)) == SOME_VISIBLE)
+            memcpy(chunk->means + i * padded(sifting->problem->value_dim),
+                   sketch + sifting->layout.means[VALUES], mean_bytes(sifting->problem));
+        } else if ((content & (SOME_VISIBLE | SOME_BIASED)) == SOME_VISIBLE) {
             weigh_exactly(sifting, chunk, &scan, visibility, tile * KEY_TILE);
+        }
     }
     for (int r = 0; r < scan.count; r++)
         chunk->masses[chunk->number * scan.count + r] = mass_of(&scan.rows[r]);
@@ -255,18 +266,15 @@ static void sift_chunk(void *context, int64_t task, struct worker *worker)
         finite &= isfinite(rows[r].floor);
     }
     uint64_t *chosen = chosen_of(sifting, chunk);
+    int width = padded(sifting->problem->value_dim);
     int64_t skipped = 0;
-    for (int64_t i = 0, tile = chunk->tiles.first; tile < chunk->tiles.end; i++, tile++) {
+    for (int64_t i = 0; i < chunk->tiles.end - chunk->tiles.first; i++) {
         if (i % TILES_PER_CHECK == TILES_PER_CHECK - 1 && !worker_proceed(worker))
             return;
-        const char *next = sketch_at(sifting, chunk, tile + 2L * TILES_AHEAD);
-        for (ptrdiff_t at = sifting->layout.means[VALUES]; at < sifting->layout.bytes;
-             at += CACHE_LINE)
-            __builtin_prefetch(next + at);
         chosen[i] = finite && chosen[i] == 0
                         ? sifting->run->backend->sketching->sift(
-                              &sifting->layout, sketch_at(sifting, chunk, tile),
-                              chunk->guesses + i * sieve->rows, rows, (int)sieve->rows, MOST_CHOSEN)
+                              chunk->means + i * width, width, chunk->guesses + i * sieve->rows,
+                              rows, (int)sieve->rows, MOST_CHOSEN)
                         : ALL_KEYS;
         skipped += __builtin_popcountll(~chosen[i]);
     }
@@ -280,13 +288,15 @@ static void list_chunks(const struct sifting *sifting)
     struct chunk *chunk = sifting->chunks;
     struct guess *guesses = sifting->guesses;
     struct mass *masses = sifting->masses;
+    uint16_t *means = sifting->means;
     for (int64_t b = 0; b < sifting->problem->batch; b++) {
         const struct sieve *sieve = &sifting->sieves[b];
         for (int64_t head = 0; head < sifting->problem->kv_heads; head++) {
             for (int64_t c = 0; c < sieve->chunks; c++) {
                 struct span tiles = {sieve->first_tile + sieve->tiles * c / sieve->chunks,
                                      sieve->first_tile + sieve->tiles * (c + 1) / sieve->chunks};
-                *chunk++ = (struct chunk){b, head, c, tiles, guesses, masses};
+                *chunk++ = (struct chunk){b, head, c, tiles, guesses, masses, means};
+                means += (tiles.end - tiles.first) * padded(sifting->problem->value_dim);
                 guesses += (tiles.end - tiles.first) * sieve->rows;
             }
             masses += sieve->chunks * sieve->rows;
@@ -297,7 +307,7 @@ static void list_chunks(const struct sifting *sifting)
 static attn_status run_jobs(struct sifting *sifting)
 {
     const struct problem *problem = sifting->problem;
-    int64_t chunks = 0, guesses = 0, masses = 0;
+    int64_t chunks = 0, tiles = 0, guesses = 0, masses = 0;
     for (int64_t b = 0; b < problem->batch; b++) {
         struct sieve *sieve = &sifting->sieves[b];
         *sieve = sieve_for(problem, b);
@@ -308,16 +318,18 @@ static attn_status run_jobs(struct sifting *sifting)
             return ATTN_NO_MEMORY;
         sieve->chosen = (uint64_t *)((char *)sieve->tails + tails);
         chunks += problem->kv_heads * sieve->chunks;
+        tiles += problem->kv_heads * sieve->tiles;
         guesses += problem->kv_heads * sieve->tiles * sieve->rows;
         masses += problem->kv_heads * sieve->chunks * sieve->rows;
     }
     sifting->chunks =
         malloc((size_t)chunks * sizeof(struct chunk) + (size_t)guesses * sizeof(struct guess) +
-               (size_t)masses * sizeof(struct mass) + 1);
+               (size_t)masses * sizeof(struct mass) + (size_t)tiles * mean_bytes(problem) + 1);
     if (!sifting->chunks)
         return ATTN_NO_MEMORY;
     sifting->guesses = (struct guess *)(sifting->chunks + chunks);
     sifting->masses = (struct mass *)(sifting->guesses + guesses);
+    sifting->means = (uint16_t *)(sifting->masses + masses);
     list_chunks(sifting);
     struct job estimating = {estimate_chunk, sifting, chunks, (double)guesses * problem->head_dim},
                choosing = {sift_chunk, sifting, chunks,

@@ -23,6 +23,8 @@ static const struct choice {
     {{.features = HASWELL}, 64, ATTN_BF16, ATTN_I8, "wide_int8_avx2"},
     {{.features = HASWELL | CPU_AVX2_VNNI}, 64, ATTN_F32, ATTN_I8, "wide_int8_avx2_vnni"},
     {{.features = HASWELL}, 4, ATTN_I8, ATTN_BF16, "narrow_int16_avx2"},
+    {{.features = HASWELL}, 4, ATTN_I4, ATTN_BF16, "narrow_int16_avx2"},
+    {{.features = HASWELL}, 4, ATTN_I4, ATTN_I8, "narrow_int8_avx2"},
     {{.features = ZEN_4}, 4, ATTN_I4, ATTN_BF16, "narrow_int4_avx512"},
     {{.features = SKYLAKE}, 64, ATTN_BF16, ATTN_BF16, "wide_f32_avx512"},
     {{.features = ZEN_4}, 64, ATTN_BF16, ATTN_BF16, "wide_bf16_avx512"},

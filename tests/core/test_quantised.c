@@ -19,7 +19,14 @@ static attn_cache *quantised_cache(attn_engine *engine, const char *dtype, int64
     return cache;
 }
 
-/* The bounds are those of docs/accuracy.md. */
+static const attn_dtype precisions[] = {ATTN_F32, ATTN_BF16, ATTN_I8};
+
+/* The bounds of docs/accuracy.md. */
+static double allowed_error(attn_dtype precision)
+{
+    return precision == ATTN_F32 ? 2e-6 : precision == ATTN_BF16 ? 2.5e-4 : 3e-2;
+}
+
 START_TEST(every_kernel_reads_what_the_reference_reads)
 {
     static const int64_t widths[] = {1, 7, 32, 64, 80, 129}, groups[] = {1, 2, 3, 5},
@@ -49,12 +56,15 @@ START_TEST(every_kernel_reads_what_the_reference_reads)
         tensor_set(step.mask, 100, 0);
         step.options.causal = true;
         step.options.softcap = random_chance(&random, 0.3) ? 2 : 0;
-        step.options.precision = seed % 2 ? ATTN_F32 : ATTN_BF16;
         step.options.verify = ATTN_FULL;
-        attn_metrics metrics = run_request(engine, &step).metrics;
-        ck_assert_msg(metrics.accuracy.rel_l2 < (metrics.precision == ATTN_F32 ? 2e-6 : 2.5e-4) &&
-                          !metrics.rows_redone && !metrics.accuracy.nonfinite,
-                      "%s, seed %ld: %g", backend_label(_i), seed, metrics.accuracy.rel_l2);
+        for (size_t i = 0; i < COUNT(precisions); i++) {
+            step.options.precision = precisions[i];
+            attn_metrics metrics = run_request(engine, &step).metrics;
+            ck_assert_msg(metrics.accuracy.rel_l2 < allowed_error(metrics.precision) &&
+                              !metrics.rows_redone && !metrics.accuracy.nonfinite,
+                          "%s, seed %ld: %g", backend_label(_i), seed, metrics.accuracy.rel_l2);
+        }
+        step.options.precision = RANDOM_PICK(&random, precisions);
         tensor_set(step.mask, 100, 1);
         ck_assert_int_eq(run_request(engine, &step).metrics.accuracy.nonfinite,
                          heads / 2 * step.q.shape[1] * value_dim);
@@ -64,7 +74,35 @@ START_TEST(every_kernel_reads_what_the_reference_reads)
 }
 END_TEST
 
+/* Equal rows get equal weights, so every product with a channel's code has the same sign. */
+START_TEST(integer_sums_do_not_overflow_where_all_tokens_agree)
+{
+    enum { KEYS = 400, WIDTH = ATTN_MAX_HEAD_DIM };
+    attn_engine *engine = engine_new(_i, 2);
+    struct random random = random_seeded(1);
+    attn_cache *cache = quantised_cache(engine, "int4", WIDTH, WIDTH);
+    attn_tensor rows = normal(TENSOR(ATTN_F32, 2, KEYS, WIDTH), &random);
+    for (size_t i = WIDTH; i < tensor_count(rows); i++)
+        tensor_set(rows, i, tensor_get(rows, i % WIDTH));
+    attn_request write = write_of(cache, rows, rows, 0);
+    run_request(engine, &write);
+    attn_request step = {.q = normal(TENSOR(ATTN_F32, 8, 1, WIDTH), &random),
+                         .options = attn_default_options(),
+                         .cache = cache};
+    step.options.verify = ATTN_FULL;
+    for (size_t i = 1; i < COUNT(precisions); i++) {
+        step.options.precision = precisions[i];
+        attn_metrics metrics = run_request(engine, &step).metrics;
+        ck_assert_double_lt(metrics.accuracy.rel_l2, allowed_error(metrics.precision));
+    }
+    attn_cache_destroy(cache);
+    attn_engine_destroy(engine);
+}
+END_TEST
+
 void quantised_tests(TCase *tests)
 {
+    tcase_add_loop_test(tests, integer_sums_do_not_overflow_where_all_tokens_agree, 0,
+                        backend_count());
     tcase_add_loop_test(tests, every_kernel_reads_what_the_reference_reads, 0, backend_count());
 }

@@ -15,6 +15,18 @@ INLINE size_t narrow_output_bytes(const struct tile *tile)
     return sizeof(float) * (size_t)tile->rows * (size_t)padded(tile->value_dim);
 }
 
+INLINE const vec *narrow_query(const struct tile *tile, ptrdiff_t r)
+{
+    return (const vec *)((const float *)tile->queries + r * padded(tile->head_dim));
+}
+
+/* Where an integer kernel that also meets tiles of floats keeps a query as whole numbers. */
+INLINE void *narrow_whole_query(const struct tile *tile, ptrdiff_t r)
+{
+    ptrdiff_t width = padded(tile->head_dim);
+    return (float *)tile->queries + NARROW_ROWS * width + r * (width / 2 + PAD);
+}
+
 static inline bool narrow_accepts(const struct work *work)
 {
     return work->rows <= NARROW_ROWS;
@@ -60,27 +72,44 @@ static void narrow_adjust(const struct tile *tile, struct step *step, ptrdiff_t 
     }
 }
 
+/* Each row's work is a long chain. Cut into short loops, the rows' chains overlap. */
 INLINE void narrow_weigh(struct tile *tile, struct step *step, struct pacer *pacer, int degree)
 {
-    for (ptrdiff_t r = 0; r < tile->rows; r++) {
+    ptrdiff_t rows = tile->rows;
+    float unit = step->unit;
+    vec maxes[NARROW_ROWS], sums[NARROW_ROWS];
+    bool risen = false;
+    for (ptrdiff_t r = 0; r < rows; r++) {
+        const vec *scores = (vec *)step->scores + r * KEY_VECTORS;
+        vec old = vec_splat(tile->max[r]), even = old, odd = old;
+        UNROLL
+        for (int v = 0; v < KEY_VECTORS; v += 2) {
+            even = vec_max(scores[v], even);
+            odd = vec_max(scores[v + 1], odd);
+        }
+        maxes[r] = vec_largest(vec_max(even, odd));
+        risen |= maxes[r][0] != old[0];
+        step->decay[r] = 1;
+    }
+    for (ptrdiff_t r = 0; risen && r < rows; r++) {
+        step->decay[r] = vec_decay(vec_splat(tile->max[r]), maxes[r], unit)[0];
+        tile->max[r] = maxes[r][0];
+    }
+    for (ptrdiff_t r = 0; r < rows; r++) {
         for (int i = 0; i < pacer->row_beats; i++)
             beat(pacer);
-        vec *scores = (vec *)step->scores + r * KEY_VECTORS;
-        vec old = vec_splat(tile->max[r]), max = old, sum = {0};
+        vec *scores = (vec *)step->scores + r * KEY_VECTORS, sum = {0};
         UNROLL
-        for (int v = 0; v < KEY_VECTORS; v++)
-            max = vec_max(scores[v], max);
-        max = vec_largest(max);
-        UNROLL
-        for (int v = 0; v < KEY_VECTORS; v += 4)
-            vec_weights(scores + v, 4, max, step->unit, degree);
-        UNROLL
-        for (int v = 0; v < KEY_VECTORS; v++)
-            sum += scores[v];
-        step->decay[r] = vec_decay(old, max, step->unit)[0];
-        tile->sum[r] = tile->sum[r] * step->decay[r] + vec_total(sum)[0];
-        tile->max[r] = max[0];
+        for (int v = 0; v < KEY_VECTORS; v += 4) {
+            vec four[] = {scores[v], scores[v + 1], scores[v + 2], scores[v + 3]};
+            vec_weights(four, 4, vec_splat(tile->max[r]), unit, degree);
+            memcpy(scores + v, four, sizeof four);
+            sum += (four[0] + four[1]) + (four[2] + four[3]);
+        }
+        sums[r] = sum;
     }
+    for (ptrdiff_t r = 0; r < rows; r++)
+        tile->sum[r] = tile->sum[r] * step->decay[r] + vec_total(sums[r])[0];
 }
 
 static void narrow_softmax(struct tile *tile, struct step *step, struct pacer *pacer)

@@ -21,6 +21,13 @@ static void narrow_pack(struct rows *rows, void *buffer)
         pack_f32(rows, buffer);
 }
 
+/* For integer kernels, which read quantised rows as they lie. */
+static inline void narrow_pack_floats(struct rows *rows, void *buffer)
+{
+    if (!rows->scales)
+        narrow_pack(rows, buffer);
+}
+
 /* Adds `vectors` vectors of channels, from `d` on. */
 INLINE void score_channels(attn_dtype dtype, int rows, int vectors, vec sums[],
                            const float *const query[], const char *const key[], ptrdiff_t d,
@@ -168,18 +175,28 @@ static void apply_scales(const struct tile *tile, struct step *step, const uint1
 /* Likewise, the keys' centre is multiplied once for the tile. */
 static void apply_centre(const struct tile *tile, struct step *step)
 {
-    for (ptrdiff_t r = 0; step->keys.centre && r < tile->rows; r++) {
-        const float *query = (const float *)tile->queries + r * padded(tile->head_dim);
-        vec sum = {0};
-        for (ptrdiff_t d = 0; d < tile->head_dim; d += LANES)
-            sum = vec_fma(*(const vec *)(query + d), vec_load_bf16(step->keys.centre->elements + d),
-                          sum);
-        sum = vec_total(sum);
-        UNROLL
-        for (int v = 0; v < KEY_VECTORS; v++) {
-            uvec bits =
-                ((uvec){0} + (uint32_t)(step->keys.centre->keys >> v * LANES)) >> lane_numbers();
-            ((vec *)step->scores)[r * KEY_VECTORS + v] += (vec)((uvec)sum & -(bits & 1));
+    const struct centre *centre = step->keys.centre;
+    if (!centre)
+        return;
+    uvec centred[KEY_VECTORS];
+    UNROLL
+    for (int v = 0; v < KEY_VECTORS; v++)
+        centred[v] = -(((uvec){0} + (uint32_t)(centre->keys >> v * LANES)) >> lane_numbers() & 1);
+    for (ptrdiff_t first = 0, rows = tile->rows; first < rows; first += 4) {
+        vec sums[4] = {0};
+        for (ptrdiff_t v = 0; v * LANES < tile->head_dim; v++) {
+            vec channels = vec_load_bf16(centre->elements + v * LANES);
+            UNROLL
+            for (int i = 0; i < 4; i++)
+                sums[i] =
+                    vec_fma(narrow_query(tile, min64(first + i, rows - 1))[v], channels, sums[i]);
+        }
+        quad products = vec_sum4(sums[0], sums[1], sums[2], sums[3]);
+        for (ptrdiff_t r = first; r < min64(first + 4, rows); r++) {
+            uvec product = (uvec)vec_splat(products[r - first]);
+            UNROLL
+            for (int v = 0; v < KEY_VECTORS; v++)
+                ((vec *)step->scores)[r * KEY_VECTORS + v] += (vec)(product & centred[v]);
         }
     }
 }

@@ -12,7 +12,7 @@
 enum {
     TILE_VECTORS = KEY_TILE / LANES,
     WORD_VECTORS = SKETCH_LANES / LANES,
-    BLOCK_ROWS = REGISTERS / 8, /* each takes CODES_PER_BYTE registers */
+    BLOCK_ROWS = 4,
     RUN_WORDS = 32,
 };
 
@@ -23,36 +23,43 @@ INLINE vec load_bf16_vector(const void *from, ptrdiff_t index)
     return vec_load_bf16((const uint16_t *)from + index * LANES);
 }
 
-/* Adds the products of one run of words, for one vector of the lanes. */
-INLINE void multiply_codes(int count, const struct scan_row *rows, const uvec *codes, int first,
-                           int end, int part, tile_scores scores[], struct prefetch *next)
+/* Of the four pairs of bits in a byte, how many one pass takes. Its sums fill half the registers.
+ */
+INLINE int pass_pairs(int count)
 {
+    return count * CODES_PER_BYTE <= REGISTERS / 2 ? CODES_PER_BYTE : CODES_PER_BYTE / 2;
+}
+
+/* Adds the products of one run of words, for one vector of the lanes and for the pairs from `low`
+ * on. All passes together prefetch the codes at `next`, each as many bytes for each word. */
+INLINE void multiply_codes(int count, const struct scan_row *rows, const uvec *codes, int first,
+                           int end, int part, int low, tile_scores scores[], const char **next)
+{
+    int pairs = pass_pairs(count);
     uvec sums[BLOCK_ROWS][CODES_PER_BYTE] = {0};
     NO_UNROLL
     for (ptrdiff_t word = first; word < end; word++) {
-        uvec packed = codes[word * WORD_VECTORS + part];
-        if (next->lines > 0) {
-            prefetch_line(next->at, TO_L2);
-            next->at += CACHE_LINE;
-            next->lines--;
-        }
+        uvec packed = codes[word * WORD_VECTORS + part], unpacked[CODES_PER_BYTE];
+        prefetch_line((uintptr_t)*next, TO_L2);
+        *next += sizeof(uvec) * (size_t)pairs / CODES_PER_BYTE;
         UNROLL
-        for (int pair = 0; pair < CODES_PER_BYTE; pair++) {
-            uvec unpacked = packed >> 2 * pair & 0x03030303;
+        for (int i = 0; i < pairs; i++)
+            unpacked[i] = packed >> 2 * (low + i) & 0x03030303;
+        UNROLL
+        for (int r = 0; r < count; r++) {
+            uint32_t query;
+            memcpy(&query, rows[r].rotated + 4 * word, sizeof query);
             UNROLL
-            for (int r = 0; r < count; r++) {
-                uint32_t query;
-                memcpy(&query, rows[r].rotated + 4 * word, sizeof query);
-                sums[r][pair] = add_dots(sums[r][pair], unpacked, (uvec){0} + query);
-            }
+            for (int i = 0; i < pairs; i++)
+                sums[r][i] = add_dots(sums[r][i], unpacked[i], (uvec){0} + query);
         }
     }
     UNROLL
     for (int r = 0; r < count; r++) {
         UNROLL
-        for (int pair = 0; pair < CODES_PER_BYTE; pair++) {
-            vec *score = &scores[r][pair * WORD_VECTORS + part];
-            *score = __builtin_convertvector(total_dots(sums[r][pair]), vec) +
+        for (int i = 0; i < pairs; i++) {
+            vec *score = &scores[r][(low + i) * WORD_VECTORS + part];
+            *score = __builtin_convertvector(total_dots(sums[r][i]), vec) +
                      (first ? *score : vec_splat(-rows[r].middle));
         }
     }
@@ -108,21 +115,28 @@ INLINE void absorb(struct scan_row *row, tile_scores logits)
 }
 
 INLINE void guess_block(int count, const struct scan *scan, struct scan_row *rows,
-                        const char *sketch, struct prefetch *next, struct guess guesses[])
+                        const char *sketch, const char *next, struct guess guesses[])
 {
     const struct sketch_layout *layout = &scan->layout;
     tile_scores scores[BLOCK_ROWS];
     int first = 0;
     do {
         int end = (int)min64(first + RUN_WORDS, layout->words);
-        for (int part = 0; part < WORD_VECTORS; part++)
-            multiply_codes(count, rows, (const uvec *)sketch, first, end, part, scores, next);
+        NO_UNROLL
+        for (int part = 0; part < WORD_VECTORS; part++) {
+            const uvec *codes = (const uvec *)sketch;
+            multiply_codes(count, rows, codes, first, end, part, 0, scores, &next);
+            if (pass_pairs(count) < CODES_PER_BYTE)
+                multiply_codes(count, rows, codes, first, end, part, pass_pairs(count), scores,
+                               &next);
+        }
         first = end;
     } while (first < layout->words);
     quad means = multiply_row(ATTN_BF16, count, rows, sketch + layout->means[0], layout->widths[0]);
-    UNROLL
+    ptrdiff_t share = ceil_div(layout->bytes - layout->scales, count);
     for (int r = 0; r < count; r++) {
-        prefetch_lines(next, 3, TO_L2);
+        for (ptrdiff_t at = 0; at < share; at += CACHE_LINE)
+            prefetch_line((uintptr_t)(next + r * share + at), TO_L2);
         UNROLL
         for (int v = 0; v < TILE_VECTORS; v++) {
             vec scales = load_bf16_vector(sketch + layout->scales, v) * rows[r].unit;
@@ -142,16 +156,12 @@ INLINE void guess_block(int count, const struct scan *scan, struct scan_row *row
 static void sketch_guess(const struct scan *scan, const char *sketch, const char *next,
                          struct guess guesses[])
 {
-    struct prefetch ahead = {(uintptr_t)next, (uintptr_t)next + (uintptr_t)scan->layout.bytes,
-                             .lines = (int)(scan->layout.bytes / CACHE_LINE)};
-    int r = 0;
-    for (; r + BLOCK_ROWS <= scan->count; r += BLOCK_ROWS)
-        guess_block(BLOCK_ROWS, scan, scan->rows + r, sketch, &ahead, guesses + r);
-    for (; BLOCK_ROWS > 2 && r + 2 <= scan->count; r += 2)
-        guess_block(2, scan, scan->rows + r, sketch, &ahead, guesses + r);
-    if (r < scan->count)
-        guess_block(1, scan, scan->rows + r, sketch, &ahead, guesses + r);
-    prefetch_lines(&ahead, ahead.lines, TO_L2);
+    for (int r = 0, left; (left = scan->count - r) > 0; r += BLOCK_ROWS)
+        left >= BLOCK_ROWS
+            ? guess_block(BLOCK_ROWS, scan, scan->rows + r, sketch, next, guesses + r)
+        : left == 1 ? guess_block(1, scan, scan->rows + r, sketch, next, guesses + r)
+        : left == 2 ? guess_block(2, scan, scan->rows + r, sketch, next, guesses + r)
+                    : guess_block(3, scan, scan->rows + r, sketch, next, guesses + r);
 }
 
 static void sketch_weigh(const struct scan *scan, const struct rows *keys, const uint64_t visible[])
@@ -188,17 +198,15 @@ INLINE uint64_t bits_of(const ivec hits[TILE_VECTORS])
             lanes |= (uvec)hits[half * TILE_VECTORS / 2 + v] &
                      ((uvec){0} + 1) << (lane_numbers() + (uint32_t)v * LANES);
         UNROLL
-        for (int count = LANES; count > 1; count /= 2)
-            lanes = (uvec)vec_zip_low((vec)lanes, (vec)lanes) |
-                    (uvec)vec_zip_high((vec)lanes, (vec)lanes);
+        for (int distance = LANES / 2; distance > 0; distance /= 2)
+            lanes |= (uvec)vec_exchange((vec)lanes, distance);
         bits |= (uint64_t)lanes[0] << 32 * half;
     }
     return bits;
 }
 
-static uint64_t sketch_sift(const struct sketch_layout *layout, const char *sketch,
-                            const struct guess guesses[], struct sift_row rows[], int count,
-                            int most)
+static uint64_t sketch_sift(const uint16_t *mean, int width, const struct guess guesses[],
+                            struct sift_row rows[], int count, int most)
 {
     ivec hits[TILE_VECTORS] = {0};
     for (int r = 0; r < count; r++) {
@@ -213,7 +221,7 @@ static uint64_t sketch_sift(const struct sketch_layout *layout, const char *sket
     uint64_t chosen = bits_of(hits);
     if (__builtin_popcountll(chosen) > most)
         return UINT64_MAX;
-    int vectors = padded(layout->widths[1]) / LANES;
+    int vectors = width / LANES;
     for (int r = 0; r < count; r++) {
         vec rest = {0}, *tail = (vec *)rows[r].tail;
         UNROLL
@@ -221,7 +229,7 @@ static uint64_t sketch_sift(const struct sketch_layout *layout, const char *sket
             rest += (vec)((ivec)load_bf16_vector(guesses[r].weights, v) & ~hits[v]);
         rest = vec_total(rest) * rows[r].factor;
         for (int v = 0; v < vectors; v++)
-            tail[v] = vec_fma(load_bf16_vector(sketch + layout->means[1], v), rest, tail[v]);
+            tail[v] = vec_fma(load_bf16_vector(mean, v), rest, tail[v]);
         tail[vectors][0] += rest[0];
     }
     return chosen;

@@ -85,20 +85,31 @@ INLINE vec vec_adjust(struct adjustment by, vec score, vec slope, vec distance)
     return by.alibi ? vec_fma(-slope, vec_abs(distance), score) : score;
 }
 
+/* Exchanges lanes that lie `distance` apart, which is a constant power of two. It is one shuffle.
+ */
+INLINE vec vec_exchange(vec x, int distance)
+{
+    vec to = x;
+    UNROLL
+    for (int lane = 0; lane < LANES; lane++)
+        to[lane] = x[lane ^ distance];
+    return to;
+}
+
 /* Each of these leaves its result in every lane. */
 INLINE vec vec_largest(vec x)
 {
     UNROLL
-    for (int lanes = LANES; lanes > 1; lanes /= 2)
-        x = vec_max(vec_zip_low(x, x), vec_zip_high(x, x));
+    for (int distance = LANES / 2; distance > 0; distance /= 2)
+        x = vec_max(x, vec_exchange(x, distance));
     return x;
 }
 
 INLINE vec vec_total(vec x)
 {
     UNROLL
-    for (int lanes = LANES; lanes > 1; lanes /= 2)
-        x = vec_zip_low(x, x) + vec_zip_high(x, x);
+    for (int distance = LANES / 2; distance > 0; distance /= 2)
+        x += vec_exchange(x, distance);
     return x;
 }
 

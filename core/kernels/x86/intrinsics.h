@@ -6,6 +6,8 @@
 #include <immintrin.h>
 
 /* Around these intrinsics, GCC 12 moves each sum to another register and back. */
+#define add_i16(sum, x)           __asm__("vpaddw %1, %0, %0" : "+v"(sum) : "v"(x))
+#define add_i32(sum, x)           __asm__("vpaddd %1, %0, %0" : "+v"(sum) : "v"(x))
 #define add_dots_i16(sum, a, b)   __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 #define add_dots_u8_i8(sum, a, b) __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 #define add_dots_u8_i8_vex(sum, a, b)                                                              \

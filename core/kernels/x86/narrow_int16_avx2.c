@@ -11,9 +11,7 @@
  *
  * The last vector of a row may reach into what follows it, which a page always has. Those lanes
  * meet zeros in the query, and are left out of the output. */
-#include "simd_avx2.h"
-
-#include "core/kernels/generic/narrow_products.h"
+#include "whole_avx2.h"
 
 enum { HALVES = 2 * LANES, BLOCK_KEYS = 2, MOST_PARTS = 4 };
 
@@ -53,50 +51,37 @@ INLINE __m256i part_of(attn_dtype dtype, __m256i lanes, int part)
 
 INLINE __m256i add_products(__m256i sum, __m256i a, __m256i b)
 {
-    return (__m256i)in_register((vec)_mm256_add_epi32(sum, _mm256_madd_epi16(a, b)));
-}
-
-/* What takes the largest magnitude to `top`. It is not finite if some number is not, and the row
- * then comes out so. */
-INLINE vec unit_for(const vec x[], int vectors, float top)
-{
-    __m256i largest = (__m256i)vec_splat(0x1p-110f);
-    for (int v = 0; v < vectors; v++)
-        largest = _mm256_max_epu32(largest, (__m256i)vec_abs(x[v]));
-    largest = _mm256_max_epu32(largest, _mm256_permute2x128_si256(largest, largest, 1));
-    largest = _mm256_max_epu32(largest, _mm256_shuffle_epi32(largest, 0x4e));
-    return (vec)_mm256_max_epu32(largest, _mm256_shuffle_epi32(largest, 0xb1)) * (1 / top);
-}
-
-static struct whole_query *whole_query(const struct tile *tile, ptrdiff_t r)
-{
-    ptrdiff_t width = padded(tile->head_dim);
-    return (void *)((float *)tile->queries + NARROW_ROWS * width + r * (width / 2 + PAD));
+    add_i32(sum, _mm256_madd_epi16(a, b));
+    return sum;
 }
 
 static void begin(struct tile *tile, const char *const queries[], attn_dtype dtype, float *spare)
 {
     narrow_begin(tile, queries, dtype, spare);
-    whole_query(tile, 0)->parts = 0;
+    ((struct whole_query *)narrow_whole_query(tile, 0))->parts = 0;
 }
 
-static void order_queries(const struct tile *tile, attn_dtype dtype)
+INLINE void order_queries(attn_dtype dtype, const struct tile *tile)
 {
-    int width = tile->head_dim, parts = parts_of(dtype), block = parts * HALVES;
+    int width = tile->head_dim, vectors = (int)ceil_div(width, LANES), parts = parts_of(dtype);
+    if (((struct whole_query *)narrow_whole_query(tile, 0))->parts == parts)
+        return;
     for (ptrdiff_t r = 0; r < tile->rows; r++) {
-        const float *floats = (const float *)tile->queries + r * padded(width);
-        struct whole_query *query = whole_query(tile, r);
+        const vec *floats = narrow_query(tile, r);
+        struct whole_query *query = narrow_whole_query(tile, r);
         /* A dot product must fit an int32. */
-        query->unit = unit_for((const vec *)floats, (int)ceil_div(width, LANES),
-                               width <= 512 ? 32000 : 16000)[0];
-        memset(query->numbers, 0, sizeof(int16_t) * (size_t)round_up(width, block));
-        int total = 0;
-        for (int d = 0; d < width; d++) {
-            int number = _mm_cvtss_si32(_mm_set_ss(floats[d] / query->unit)), within = d % block;
-            query->numbers[d - within + within % parts * HALVES + within / parts] = (int16_t)number;
-            total += (int16_t)number;
+        vec unit = unit_for(floats, vectors, width <= 512 ? 32000 : 16000), total = {0};
+        memset(query->numbers, 0, sizeof(int16_t) * (size_t)round_up(width, parts * HALVES));
+        for (ptrdiff_t v = 0, run = 2L * parts; v < vectors; v++) {
+            ivec numbers = (ivec)_mm256_cvtps_epi32(floats[v] / unit);
+            int16_t *first = query->numbers + (v - v % run) * LANES + v % run * LANES / parts;
+            UNROLL
+            for (int i = 0; i < LANES; i++)
+                first[i % parts * HALVES + i / parts] = (int16_t)numbers[i];
+            total += __builtin_convertvector(numbers, vec);
         }
-        query->middle = middle_of(dtype) * (float)total;
+        query->unit = unit[0];
+        query->middle = middle_of(dtype) * vec_total(total)[0];
         query->parts = parts;
     }
 }
@@ -134,14 +119,13 @@ INLINE void multiply_keys(attn_dtype dtype, int rows, const struct whole_query *
             lanes[i] = _mm256_loadu_si256((const void *)(key[i] + at));
         UNROLL
         for (int part = 0; part < parts_of(dtype); part++) {
+            __m256i codes[] = {part_of(dtype, lanes[0], part), part_of(dtype, lanes[1], part)};
             UNROLL
-            for (int i = 0; i < BLOCK_KEYS; i++) {
-                __m256i codes = part_of(dtype, lanes[i], part);
-                UNROLL
-                for (int r = 0; r < rows; r++) {
-                    const char *numbers = (const char *)query[r]->numbers + at * parts_of(dtype);
-                    own[r][i] = add_products(own[r][i], codes, ((const __m256i *)numbers)[part]);
-                }
+            for (int r = 0; r < rows; r++) {
+                const char *numbers = (const char *)query[r]->numbers + at * parts_of(dtype);
+                __m256i factor = ((const __m256i *)numbers)[part];
+                own[r][0] = add_products(own[r][0], codes[0], factor);
+                own[r][1] = add_products(own[r][1], codes[1], factor);
             }
         }
     }
@@ -157,7 +141,7 @@ INLINE void score_whole_rows(attn_dtype dtype, int rows, const struct tile *tile
     const struct whole_query *query[BLOCK_ROWS];
     UNROLL
     for (int r = 0; r < rows; r++)
-        query[r] = whole_query(tile, first + r);
+        query[r] = narrow_whole_query(tile, first + r);
     for (int j = 0, count = step->count; j < count; j += LANES) {
         __m256i sums[BLOCK_ROWS * LANES];
         NO_UNROLL
@@ -174,30 +158,6 @@ INLINE void score_whole_rows(attn_dtype dtype, int rows, const struct tile *tile
     }
 }
 
-INLINE void narrow_weights(attn_dtype dtype, const struct step *step, ptrdiff_t r,
-                           struct whole_weights *to)
-{
-    vec weights[KEY_VECTORS];
-    UNROLL
-    for (ptrdiff_t v = 0; v < KEY_VECTORS; v++) {
-        vec scaled = ((const vec *)step->scores)[r * KEY_VECTORS + v] *
-                     vec_load_bf16(step->values.scales + v * LANES);
-        weights[v] = (vec)((ivec)scaled & ((ivec)lane_numbers() < step->count - (int)v * LANES));
-    }
-    vec unit = unit_for(weights, KEY_VECTORS, 32000), factor = 1 / unit;
-    __m256i total = {0};
-    UNROLL
-    for (ptrdiff_t v = 0; v < KEY_VECTORS; v += 2) {
-        __m256i low = _mm256_cvtps_epi32(weights[v] * factor),
-                high = _mm256_cvtps_epi32(weights[v + 1] * factor);
-        ((__m256i *)to->numbers)[v / 2] =
-            _mm256_permute4x64_epi64(_mm256_packs_epi32(low, high), 0xd8);
-        total = _mm256_add_epi32(total, _mm256_add_epi32(low, high));
-    }
-    to->unit = unit[0];
-    to->middle = middle_of(dtype) * vec_total(_mm256_cvtepi32_ps(total))[0];
-}
-
 /* Sums two parts of the low or the high lanes in each half of a vector of the values. */
 INLINE void multiply_values(attn_dtype dtype, int rows, const struct step *step, ptrdiff_t at,
                             bool high, int part, const struct whole_weights weights[],
@@ -206,19 +166,23 @@ INLINE void multiply_values(attn_dtype dtype, int rows, const struct step *step,
     __m256i own[BLOCK_ROWS][2] = {0};
     ptrdiff_t stride = step->values.stride;
     const char *even = step->values.data + at;
+    int run = BEAT_BYTES / (int)sizeof(vec) * parts_of(dtype); /* keys past `count` weigh nothing */
     NO_UNROLL
-    for (int j = 0, count = step->count; j < count; j += 2, even += 2 * stride) {
-        if (j % (BEAT_BYTES / (int)sizeof(vec) * parts_of(dtype)) == 0)
-            beat(pacer);
-        __m256i a = _mm256_loadu_si256((const void *)even),
-                b = _mm256_loadu_si256((const void *)(even + stride));
-        __m256i lanes = high ? _mm256_unpackhi_epi16(a, b) : _mm256_unpacklo_epi16(a, b);
-        __m256i codes[] = {part_of(dtype, lanes, part), part_of(dtype, lanes, part + 1)};
+    for (int first = 0, count = step->count; first < count; first += run) {
+        beat(pacer);
         UNROLL
-        for (int r = 0; r < rows; r++) {
-            __m256i pair = _mm256_broadcastd_epi32(_mm_loadu_si32(weights[r].numbers + j));
-            own[r][0] = add_products(own[r][0], codes[0], pair);
-            own[r][1] = add_products(own[r][1], codes[1], pair);
+        for (int i = 0; i < run; i += 2, even += 2 * stride) {
+            __m256i a = _mm256_loadu_si256((const void *)even),
+                    b = _mm256_loadu_si256((const void *)(even + stride));
+            __m256i lanes = high ? _mm256_unpackhi_epi16(a, b) : _mm256_unpacklo_epi16(a, b);
+            __m256i codes[] = {part_of(dtype, lanes, part), part_of(dtype, lanes, part + 1)};
+            UNROLL
+            for (int r = 0; r < rows; r++) {
+                __m256i pair =
+                    _mm256_broadcastd_epi32(_mm_loadu_si32(weights[r].numbers + first + i));
+                own[r][0] = add_products(own[r][0], codes[0], pair);
+                own[r][1] = add_products(own[r][1], codes[1], pair);
+            }
         }
     }
     UNROLL
@@ -259,8 +223,14 @@ INLINE void accumulate_whole_rows(attn_dtype dtype, int rows, struct tile *tile,
                                   ptrdiff_t first, struct pacer *pacer)
 {
     struct whole_weights weights[BLOCK_ROWS];
+    NO_UNROLL
     for (int r = 0; r < rows; r++)
-        narrow_weights(dtype, step, first + r, &weights[r]);
+        weights[r].unit = unit_for(scale_weights(step, first + r), KEY_VECTORS, 32000)[0];
+    NO_UNROLL
+    for (int r = 0; r < rows; r++)
+        weights[r].middle =
+            middle_of(dtype) *
+            (float)round_weights(step, first + r, weights[r].unit, (__m256i *)weights[r].numbers);
     for (ptrdiff_t d = 0; d < tile->value_dim; d += (ptrdiff_t)parts_of(dtype) * HALVES) {
         UNROLL
         for (int high = 0; high < 2; high++) {
@@ -277,31 +247,24 @@ INLINE void accumulate_whole_rows(attn_dtype dtype, int rows, struct tile *tile,
     }
 }
 
-static void pack(struct rows *rows, void *buffer)
+INLINE void step_as(attn_dtype dtype, struct tile *tile, struct step *step)
 {
-    if (!rows->scales)
-        narrow_pack(rows, buffer);
+    struct pacer pacer = narrow_pacer(tile, step);
+    order_queries(dtype, tile);
+    BY_ROWS(score_whole_rows, dtype, tile, step, &pacer);
+    apply_centre(tile, step);
+    narrow_softmax(tile, step, &pacer);
+    BY_ROWS(accumulate_whole_rows, dtype, tile, step, &pacer);
 }
 
 static void step_int16(struct tile *tile, struct step *step)
 {
-    struct pacer pacer = narrow_pacer(tile, step);
-    if (step->keys.scales && whole_query(tile, 0)->parts != parts_of(step->keys.dtype))
-        order_queries(tile, step->keys.dtype);
     if (step->keys.dtype == ATTN_I4)
-        BY_ROWS(score_whole_rows, ATTN_I4, tile, step, &pacer);
+        step_as(ATTN_I4, tile, step);
     else if (step->keys.dtype == ATTN_I8)
-        BY_ROWS(score_whole_rows, ATTN_I8, tile, step, &pacer);
+        step_as(ATTN_I8, tile, step);
     else
-        BY_PACKED_DTYPE(step->keys.dtype, score_as, tile, step, &pacer);
-    apply_centre(tile, step);
-    narrow_softmax(tile, step, &pacer);
-    if (step->values.dtype == ATTN_I4)
-        BY_ROWS(accumulate_whole_rows, ATTN_I4, tile, step, &pacer);
-    else if (step->values.dtype == ATTN_I8)
-        BY_ROWS(accumulate_whole_rows, ATTN_I8, tile, step, &pacer);
-    else
-        narrow_accumulate(tile, step, &pacer);
+        narrow_f32_avx2.step(tile, step);
 }
 
 static bool accepts(const struct work *work)
@@ -315,8 +278,8 @@ const struct kernel narrow_int16_avx2 = {
     .tile_rows = NARROW_ROWS,
     .accepts = accepts,
     .begin = begin,
-    .pack_keys = pack,
-    .pack_values = pack,
+    .pack_keys = narrow_pack_floats,
+    .pack_values = narrow_pack_floats,
     .step = step_int16,
     .end = narrow_end,
 };

@@ -18,12 +18,6 @@ struct whole {
     _Alignas(sizeof(vec)) int16_t numbers[];
 };
 
-static struct whole *whole_query(const struct tile *tile, ptrdiff_t r)
-{
-    ptrdiff_t width = padded(tile->head_dim);
-    return (void *)((float *)tile->queries + NARROW_ROWS * width + r * (width / 2 + PAD));
-}
-
 /* Overwrites `floats`. */
 INLINE void make_whole(vec floats[], int vectors, struct whole *whole)
 {
@@ -51,7 +45,7 @@ static void begin(struct tile *tile, const char *const queries[], attn_dtype dty
         const float *query = (const float *)tile->queries + r * width;
         for (int d = 0; d < width; d++)
             spare[d - d % HALVES + d % 4 * 8 + d % HALVES / 4] = d < tile->head_dim ? query[d] : 0;
-        make_whole((vec *)spare, width / LANES, whole_query(tile, r));
+        make_whole((vec *)spare, width / LANES, narrow_whole_query(tile, r));
     }
 }
 
@@ -79,7 +73,7 @@ INLINE void score_codes(attn_dtype dtype, int rows, const struct tile *tile, str
     const struct whole *query[BLOCK_ROWS];
     UNROLL
     for (int r = 0; r < rows; r++)
-        query[r] = whole_query(tile, first + r);
+        query[r] = narrow_whole_query(tile, first + r);
     int count = step->count, vectors = (int)ceil_div(count, LANES);
     vec quarters[BLOCK_ROWS][KEY_TILE / BLOCK_KEYS];
     for (int j = 0; j < vectors * LANES; j += BLOCK_KEYS) { /* a page has all its rows */
@@ -186,33 +180,19 @@ INLINE void accumulate_codes(attn_dtype dtype, int rows, struct tile *tile, stru
         accumulate_channels(rows, 1, tile, step, first, d);
 }
 
-static void pack(struct rows *rows, void *buffer)
-{
-    if (!rows->scales)
-        narrow_pack(rows, buffer);
-}
-
 /* Other tiles are the cache's bf16 copies, or keys that a sieve has gathered as f32. */
 static void step_int4(struct tile *tile, struct step *step)
 {
-    struct pacer pacer = narrow_pacer(tile, step);
-    if (step->keys.dtype == ATTN_I4)
-        BY_ROWS(score_codes, ATTN_I4, tile, step, &pacer);
-    else if (step->keys.dtype == ATTN_BF16)
-        score_as(ATTN_BF16, tile, step, &pacer);
-    else
-        score_as(ATTN_F32, tile, step, &pacer);
-    apply_centre(tile, step);
-    pacer.row_beats = step->keys.dtype == ATTN_I4 ? 0 : pacer.row_beats;
-    narrow_softmax(tile, step, &pacer);
-    if (step->values.dtype == ATTN_I4) {
-        narrow_weights(tile, step);
-        BY_ROWS(accumulate_codes, ATTN_I4, tile, step, &pacer);
-    } else if (step->values.dtype == ATTN_BF16) {
-        accumulate_as(ATTN_BF16, tile, step, &pacer);
-    } else {
-        accumulate_as(ATTN_F32, tile, step, &pacer);
+    if (step->keys.dtype != ATTN_I4) {
+        narrow_f32_avx512.step(tile, step);
+        return;
     }
+    struct pacer idle = {0};
+    BY_ROWS(score_codes, ATTN_I4, tile, step, &idle);
+    apply_centre(tile, step);
+    narrow_softmax(tile, step, &idle);
+    narrow_weights(tile, step);
+    BY_ROWS(accumulate_codes, ATTN_I4, tile, step, &idle);
 }
 
 static bool accepts(const struct work *work)
@@ -226,8 +206,8 @@ const struct kernel narrow_int4_avx512 = {
     .tile_rows = NARROW_ROWS,
     .accepts = accepts,
     .begin = begin,
-    .pack_keys = pack,
-    .pack_values = pack,
+    .pack_keys = narrow_pack_floats,
+    .pack_values = narrow_pack_floats,
     .step = step_int4,
     .end = narrow_end,
 };

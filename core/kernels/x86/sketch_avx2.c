@@ -3,8 +3,8 @@
 
 INLINE uvec add_dots(uvec sum, uvec codes, uvec query)
 {
-    __m256i pairs = _mm256_maddubs_epi16((__m256i)codes, (__m256i)query);
-    return (uvec)_mm256_add_epi16((__m256i)sum, pairs);
+    add_i16(sum, _mm256_maddubs_epi16((__m256i)codes, (__m256i)query));
+    return sum;
 }
 
 INLINE ivec total_dots(uvec sum)
