@@ -72,9 +72,7 @@ static attn_status make_plan(struct attending *attending, const char *cache, att
     }
     for (int i = 0; i < attending->input_count; i++)
         memory_fill_copy(&attending->inputs[i]);
-    request->cancelled = session_cancelled;
-    request->context = &attending->session;
-    return plan_create(owner->engine, request, &attending->plan, error);
+    return session_plan(&attending->session, request, &attending->plan);
 }
 
 static attn_status check_output(const struct memory *memory, const attn_tensor *wanted,

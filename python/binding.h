@@ -38,6 +38,8 @@ bool session_begin(struct session *session, PyObject *owner, PyObject *flag);
 void session_leave(struct session *session);
 void session_return(struct session *session);
 bool session_cancelled(void *session);
+/* Plans a request that the session can cancel. */
+attn_status session_plan(struct session *session, struct request *request, attn_plan **plan);
 void session_count(struct session *session, const struct metrics *metrics);
 
 /* Gives `result`; or, if that is NULL, raises the session's error unless Python has one already. */

@@ -11,10 +11,8 @@ static attn_status diagnose(struct session *session, struct call *call, json_t *
     int64_t start = now_ns();
     attn_plan *plan;
     attn_diagnosis diagnosis;
-    call->request.cancelled = session_cancelled;
-    call->request.context = session;
     TRY(call_check_metadata(call, &session->error));
-    TRY(plan_create(session->owner->engine, &call->request, &plan, &session->error));
+    TRY(session_plan(session, &call->request, &plan));
     attn_status status = attn_plan_diagnose(plan, &diagnosis, &session->error);
     if (status == ATTN_OK) {
         *report = encode_diagnosis(&diagnosis, plan->insight, ms_since(start), call->return_html);

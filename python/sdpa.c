@@ -102,9 +102,7 @@ static attn_status compute(struct session *session, struct request *request, voi
                            struct metrics *metrics)
 {
     attn_plan *plan;
-    request->cancelled = session_cancelled;
-    request->context = session;
-    TRY(plan_create(session->owner->engine, request, &plan, &session->error));
+    TRY(session_plan(session, request, &plan));
     plan->outputs.output.data = output;
     attn_status status = attn_plan_execute(plan, &session->error);
     *metrics = plan->metrics;

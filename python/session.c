@@ -137,6 +137,13 @@ bool session_cancelled(void *context)
     return raised;
 }
 
+attn_status session_plan(struct session *session, struct request *request, attn_plan **plan)
+{
+    request->cancelled = session_cancelled;
+    request->context = session;
+    return plan_create(session->owner->engine, request, plan, &session->error);
+}
+
 static PyObject *lenient_text(const char *text)
 {
     return PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "replace");

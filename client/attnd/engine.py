@@ -105,8 +105,8 @@ class _InProcess:
         pass
 
     def attend(self, cache: str | None, arguments: dict[str, Any]) -> Result[Any]:
-        out, q, torch = arguments.pop("out", None), arguments.get("q"), sys.modules.get("torch")
-        kind = torch if torch and isinstance(q, torch.Tensor) else None
+        out, torch = arguments.pop("out", None), sys.modules.get("torch")
+        kind = _tensors.torch_of(arguments.get("q"))
         tensors, options = split(arguments, cache is not None)
         for name, value in tensors.items():
             tensors[name] = _describe(name, value, torch)
