@@ -332,15 +332,6 @@ static void visit_chosen_keys(struct walk *walk)
     worker_release(walk->worker, gather);
 }
 
-/* No step comes before it that could. */
-static void prefetch_first_tile(struct step *step)
-{
-    while (step->next_keys.lines > 0 || step->next_values.lines > 0) {
-        prefetch_lines(&step->next_keys, 2, step->reach);
-        prefetch_lines(&step->next_values, 2, step->reach);
-    }
-}
-
 /* False if the request has stopped. */
 static bool walk_keys(struct walk *walk)
 {
@@ -350,7 +341,6 @@ static bool walk_keys(struct walk *walk)
     int64_t next = look_ahead(
         walk, backwards ? round_up(keys.end, KEY_TILE) - KEY_TILE : keys.first, direction);
     int64_t unchecked = 0;
-    prefetch_first_tile(&walk->step);
     walk->players[MAIN].pairs = walk->players[PARTNER].pairs = 0;
     for (struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++)
         begin_tile(walk, tile);
