@@ -36,26 +36,23 @@ PASS_KEYS = {0.1: "73915", 0.3: "60284", 0.5: "28406", 0.7: "41937", 0.9: "59172
 class Mode(NamedTuple):
     dtype: str
     min_weight: float | None = None
+    precision: str = "auto"
 
     @property
     def label(self) -> str:
-        return self.dtype + (f", sketch at {self.min_weight:g}" if self.min_weight else "")
+        sketch = f", sketch at {self.min_weight:g}" if self.min_weight else ""
+        products = f", {self.precision} products" if self.precision != "auto" else ""
+        return self.dtype + sketch + products
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"sparse": "sketch", "sparse_min_weight": self.min_weight} if self.min_weight else {}
+        sketch = {"sparse": "sketch", "sparse_min_weight": self.min_weight}
+        return {"precision": self.precision} | (sketch if self.min_weight else {})
 
 
 DENSE, SKETCH = Mode("bf16"), Mode("bf16", 3e-4)
-MODES = [
-    DENSE,
-    Mode("bf16", 5e-5),
-    SKETCH,
-    Mode("bf16", 1e-3),
-    Mode("int8"),
-    Mode("int4"),
-    Mode("int4", 3e-4),
-]
+QUANTISED = [Mode("int8"), Mode("int4"), Mode("int4", precision="int8"), Mode("int4", 3e-4)]
+MODES = [DENSE, Mode("bf16", 5e-5), SKETCH, Mode("bf16", 1e-3), *QUANTISED]
 
 
 def real_layers(ids: torch.Tensor) -> list[Layer]:
@@ -90,13 +87,14 @@ def race(caches: dict[Mode, Steps]) -> dict[Mode, float]:
 
 
 def speed(client: attnd.Client) -> None:
-    modes, rows = [DENSE, SKETCH, Mode("int8"), Mode("int4"), Mode("int4", 3e-4)], []
+    modes, rows = [DENSE, SKETCH, *QUANTISED], []
     for name, tokens, peak in ("Peaked", 32768, 7), ("Peaked", 131072, 7), ("Flat", 32768, 0):
         with caches_for(client, [planted(tokens, peak)], modes, 1) as caches:
             ms, share = race(caches), caches[SKETCH].share_read(**SKETCH.options)
         ratios = [f"{ms[DENSE] / ms[mode]:.2f}" for mode in modes[1:]]
         rows.append([f"{name}, {tokens // 1024}k", f"{ms[DENSE]:.1f}", f"{share:.1%}", *ratios])
-    header = ["Heads", "Dense bf16, ms", "Keys read", "Sketch", "int8", "int4", "int4 with sketch"]
+    header = ["Heads", "Dense bf16, ms", "Keys read", "Sketch", "int8", "int4"]
+    header += ["int4 with int8 products", "int4 with sketch"]
     publish_for_cpu("performance.md", "reading", table(header, rows))
 
 
@@ -133,7 +131,10 @@ def runs_of(
             for mode in (each for each in MODES if each.dtype == dtype):
                 calls: list[attnd.Metrics] = []
                 attnd.hf.register(
-                    client, on_metrics=calls.append, sparse_min_weight=mode.min_weight or 0
+                    client,
+                    on_metrics=calls.append,
+                    sparse_min_weight=mode.min_weight or 0,
+                    precision=mode.precision,
                 )
                 with copy.deepcopy(prompt) as cache:
                     yield mode, forced(model, cache, ids[:, -steps:]), calls
@@ -184,6 +185,7 @@ def plot(
         axes.plot([speeds[m] for m in modes], [results[m][2] for m in modes], "o-", label=dtype)
         for mode in modes:
             text = f"{mode.min_weight:g}" if mode.min_weight else "dense"
+            text += "" if mode.precision == "auto" else f", {mode.precision} products"
             axes.annotate(
                 text, (speeds[mode], results[mode][2]), (4, -10), textcoords="offset points", size=8
             )
