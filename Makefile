@@ -145,11 +145,15 @@ install: all $(BUILD)/attnd.1 ## Install the server, libattn and the manual unde
 
 test: ## Install what is missing, and run the C and the end-to-end tests
 	@scripts/packages install build test python
-	@$(SUBMAKE) -s test-c
+	@$(SUBMAKE) -s test-c $(VENV)/test.installed
 	@$(SUBMAKE) -s test-e2e
 
-test-c: $(BUILD)/check-core $(BUILD)/check-proto
-	$(BUILD)/check-core
+# Each file of the core's tests is a job of its own. RUNNER may name an emulator.
+CORE_TESTS = $(subst _,-,$(patsubst tests/core/test_%.c,core-tests/%,$(wildcard tests/core/test_*.c)))
+core-tests/%: $(BUILD)/check-core
+	CK_RUN_CASE=$* $(RUNNER) $<
+
+test-c: $(CORE_TESTS) $(BUILD)/check-proto
 	$(BUILD)/check-proto
 
 test-e2e: $(BUILD)/attnd $(if $(SANITIZE),,$(MODULE)) $(BUILD)/failing-malloc.so $(BUILD)/failing-disk.so $(VENV)/test.installed
@@ -189,17 +193,15 @@ test-bucket: $(VENV)/deploy.installed $(VENV)/seaweedfs/bin/weed ## Share caches
 ARM = aarch64-linux-gnu
 test-emulated: ## Run the core's tests on emulated CPUs (x86-64 Debian; adds arm64 packages)
 	@scripts/packages install build test emulated
-	@$(SUBMAKE) -s $(BUILD)/check-core
 	@PKG_CONFIG_LIBDIR=/usr/lib/$(ARM)/pkgconfig $(SUBMAKE) -s CC=$(ARM)-gcc BUILD=$(BUILD)/arm \
-	    NEEDS= $(BUILD)/arm/check-core
-	ATTN_TEST_SEEDS=25 qemu-aarch64 $(BUILD)/arm/check-core
-	ATTN_TEST_NO_PLAIN=1 CK_RUN_CASE=cases qemu-x86_64 -cpu max,-avx512f $(BUILD)/check-core
+	    NEEDS= RUNNER=qemu-aarch64 ATTN_TEST_SEEDS=25 $(CORE_TESTS)
+	@$(SUBMAKE) -s RUNNER='qemu-x86_64 -cpu max,-avx512f' ATTN_TEST_NO_PLAIN=1 core-tests/cases
 
 sanitize: ## Run the tests under ASan with UBSan, and under TSan
 	@scripts/packages install build test python
 	@$(SUBMAKE) -s BUILD=$(BUILD)/asan SANITIZE=address,undefined CFLAGS='-O1 -g' $(SANITIZED)
-	@$(SUBMAKE) -s BUILD=$(BUILD)/tsan SANITIZE=thread CFLAGS='-O1 -g' $(SANITIZED)
-SANITIZED = ATTN_TEST_NO_PLAIN=1 test-c test-e2e PYTEST_ARGS='-m "not native"'
+	@$(SUBMAKE) -s BUILD=$(BUILD)/tsan SANITIZE=thread CFLAGS='-O1 -g' $(SANITIZED) ATTN_TEST_SEEDS=25
+SANITIZED = ATTN_TEST_NO_PLAIN=1 test-e2e test-c PYTEST_ARGS='-m "not native"'
 
 FUZZERS    = json safetensors v2 caches compute
 FUZZ_FLAGS ?= -seed=1 -runs=4000

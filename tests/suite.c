@@ -14,7 +14,7 @@ int run_suite(const char *name, const struct named_file *files, size_t count)
     }
     SRunner *runner = srunner_create(suite);
     srunner_run_all(runner, CK_ENV);
-    int failed = srunner_ntests_failed(runner);
+    bool passed = srunner_ntests_run(runner) > 0 && srunner_ntests_failed(runner) == 0;
     srunner_free(runner);
-    return failed != 0;
+    return !passed;
 }

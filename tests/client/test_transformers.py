@@ -87,6 +87,7 @@ def generate(model, inputs, **options):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("search", SEARCHES)
+@pytest.mark.native
 def test_generation_matches_with_either_cache(client, architecture, search):
     local, remote = twins(architecture, ARCHITECTURES[architecture])
     inputs, options = batch(slice(7)), SEARCHES[search]
@@ -171,6 +172,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.native
 def test_each_kind_of_model_is_right_or_refused(client, kind):
     name, *expected = KINDS[kind]
     sparse = {

@@ -41,11 +41,13 @@ static attn_request sparse_request(struct random *random)
     }
 }
 
+enum { MOST_TRIES = 100 }; /* for one seed that takes the path under test */
+
 START_TEST(the_output_is_attention_over_the_returned_blocks_whatever_scratch_holds)
 {
     attn_engine *engine = engine_new(_i, 1);
     int sparse_runs = 0;
-    for (long i = 0; i < seed_count() / 5; i++) {
+    for (long i = 0; i < (sparse_runs ? seed_count() / 5 : MOST_TRIES); i++) {
         char label[96];
         snprintf(label, sizeof label, "%s, seed %ld", backend_label(_i), _i * 1000L + i);
         struct random random = random_seeded((uint64_t)(_i * 1000L + i));
@@ -78,7 +80,7 @@ START_TEST(with_a_full_check_a_budget_is_a_guarantee)
     static const double budgets[] = {1e-12, 1e-2, 1e-7, 0.1, 1e-5, 1e-3};
     attn_engine *engine = engine_new(_i, 3);
     int retries = 0;
-    for (long i = 0; i < seed_count() / 8; i++) {
+    for (long i = 0; i < (retries ? seed_count() / 8 : MOST_TRIES); i++) {
         struct random random = random_seeded((uint64_t)(_i * 1000L + i));
         attn_request request = sparse_request(&random), plain = request;
         plain.options.sparse = ATTN_DENSE;

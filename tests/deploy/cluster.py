@@ -35,6 +35,16 @@ class Cluster(ExitStack):
         }
         self.url = f"http://{self._env['LISTEN_ADDRESS']}"
 
+    def __exit__(self, *details):
+        """The replicas drain together, which spares waiting for each in turn."""
+        running = [each.process for each in self.replicas.values() if each.process.poll() is None]
+        for process in running:
+            process.terminate()
+        try:
+            assert {process.wait(60) for process in running} <= {0}
+        finally:
+            super().__exit__(*details)
+
     def open(self):
         self._dns = self._spawn(
             *["dnsmasq", "--no-daemon", "--conf-file=/dev/null", "--no-resolv", "--no-hosts"],

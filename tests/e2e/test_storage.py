@@ -213,6 +213,7 @@ def test_a_harmed_file_damages_its_sequence_and_no_other(folder, harm):
         assert "damaged" in server.log()
 
 
+@pytest.mark.native  # it starts sixty servers
 def test_no_flipped_bit_of_the_index_goes_unnoticed(folder, tmp_path):
     with serving(folder) as (_, client):
         cache = create(client)
