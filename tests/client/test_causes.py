@@ -308,7 +308,7 @@ def command(server, folder, *arguments):
 
 @pytest.mark.native
 def test_one_command_diagnoses_a_model(server, tmp_path):
-    flags = ["--dtype=bfloat16", "--attention=eager", "--tokens=96", "--json", "--html=page.html"]
+    flags = ["--dtype=bfloat16", "--attention=eager", "--json", "--html=page.html"]
     run = command(server, tmp_path, "model", models.GPT2, *flags)
     report = json.loads(run.stdout)
     wrong = [layer for layer in report["layers"] if layer["verdict"] == "fail"]
