@@ -184,8 +184,8 @@ def plot(
         modes = [mode for mode in MODES if mode.dtype == dtype]
         axes.plot([speeds[m] for m in modes], [results[m][2] for m in modes], "o-", label=dtype)
         for mode in modes:
-            text = f"{mode.min_weight:g}" if mode.min_weight else "dense"
-            text += "" if mode.precision == "auto" else f", {mode.precision} products"
+            dense = "dense" if mode.precision == "auto" else f"{mode.precision} products"
+            text = f"{mode.min_weight:g}" if mode.min_weight else dense
             axes.annotate(
                 text, (speeds[mode], results[mode][2]), (4, -10), textcoords="offset points", size=8
             )

@@ -201,9 +201,10 @@ static void print_machine(void)
             limits[limit][round] = limit_trial(limit, info.threads) * 1e-9;
     printf("backend %s (%s), OpenBLAS kernel %s, %d threads\n", info.backend, info.simd,
            info.blas_kernel, info.threads);
-    printf("limits: f32 FMA %.0f GFLOP/s, bf16 dot product %.0f GFLOP/s, memory read %.1f GB/s\n\n",
-           median(limits[LIMIT_F32], LEAST_ROUNDS), median(limits[LIMIT_BF16], LEAST_ROUNDS),
-           median(limits[LIMIT_MEMORY], LEAST_ROUNDS));
+    printf("limits: f32 FMA %.0f GFLOP/s, ", median(limits[LIMIT_F32], LEAST_ROUNDS));
+    if (median(limits[LIMIT_BF16], LEAST_ROUNDS) > 0)
+        printf("bf16 dot product %.0f GFLOP/s, ", median(limits[LIMIT_BF16], LEAST_ROUNDS));
+    printf("memory read %.1f GB/s\n\n", median(limits[LIMIT_MEMORY], LEAST_ROUNDS));
     attn_engine_destroy(engine);
 }
 
