@@ -140,6 +140,7 @@ class LongSequenceOff(Kernel):
         paged(normal(2, 2048, batch=6), [2, 3, 2048, 1, 2, 2]),
     ],
 )
+@pytest.mark.native
 def test_a_ragged_batch_is_judged_sequence_by_sequence(client, inputs):
     report = diagnose(client, LongSequenceOff, inputs)
     assert report.accuracy.rel_l2 < 3 * report.noise_floor
