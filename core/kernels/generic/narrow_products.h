@@ -61,7 +61,7 @@ INLINE void score_rows(attn_dtype dtype, int rows, const struct tile *tile, stru
     const float *query[BLOCK_ROWS];
     UNROLL
     for (int r = 0; r < rows; r++)
-        query[r] = (const float *)tile->queries + (first + r) * padded(tile->head_dim);
+        query[r] = (const float *)narrow_query(tile, first + r);
     for (int j = 0, count = step->count; j < count; j += columns) {
         vec sums[BLOCK_ROWS * MOST_COLUMNS] = {0};
         const char *key[MOST_COLUMNS] = {keys.data + j * keys.stride};

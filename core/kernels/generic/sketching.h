@@ -23,8 +23,7 @@ INLINE vec load_bf16_vector(const void *from, ptrdiff_t index)
     return vec_load_bf16((const uint16_t *)from + index * LANES);
 }
 
-/* Of the four pairs of bits in a byte, how many one pass takes. Its sums fill half the registers.
- */
+/* Of the four pairs of bits in a byte, how many a pass takes to fill half the registers. */
 INLINE int pass_pairs(int count)
 {
     return count * CODES_PER_BYTE <= REGISTERS / 2 ? CODES_PER_BYTE : CODES_PER_BYTE / 2;

@@ -85,8 +85,7 @@ INLINE vec vec_adjust(struct adjustment by, vec score, vec slope, vec distance)
     return by.alibi ? vec_fma(-slope, vec_abs(distance), score) : score;
 }
 
-/* Exchanges lanes that lie `distance` apart, which is a constant power of two. It is one shuffle.
- */
+/* Exchanges lanes that lie `distance` apart: one shuffle, for a constant power of two. */
 INLINE vec vec_exchange(vec x, int distance)
 {
     vec to = x;

@@ -17,8 +17,8 @@ enum { HALVES = 2 * LANES, BLOCK_KEYS = 2, MOST_PARTS = 4 };
 
 /* A query, with its channels in the order in which the parts of a key come out. */
 struct whole_query {
-    float unit, middle; /* a score is unit * (numbers . codes - middle) * the key's scale */
-    int parts;          /* of the rows for which it is ordered; 0 until one is met */
+    struct query_scale scale;
+    int parts; /* of the rows for which it is ordered; 0 until one is met */
     _Alignas(sizeof(vec)) int16_t numbers[];
 };
 
@@ -70,7 +70,8 @@ INLINE void order_queries(attn_dtype dtype, const struct tile *tile)
         const vec *floats = narrow_query(tile, r);
         struct whole_query *query = narrow_whole_query(tile, r);
         /* A dot product must fit an int32. */
-        vec unit = unit_for(floats, vectors, width <= 512 ? 32000 : 16000), total = {0};
+        vec unit = unit_for(floats, vectors, width <= 512 ? 32000 : 16000);
+        __m256i total = {0};
         memset(query->numbers, 0, sizeof(int16_t) * (size_t)round_up(width, parts * HALVES));
         for (ptrdiff_t v = 0, run = 2L * parts; v < vectors; v++) {
             ivec numbers = (ivec)_mm256_cvtps_epi32(floats[v] / unit);
@@ -78,16 +79,15 @@ INLINE void order_queries(attn_dtype dtype, const struct tile *tile)
             UNROLL
             for (int i = 0; i < LANES; i++)
                 first[i % parts * HALVES + i / parts] = (int16_t)numbers[i];
-            total += __builtin_convertvector(numbers, vec);
+            total = _mm256_add_epi32(total, (__m256i)numbers);
         }
-        query->unit = unit[0];
-        query->middle = middle_of(dtype) * vec_total(total)[0];
+        query->scale = (struct query_scale){unit[0], middle_of(dtype) * (float)total_of(total)};
         query->parts = parts;
     }
 }
 
 /* The sums of the lanes of eight vectors. */
-INLINE vec sum_eight(const __m256i x[8])
+INLINE __m256i sum_eight(const __m256i x[8])
 {
     __m256i halves[2];
     UNROLL
@@ -99,9 +99,8 @@ INLINE vec sum_eight(const __m256i x[8])
         halves[i] =
             _mm256_add_epi32(_mm256_unpacklo_epi32(even, odd), _mm256_unpackhi_epi32(even, odd));
     }
-    return _mm256_cvtepi32_ps(
-        _mm256_add_epi32(_mm256_blend_epi32(halves[0], halves[1], 0xf0),
-                         _mm256_permute2x128_si256(halves[0], halves[1], 0x21)));
+    return _mm256_add_epi32(_mm256_blend_epi32(halves[0], halves[1], 0xf0),
+                            _mm256_permute2x128_si256(halves[0], halves[1], 0x21));
 }
 
 INLINE void multiply_keys(attn_dtype dtype, int rows, const struct whole_query *const query[],
@@ -153,8 +152,7 @@ INLINE void score_whole_rows(attn_dtype dtype, int rows, const struct tile *tile
         UNROLL
         for (ptrdiff_t r = 0; r < rows; r++)
             *(vec *)(step->scores + (first + r) * KEY_TILE + j) =
-                (sum_eight(sums + r * LANES) - query[r]->middle) * query[r]->unit *
-                vec_load_bf16(keys.scales + j);
+                scores_of(sum_eight(sums + r * LANES), query[r]->scale, &keys, j);
     }
 }
 

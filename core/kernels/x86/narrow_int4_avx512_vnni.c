@@ -42,7 +42,7 @@ static void begin(struct tile *tile, const char *const queries[], attn_dtype dty
     int width = padded(tile->head_dim);
     narrow_begin(tile, queries, dtype, spare);
     for (ptrdiff_t r = 0; r < tile->rows; r++) {
-        const float *query = (const float *)tile->queries + r * width;
+        const float *query = (const float *)narrow_query(tile, r);
         for (int d = 0; d < width; d++)
             spare[d - d % HALVES + d % 4 * 8 + d % HALVES / 4] = d < tile->head_dim ? query[d] : 0;
         make_whole((vec *)spare, width / LANES, narrow_whole_query(tile, r));

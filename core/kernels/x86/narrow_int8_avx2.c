@@ -19,8 +19,8 @@ enum {
 };
 
 struct whole_query {
-    float unit, middle; /* a score is unit * (numbers . codes - middle) * the key's scale */
-    int32_t words[];    /* of each eight channels, the even ones' numbers and then the odd ones' */
+    struct query_scale scale;
+    int32_t words[]; /* of each eight channels, the even ones' numbers and then the odd ones' */
 };
 
 /* A step's weights, each times its value's scale. */
@@ -47,8 +47,7 @@ static void begin(struct tile *tile, const char *const queries[], attn_dtype dty
                 ((int8_t *)query->words)[v * LANES + i % 2 * 4 + i / 2] = (int8_t)numbers[i];
             total = _mm256_add_epi32(total, (__m256i)numbers);
         }
-        query->unit = unit[0];
-        query->middle = NIBBLE_MIDDLE * (float)total_of(total);
+        query->scale = (struct query_scale){unit[0], NIBBLE_MIDDLE * (float)total_of(total)};
     }
 }
 
@@ -124,8 +123,7 @@ INLINE void score_codes(attn_dtype dtype, int rows, const struct tile *tile, str
         UNROLL
         for (ptrdiff_t r = 0; r < rows; r++)
             *(vec *)(step->scores + (first + r) * KEY_TILE + j) =
-                (_mm256_cvtepi32_ps(sums[r]) - query[r]->middle) * query[r]->unit *
-                vec_load_bf16(keys.scales + j);
+                scores_of(sums[r], query[r]->scale, &keys, j);
     }
 }
 

@@ -6,6 +6,17 @@
 
 #include "core/kernels/generic/narrow_products.h"
 
+/* A score is unit * (the query's numbers . the key's codes - middle) * the key's scale. */
+struct query_scale {
+    float unit, middle;
+};
+
+/* The scores of the keys from `j` on, from those dot products. */
+INLINE vec scores_of(__m256i sums, struct query_scale query, const struct rows *keys, ptrdiff_t j)
+{
+    return (_mm256_cvtepi32_ps(sums) - query.middle) * query.unit * vec_load_bf16(keys->scales + j);
+}
+
 /* What takes the largest magnitude to `top`. It is not finite if some number is not, and the row
  * then comes out so. */
 INLINE vec unit_for(const vec x[], int vectors, float top)
@@ -13,9 +24,10 @@ INLINE vec unit_for(const vec x[], int vectors, float top)
     __m256i largest = (__m256i)vec_splat(0x1p-110f);
     for (int v = 0; v < vectors; v++)
         largest = _mm256_max_epu32(largest, (__m256i)vec_abs(x[v]));
-    largest = _mm256_max_epu32(largest, _mm256_permute2x128_si256(largest, largest, 1));
-    largest = _mm256_max_epu32(largest, _mm256_shuffle_epi32(largest, 0x4e));
-    return (vec)_mm256_max_epu32(largest, _mm256_shuffle_epi32(largest, 0xb1)) * (1 / top);
+    UNROLL
+    for (int distance = LANES / 2; distance > 0; distance /= 2)
+        largest = _mm256_max_epu32(largest, (__m256i)vec_exchange((vec)largest, distance));
+    return (vec)largest * (1 / top);
 }
 
 INLINE int total_of(__m256i x)
