@@ -95,10 +95,8 @@ def endurance() -> list[str]:
     outcomes: list[Outcome] = []
     with Server("--log=none") as server, scenarios(server.url) as all_requests:
         path, body = all_requests["small"][0]
-        whole = (
-            f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n".encode()
-            + body
-        )
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+        whole = head.encode() + body
         tiny = ("/v1/attention", safetensors.numpy.save(tensors(1, 1, 16, 64)))
         bad = [(path, body[:999]), (path, b'{"q": [[1], [2, 3]]}'), (f"{path}&scale=x", tiny[1])]
         requests = (

@@ -52,6 +52,7 @@ typedef enum attn_status {
     ATTN_BUSY,
     ATTN_DRAINING,
     ATTN_DAMAGED, /* what is stored of a sequence fails its checks */
+    ATTN_FORBIDDEN,
 } attn_status;
 
 typedef struct attn_error {

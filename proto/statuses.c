@@ -4,6 +4,7 @@ const struct status_name statuses[STATUS_COUNT] = {
     [ATTN_OK] = {200, "ok"},
     [ATTN_INVALID] = {400, "invalid_request"},
     [ATTN_DENIED] = {401, "unauthorized"},
+    [ATTN_FORBIDDEN] = {403, "forbidden"},
     [ATTN_NOT_FOUND] = {404, "not_found"},
     [ATTN_BAD_METHOD] = {405, "method_not_allowed"},
     [ATTN_CONFLICT] = {409, "conflict"},

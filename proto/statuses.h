@@ -4,7 +4,7 @@
 
 #include "core/base/base.h"
 
-enum { STATUS_COUNT = ATTN_DAMAGED + 1 };
+enum { STATUS_COUNT = ATTN_FORBIDDEN + 1 };
 
 extern const struct status_name {
     unsigned http;

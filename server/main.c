@@ -121,14 +121,15 @@ int main(int argc, char **argv)
                                  .backend = settings.backend,
                                  .cache_memory = settings.cache_memory};
     static struct http http;
+    struct listener listener;
     attn_error error;
     if (access_load(&service.access, &settings, &error) != ATTN_OK ||
+        listener_resolve(&listener, settings.host, (int)settings.port,
+                         service.access.has_key || settings.allow_anonymous, &error) != ATTN_OK ||
         attn_engine_create(&config, &service.engine, &error) != ATTN_OK ||
         open_caches(&service, &error) != ATTN_OK || log_start(&log, &error) != ATTN_OK ||
-        http_start(&http, &service, &error) != ATTN_OK)
+        http_start(&http, &service, &listener, &error) != ATTN_OK)
         errx(error.status == ATTN_INVALID ? USAGE_ERROR : 1, "%s", error.message);
-    if (!http.loopback && !service.access.has_key)
-        warnx("warning: anyone who can reach %s may use it; set --api-key-file", http.url);
     for (int i = 0; attn_engine_notice(service.engine, i); i++)
         warnx("warning: %s", attn_engine_notice(service.engine, i));
     greet(&http, service.engine);

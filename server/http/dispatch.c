@@ -2,6 +2,7 @@
 
 #include "body.h"
 #include "core/api/plan.h"
+#include "cross_site.h"
 #include "router.h"
 
 #include <string.h>
@@ -19,6 +20,11 @@ attn_status dispatch_admit(struct exchange *exchange, const char *method, const 
 {
     struct service *service = exchange->service;
     attn_status matched = router_match(exchange, method, path);
+    TRY(cross_site_check(exchange));
+    if (exchange->in.preflight) {
+        exchange->error = (attn_error){0}; /* OPTIONS matched no route */
+        return ATTN_OK;
+    }
     if (matched == ATTN_OK && exchange->in.route->traits & PROBE)
         return ATTN_OK;
     TRY(access_check(&service->access, exchange_header(exchange, "Authorization"),
@@ -75,6 +81,10 @@ static attn_status handle(struct exchange *exchange)
 void dispatch_serve(struct exchange *exchange)
 {
     struct admission *admission = &exchange->service->admission;
+    if (exchange->in.preflight) {
+        exchange_reply_ok(exchange);
+        return;
+    }
     if (!(exchange->in.route->traits & QUEUED)) {
         handle(exchange);
         return;

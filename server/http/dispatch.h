@@ -4,7 +4,7 @@
 
 #include "exchange.h"
 
-/* Before the body: finds the route, checks the key and the limits, and waits for room. */
+/* Before the body: finds the route, checks the caller and the limits, and waits for room. */
 attn_status dispatch_admit(struct exchange *exchange, const char *method, const char *path);
 
 /* With the body: takes a place in the queue, if the route needs one, and runs its handler. */

@@ -23,7 +23,9 @@ struct inbound {
     struct bytes body; /* within `buffer` */
     struct buffer buffer;
     struct framing framing;
-    bool unread; /* the reply went out before the body came in */
+    const char *cors_origin; /* the Origin, if --allow-origin names it */
+    bool preflight;          /* that origin's browser asks what it may send; there is no route */
+    bool unread;             /* the reply went out before the body came in */
 };
 
 /* What the handler holds until the reply is queued. The plan is then committed. */

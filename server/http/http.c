@@ -6,7 +6,6 @@
 #include "account.h"
 #include "body.h"
 #include "dispatch.h"
-#include "listener.h"
 #include "proto/v2.h"
 #include "proto/values.h"
 
@@ -67,6 +66,9 @@ static void reply_with_error(struct exchange *exchange)
 static enum MHD_Result queue_reply(struct exchange *exchange)
 {
     unsigned status = statuses[exchange->error.status].http;
+    const char *origin = exchange->in.cors_origin;
+    const char *asked =
+        exchange->in.preflight ? exchange_header(exchange, "Access-Control-Request-Headers") : NULL;
     const char *const headers[][2] = {
         {"Content-Type", exchange->out.media_type},
         {"X-Request-Id", exchange->in.id},
@@ -75,6 +77,11 @@ static enum MHD_Result queue_reply(struct exchange *exchange)
         {"Allow", status == MHD_HTTP_METHOD_NOT_ALLOWED ? exchange->out.allow : ""},
         {"Retry-After", status == MHD_HTTP_SERVICE_UNAVAILABLE ? RETRY_AFTER : ""},
         {"WWW-Authenticate", status == MHD_HTTP_UNAUTHORIZED ? "Bearer" : ""},
+        {"Vary", exchange->service->access.sites.origin_count ? "Origin" : ""},
+        {"Access-Control-Allow-Origin", origin ? origin : ""},
+        {"Access-Control-Expose-Headers", origin ? "*" : ""},
+        {"Access-Control-Allow-Methods", exchange->in.preflight ? "*" : ""},
+        {"Access-Control-Allow-Headers", asked ? asked : ""},
         {"Connection", exchange->service->admission.state != SERVING ? "close" : ""},
     };
     struct MHD_Response *response = MHD_create_response_from_buffer(
@@ -262,23 +269,24 @@ static struct MHD_Daemon *start_daemon(struct service *service, int socket, bool
     // clang-format on
 }
 
-attn_status http_start(struct http *http, struct service *service, attn_error *error)
+attn_status http_start(struct http *http, struct service *service, struct listener *listener,
+                       attn_error *error)
 {
     const struct settings *settings = service->settings;
     bool secure = service->access.certificate;
-    struct listener listener;
-    TRY(listener_open(&listener, settings->host, (int)settings->port, error));
-    *http = (struct http){start_daemon(service, listener.socket, secure),
-                          .loopback = listener.loopback};
-    snprintf(http->url, sizeof http->url, "%s://%s", secure ? "https" : "http", listener.address);
+    TRY(listener_open(listener, error));
+    *http = (struct http){.daemon = start_daemon(service, listener->socket, secure)};
+    snprintf(http->url, sizeof http->url, "%s://%s", secure ? "https" : "http",
+             listener->authority);
     if (!http->daemon)
         return attn_fail(error, ATTN_INVALID, NULL, "could not start the HTTP server%s",
                          secure ? ": --tls-cert and --tls-key must be a matching pair in PEM" : "");
     if (!settings->socket)
         return ATTN_OK;
-    TRY(listener_open_local(&listener, settings->socket, error));
+    struct listener local;
+    TRY(listener_open_local(&local, settings->socket, error));
     http->socket_path = settings->socket;
-    http->local_daemon = start_daemon(service, listener.socket, false);
+    http->local_daemon = start_daemon(service, local.socket, false);
     return http->local_daemon ? ATTN_OK : out_of_memory(error);
 }
 

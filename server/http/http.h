@@ -3,16 +3,18 @@
 #define SERVER_HTTP_H
 
 #include "exchange.h"
+#include "listener.h"
 
 struct http {
     struct MHD_Daemon *daemon,
         *local_daemon; /* the second is on the Unix socket, if there is one */
     const char *socket_path;
     char url[128];
-    bool loopback;
 };
 
-attn_status http_start(struct http *http, struct service *service, attn_error *error);
+/* Opens `listener`, which has been resolved, and any Unix socket. */
+attn_status http_start(struct http *http, struct service *service, struct listener *listener,
+                       attn_error *error);
 void http_stop(struct http *http);
 
 #endif

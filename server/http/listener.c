@@ -1,55 +1,71 @@
 #include "listener.h"
 
+#include "server/state/authority.h"
+
 #include <errno.h>
 #include <netdb.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
 #include <unistd.h>
 
-/* Names the address that was bound, whose port the system may have chosen. */
-static bool describe(struct listener *listener)
+static bool name_address(struct listener *listener)
 {
-    struct sockaddr_storage bound = {0};
-    socklen_t size = sizeof bound;
     char host[64], port[8];
-    if (getsockname(listener->socket, (struct sockaddr *)&bound, &size) != 0 ||
-        getnameinfo((struct sockaddr *)&bound, size, host, sizeof host, port, sizeof port,
-                    NI_NUMERICHOST | NI_NUMERICSERV) != 0)
+    if (getnameinfo((struct sockaddr *)&listener->address, listener->address_size, host,
+                    sizeof host, port, sizeof port, NI_NUMERICHOST | NI_NUMERICSERV) != 0)
         return false;
-    listener->loopback = strncmp(host, "127.", 4) == 0 || strcmp(host, "::1") == 0;
-    snprintf(listener->address, sizeof listener->address,
-             bound.ss_family == AF_INET6 ? "[%s]:%s" : "%s:%s", host, port);
+    snprintf(listener->authority, sizeof listener->authority,
+             listener->address.ss_family == AF_INET6 ? "[%s]:%s" : "%s:%s", host, port);
     return true;
 }
 
-attn_status listener_open(struct listener *listener, const char *host, int port, attn_error *error)
+static bool is_loopback(const struct sockaddr_storage *address)
+{
+    return address->ss_family == AF_INET6
+               ? is_loopback_v6(&((const struct sockaddr_in6 *)address)->sin6_addr)
+               : is_loopback_v4(&((const struct sockaddr_in *)address)->sin_addr);
+}
+
+attn_status listener_resolve(struct listener *listener, const char *host, int port, bool exposed,
+                             attn_error *error)
 {
     char service[8];
     snprintf(service, sizeof service, "%d", port);
-    struct addrinfo *address;
+    struct addrinfo *found;
     int failure =
-        getaddrinfo(host, service, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &address);
+        getaddrinfo(host, service, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
     if (failure)
         return attn_fail(error, ATTN_INVALID, "host", "cannot listen on '%s': %s", host,
                          gai_strerror(failure));
-
-    listener->socket = socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    bool listening =
-        listener->socket >= 0 &&
-        setsockopt(listener->socket, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) == 0 &&
-        bind(listener->socket, address->ai_addr, address->ai_addrlen) == 0 &&
-        listen(listener->socket, SOMAXCONN) == 0 && describe(listener);
-    failure = errno;
-    freeaddrinfo(address);
-    if (listening)
+    *listener = (struct listener){.host = host, .port = port, .address_size = found->ai_addrlen};
+    memcpy(&listener->address, found->ai_addr, found->ai_addrlen);
+    freeaddrinfo(found);
+    if (exposed || is_loopback(&listener->address))
         return ATTN_OK;
+    return attn_fail(error, ATTN_INVALID, "host",
+                     "with no key, anyone who can reach %s could read and change every cache; set "
+                     "a key with ATTND_API_KEY or --api-key-file, or pass --allow-anonymous",
+                     host);
+}
+
+attn_status listener_open(struct listener *listener, attn_error *error)
+{
+    struct sockaddr *address = (struct sockaddr *)&listener->address;
+    listener->socket = socket(address->sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (listener->socket >= 0 &&
+        setsockopt(listener->socket, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) == 0 &&
+        bind(listener->socket, address, listener->address_size) == 0 &&
+        listen(listener->socket, SOMAXCONN) == 0 &&
+        getsockname(listener->socket, address, &listener->address_size) == 0 && /* for port 0 */
+        name_address(listener))
+        return ATTN_OK;
+    int failure = errno;
     if (listener->socket >= 0)
         close(listener->socket);
-    return attn_fail(error, ATTN_CONFLICT, "port", "cannot listen on %s port %d: %s", host, port,
-                     strerror(failure));
+    return attn_fail(error, ATTN_CONFLICT, "port", "cannot listen on %s port %d: %s",
+                     listener->host, listener->port, strerror(failure));
 }
 
 static bool is_stale(const struct sockaddr_un *address)

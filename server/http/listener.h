@@ -4,13 +4,22 @@
 
 #include "core/base/base.h"
 
+#include <sys/socket.h>
+
 struct listener {
+    const char *host; /* as it was given */
+    int port;
+    struct sockaddr_storage address;
+    socklen_t address_size;
     int socket;
-    bool loopback;
-    char address[96]; /* as in a URL: 127.0.0.1:8080 or [::1]:8080 */
+    char authority[96]; /* as in a URL: 127.0.0.1:8080 or [::1]:8080 */
 };
 
-attn_status listener_open(struct listener *listener, const char *host, int port, attn_error *error);
+/* Finds the address, and binds nothing. It must be a loopback one, unless `exposed` is set. */
+attn_status listener_resolve(struct listener *listener, const char *host, int port, bool exposed,
+                             attn_error *error);
+
+attn_status listener_open(struct listener *listener, attn_error *error);
 
 /* A Unix socket. It takes the place of one that a killed server left behind, but of nothing else.
  */

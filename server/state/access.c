@@ -49,6 +49,7 @@ attn_status access_load(struct access *access, const struct settings *settings, 
                          "give --api-key-file or ATTND_API_KEY, not both");
     if (!settings->tls_cert != !settings->tls_key)
         return attn_fail(error, ATTN_INVALID, NULL, "--tls-cert and --tls-key go together");
+    TRY(sites_load(&access->sites, settings, error));
     char *text = NULL;
     attn_status status = read_file("--api-key-file", settings->api_key_file, &text, error);
     const char *key = text ? text : settings->api_key;
@@ -62,6 +63,7 @@ attn_status access_load(struct access *access, const struct settings *settings, 
 
 void access_free(struct access *access)
 {
+    sites_free(&access->sites);
     free(access->certificate);
     free(access->private_key);
 }

@@ -1,14 +1,15 @@
-/* The bearer key, and the files of TLS. */
+/* The bearer key, the sites that need none, and the files of TLS. */
 #ifndef SERVER_ACCESS_H
 #define SERVER_ACCESS_H
 
-#include "settings.h"
+#include "sites.h"
 
 #include <nettle/sha2.h>
 
 struct access {
     bool has_key;
     uint8_t key_digest[SHA256_DIGEST_SIZE];
+    struct sites sites;
     char *certificate, *private_key; /* PEM text; NULL without TLS */
 };
 

@@ -10,7 +10,7 @@
 #include <string.h>
 #include <strings.h>
 
-enum type { TEXT, PATH, URL, NUMBER, BYTES, LEVEL };
+enum type { TEXT, PATH, URL, NUMBER, BYTES, LEVEL, SWITCH, NAMES, URLS };
 
 #define AT(member) offsetof(struct settings, member)
 #define ANY        (INT64_C(1) << 60)
@@ -57,6 +57,12 @@ static const struct setting {
      "then wait for requests in flight"},
     {"api-key-file", AT(api_key_file), TEXT, NULL, 0, 0, "file that holds the bearer key"},
     {"api-key", AT(api_key), TEXT, NULL, 0, 0, "the key itself; as a flag, other users can see it"},
+    {"allow-anonymous", AT(allow_anonymous), SWITCH, NULL, 0, 0,
+     "listen beyond loopback with no key, and accept any Host"},
+    {"allow-host", AT(allow_host), NAMES, NULL, 0, 0,
+     "a further Host to accept with no key; may be repeated"},
+    {"allow-origin", AT(allow_origin), URLS, NULL, 0, 0,
+     "let this origin's web pages call the server; may be repeated"},
     {"tls-cert", AT(tls_cert), TEXT, NULL, 0, 0, "certificate chain file, in PEM"},
     {"tls-key", AT(tls_key), TEXT, NULL, 0, 0, "its private key file"},
     {"log", AT(log), LEVEL, "all", 0, 0, "requests to log: all, errors or none"},
@@ -83,6 +89,32 @@ static int64_t read_level(const char *source, const char *text)
     errx(USAGE_ERROR, "%s is '%s', but must be all, errors or none", source, text);
 }
 
+static bool read_switch(const char *source, const char *text)
+{
+    static const char *const words[] = {"0", "1", "false", "true", "no", "yes", "off", "on"};
+    for (size_t i = 0; i < COUNT(words); i++)
+        if (strcasecmp(text, words[i]) == 0)
+            return i % 2;
+    errx(USAGE_ERROR, "%s is '%s', but must be true or false", source, text);
+}
+
+/* Appends the items of `text`, which commas or white space separate. */
+static void read_list(struct text_list *list, const char *source, const char *text)
+{
+    static const char separators[] = ", \t\r\n";
+    text += strspn(text, separators);
+    if (!*text)
+        errx(USAGE_ERROR, "%s is empty", source);
+    while (*text) {
+        size_t length = strcspn(text, separators);
+        const char **items = reallocarray(list->items, list->count + 1, sizeof *items);
+        if (!items || !(items[list->count++] = strndup(text, length)))
+            err(1, "%s", source);
+        list->items = items;
+        text += length + strspn(text + length, separators);
+    }
+}
+
 /* `source` is the flag or the variable that gave the text. */
 static void assign(struct settings *settings, const struct setting *setting, const char *source,
                    const char *text)
@@ -96,6 +128,14 @@ static void assign(struct settings *settings, const struct setting *setting, con
     }
     if (setting->type == LEVEL) {
         *(int64_t *)place = read_level(source, text);
+        return;
+    }
+    if (setting->type == SWITCH) {
+        *(bool *)place = read_switch(source, text);
+        return;
+    }
+    if (setting->type == NAMES || setting->type == URLS) {
+        read_list(place, source, text);
         return;
     }
     char *end;
@@ -112,8 +152,8 @@ static void assign(struct settings *settings, const struct setting *setting, con
 static void print_help(void)
 {
     static const char *const placeholders[] = {
-        [TEXT] = "TEXT", [PATH] = "PATH",  [URL] = "URL",
-        [NUMBER] = "N",  [BYTES] = "SIZE", [LEVEL] = "LEVEL"};
+        [TEXT] = "TEXT",   [PATH] = "PATH", [URL] = "URL",    [NUMBER] = "N", [BYTES] = "SIZE",
+        [LEVEL] = "LEVEL", [SWITCH] = "",   [NAMES] = "NAME", [URLS] = "URL"};
     puts("Usage: attnd [OPTION]...\n"
          "Serve scaled dot-product attention over HTTP, with measured accuracy.\n\n"
          "Options:");
@@ -129,6 +169,7 @@ static void print_help(void)
            "print the version and exit");
     puts("\nEach option is also an environment variable: --max-body is ATTND_MAX_BODY. A flag "
          "wins.\n"
+         "There, a switch is true or false, and commas separate repeated values.\n"
          "A SIZE is in bytes, or ends in K, M, G or T for powers of 1024.");
 }
 
@@ -152,11 +193,13 @@ void settings_read(struct settings *settings, int argc, char **argv)
     enum { FIRST_SETTING = 256 };
     struct option flags[COUNT(table) + 3] = {{"help", no_argument, NULL, 'h'},
                                              {"version", no_argument, NULL, 'V'}};
-    const char *given[COUNT(table)] = {0};
+    bool given[COUNT(table)] = {0};
     for (size_t i = 0; i < COUNT(table); i++)
-        flags[i + 2] =
-            (struct option){table[i].name, required_argument, NULL, FIRST_SETTING + (int)i};
+        flags[i + 2] = (struct option){
+            table[i].name, table[i].type == SWITCH ? optional_argument : required_argument, NULL,
+            FIRST_SETTING + (int)i};
 
+    *settings = (struct settings){.max_in_flight = attn_host_memory() / 4};
     for (int flag; (flag = getopt_long_only(argc, argv, ":hV", flags, NULL)) != -1;) {
         if (flag == 'h') {
             print_help();
@@ -169,20 +212,18 @@ void settings_read(struct settings *settings, int argc, char **argv)
         if (flag < FIRST_SETTING)
             errx(USAGE_ERROR, "%s %s; see --help", argv[optind - 1],
                  flag == ':' ? "needs a value" : "is not an option");
-        given[flag - FIRST_SETTING] = optarg;
+        const struct setting *setting = &table[flag - FIRST_SETTING];
+        char source[48];
+        snprintf(source, sizeof source, "--%s", setting->name);
+        assign(settings, setting, source, optarg ? optarg : "true");
+        given[flag - FIRST_SETTING] = true;
     }
     if (optind < argc)
         errx(USAGE_ERROR, "%s is not an option; see --help", argv[optind]);
 
-    *settings = (struct settings){.max_in_flight = attn_host_memory() / 4};
-    for (size_t i = 0; i < COUNT(table); i++) {
-        char flag[48];
-        snprintf(flag, sizeof flag, "--%s", table[i].name);
-        if (given[i])
-            assign(settings, &table[i], flag, given[i]);
-        else
+    for (size_t i = 0; i < COUNT(table); i++)
+        if (!given[i])
             read_environment(settings, &table[i]);
-    }
     if (!settings->data_dir && (settings->data_limit || settings->store_url))
         errx(USAGE_ERROR, "%s needs --data-dir",
              settings->store_url ? "--store-url" : "--data-limit");

@@ -8,17 +8,25 @@ enum { LOG_ALL, LOG_ERRORS, LOG_NONE };
 
 enum { USAGE_ERROR = 2 }; /* the exit status for a bad setting */
 
+struct text_list {
+    const char **items;
+    size_t count;
+};
+
 /* A text that was not given is NULL. */
 struct settings {
     const char *host, *socket, *backend, *api_key, *api_key_file, *tls_cert, *tls_key;
     const char *data_dir, *store_url;
+    struct text_list allow_host, allow_origin;
+    bool allow_anonymous;
     int64_t port, threads, log;
     int64_t max_body, max_json, max_reply, max_in_flight, cache_memory, data_limit; /* bytes */
     int64_t max_gflop, max_queue, max_connections;
     int64_t timeout_ms, idle_timeout_s, transfer_timeout_s, drain_delay_s, drain_timeout_s;
 };
 
-/* Reads the environment, then the flags. Exits after --help, --version or a bad setting. */
+/* Reads the flags, and the environment for the rest. Exits after --help, --version or a bad
+ * setting. The settings last as long as the process. */
 void settings_read(struct settings *settings, int argc, char **argv);
 
 #endif

@@ -114,7 +114,7 @@ def test_a_log_that_nobody_reads_stops_no_request():
 
 
 def test_a_refusal_in_mid_upload_is_sent_at_once():
-    head = b"POST /v1/attention HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\n"
+    head = b"POST /v1/attention HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n"
     with Server("--max-body=64K") as server, raw(server, head) as connection:
         connection.sendall((b"8000\r\n" + b" " * 0x8000 + b"\r\n") * 40)  # and it never ends
         reply = http.client.HTTPResponse(connection)
@@ -273,12 +273,6 @@ def test_a_blank_variable_does_not_open_the_door(name):
     env = {f"ATTND_{name}": "", "ATTND_THREADS": ""}
     result = subprocess.run([BINARY, "--port=0"], env=env, capture_output=True, timeout=60)
     assert (result.returncode, result.stderr.decode()) == (2, f"attnd: ATTND_{name} is empty\n")
-
-
-def test_an_open_address_without_a_key_is_warned_of(server):
-    with Server("--host=0.0.0.0") as exposed:
-        assert "--api-key-file" in exposed.log()
-    assert "warning" not in server.log()
 
 
 def test_tls_is_version_1_2_or_later(tmp_path):

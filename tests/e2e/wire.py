@@ -72,7 +72,8 @@ def raw(server, data=b""):
 
 
 def post_head(length, path="/v1/attention", extra=""):
-    return f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {length}\r\n{extra}\r\n".encode()
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n{extra}\r\n"
+    return head.encode()
 
 
 def normal(batch, q_heads, kv_heads, queries, keys, width, dtype=torch.float32, seed=0):
