@@ -15,7 +15,8 @@ library_cflags = $(patsubst -I%,-isystem %,$(shell $(PKG_CONFIG) --silence-error
 library_libs   = $(shell $(PKG_CONFIG) --libs $(1))
 CORE_LIBRARIES   = openblas hwloc nettle
 PROTO_LIBRARIES  = $(CORE_LIBRARIES) jansson
-SERVER_LIBRARIES = $(PROTO_LIBRARIES) libmicrohttpd sqlite3 libxxhash libcurl
+SERVICE_LIBRARIES = $(PROTO_LIBRARIES) sqlite3 libxxhash libcurl expat
+SERVER_LIBRARIES = $(SERVICE_LIBRARIES) libmicrohttpd
 
 WARNINGS = -Wall -Wextra -Wpedantic -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla \
            -Wformat=2 -Wno-psabi $(if $(WERROR),-Werror)
@@ -40,7 +41,8 @@ objects = $(patsubst %.c,$(BUILD)/%.o,$(call sources,$(1)))
 
 CORE   = $(call objects,core/* core/*/*)
 PROTO  = $(call objects,proto)
-SERVER = $(call objects,keep server server/*)
+SERVICE = $(call objects,storage storage/* service) $(PROTO) $(CORE)
+SERVER = $(call objects,server server/*)
 
 # The interface only grows, so this name stays.
 SONAME = libattn.so.0.1
@@ -81,7 +83,7 @@ $(BUILD)/libraries-found:
 	@scripts/packages check $(NEEDS)
 	@mkdir -p $(@D) && touch $@
 
-$(BUILD)/attnd: $(SERVER) $(PROTO) $(CORE)
+$(BUILD)/attnd: $(SERVER) $(SERVICE)
 	$(LINK) $(call library_libs,$(SERVER_LIBRARIES))
 
 $(BUILD)/$(SONAME): $(CORE) core/libattn.map
@@ -93,8 +95,8 @@ PYTHON_HEADERS = -isystem '$(shell '$(PYTHON)' -c "import sysconfig; print(sysco
 $(BUILD)/python/%.o tidy/python/%: CPPFLAGS += $(PYTHON_HEADERS)
 
 MODULE = $(BUILD)/python/_attnd.so
-$(MODULE): $(call objects,python) $(PROTO) $(CORE) python/module.map
-	$(LINK) -shared -Wl,--version-script,python/module.map $(call library_libs,$(PROTO_LIBRARIES))
+$(MODULE): $(call objects,python) $(SERVICE) python/module.map
+	$(LINK) -shared -Wl,--version-script,python/module.map $(call library_libs,$(SERVICE_LIBRARIES))
 
 $(BUILD)/attnd.1: server/attnd.1.in $(BUILD)/attnd
 	$(BUILD)/attnd --help | sed -n 's/-/\\-/g; s/^  \(\S\+\( [A-Z]\+\)\?\) \+/.TP\n.B \1\n/p' \
@@ -218,13 +220,13 @@ fuzz/%: $(BUILD)/fuzz-%
 	    tests/fuzz/seeds/$* 2>$(BUILD)/$*.log || { tail -n 60 $(BUILD)/$*.log; exit 1; }
 	echo "$*: $$(tail -n 1 $(BUILD)/$*.log)"
 
-C_FILES = $(shell find core keep proto python server tests bench examples -name '*.[ch]')
+C_FILES = $(shell find core storage proto service python server tests bench examples -name '*.[ch]')
 TIDY    = $(addprefix tidy/,$(filter-out $(FOREIGN),$(filter %.c,$(C_FILES))))
 
 lint: $(VENV)/test.installed $(VENV)/lint.installed ## Check the layers and the ABI; run clang-format, clang-tidy, ruff and mypy
 	@scripts/packages install build test lint
 	@clang-format --dry-run --Werror $(C_FILES)
-	scripts/check-layers core keep proto python server
+	scripts/check-layers core storage proto service python server
 	@$(SUBMAKE) -s abi $(TIDY)
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check

@@ -127,7 +127,7 @@ static attn_status read_cache(json_t *root, struct cache_fields *fields,
     add_field(fields, NULL, NULL);
     TRY(read_ttl(root, "ttl_s", &request->ttl_s, error));
     TRY(read_ttl(root, "sequence_ttl_s", &request->sequence_ttl_s, error));
-    return design_read(fields->pairs, &request->design, &(double){0}, error);
+    return cache_config_read(fields->pairs, &request->config, &(double){0}, error);
 }
 
 attn_status decode_cache(struct bytes body, struct cache_request *request, attn_error *error)
@@ -207,12 +207,12 @@ attn_status decode_fork(struct bytes body, attn_fork *fork, attn_error *error)
     return status;
 }
 
-static void print_sizes(FILE *out, const struct cache_design *design, enum dimension dimension)
+static void print_sizes(FILE *out, const struct cache_config *config, enum dimension dimension)
 {
-    bool uniform = design_is_uniform(design, dimension);
+    bool uniform = cache_config_is_uniform(config, dimension);
     fprintf(out, ",\"%s\":%s", dimension_names[dimension], uniform ? "" : "[");
-    for (int64_t layer = 0; layer < (uniform ? 1 : design->layers); layer++) {
-        int64_t size = design->sizes[layer][dimension];
+    for (int64_t layer = 0; layer < (uniform ? 1 : config->layers); layer++) {
+        int64_t size = config->sizes[layer][dimension];
         fputs(layer ? "," : "", out);
         if (size == NO_WINDOW)
             fputs("null", out);
@@ -238,15 +238,15 @@ static const char *json_bool(bool value)
 
 bool print_cache_start(FILE *out, const char *name, const attn_cache *cache, double ttl_s)
 {
-    const struct cache_design *design = cache->design;
-    fprintf(out, "{\"name\":\"%s\",\"layers\":%" PRId64, name, design->layers);
+    const struct cache_config *config = cache->config;
+    fprintf(out, "{\"name\":\"%s\",\"layers\":%" PRId64, name, config->layers);
     for (enum dimension dimension = 0; dimension < DIMENSIONS; dimension++)
-        print_sizes(out, design, dimension);
+        print_sizes(out, config, dimension);
     fprintf(out,
             ",\"dtype\":\"%s\",\"center_keys\":%s,\"sketch\":%s,\"value_from_key\":%s,\"model\":",
-            arithmetic_name(design->format->dtype), json_bool(design->center_keys),
-            json_bool(design->sketch), json_bool(design->value_from_key));
-    json_t *model = *design->model ? json_client_text(design->model) : json_null();
+            arithmetic_name(config->format->dtype), json_bool(config->center_keys),
+            json_bool(config->sketch), json_bool(config->value_from_key));
+    json_t *model = *config->model ? json_client_text(config->model) : json_null();
     bool printed = json_dumpf(model, out, JSON_ENCODE_ANY) == 0;
     json_decref(model);
     print_ttl(out, "ttl_s", ttl_s);

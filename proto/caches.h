@@ -6,7 +6,7 @@
 #include "reply.h"
 
 struct cache_request {
-    struct cache_design *design;  /* for the caller to free */
+    struct cache_config *config;  /* for the caller to free */
     double ttl_s, sequence_ttl_s; /* 0: no expiry */
 };
 

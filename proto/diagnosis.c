@@ -60,23 +60,23 @@ static json_t *encode_numbers(const float *numbers, int count)
     return array;
 }
 
-static json_t *encode_keys(const struct insight *insight)
+static json_t *encode_keys(const struct analysis *analysis)
 {
-    return insight->keys_per_bin
-               ? json_pack("{sI so}", "per_bin", (json_int_t)insight->keys_per_bin, "gains",
-                           encode_numbers(insight->key_gains, KEY_BINS))
+    return analysis->keys_per_bin
+               ? json_pack("{sI so}", "per_bin", (json_int_t)analysis->keys_per_bin, "gains",
+                           encode_numbers(analysis->key_gains, KEY_BINS))
                : json_object();
 }
 
-static json_t *encode_lse(const struct insight *insight)
+static json_t *encode_lse(const struct analysis *analysis)
 {
-    return insight->lse_judged
-               ? json_pack("{ss so}", "verdict", insight->lse_passed ? "pass" : "fail", "max_abs",
-                           json_any_number(insight->lse_max_abs))
+    return analysis->lse_judged
+               ? json_pack("{ss so}", "verdict", analysis->lse_passed ? "pass" : "fail", "max_abs",
+                           json_any_number(analysis->lse_max_abs))
                : json_object();
 }
 
-static json_t *encode_findings(const attn_diagnosis *diagnosis, const struct insight *insight,
+static json_t *encode_findings(const attn_diagnosis *diagnosis, const struct analysis *analysis,
                                double total_ms)
 {
     json_t *heads = json_array(), *rows = json_array(), *causes = json_array();
@@ -96,31 +96,31 @@ static json_t *encode_findings(const attn_diagnosis *diagnosis, const struct ins
         const attn_cause *cause = &diagnosis->causes[i];
         causes =
             json_appended(causes, json_pack("{ss ss? sb sf ss ss}", "name", cause->name, "family",
-                                            family_name(insight->families[i]), "confirmed",
-                                            insight->confirmed[i], "explains", cause->explains,
+                                            family_name(analysis->families[i]), "confirmed",
+                                            analysis->confirmed[i], "explains", cause->explains,
                                             "detail", cause->detail, "fix", cause->fix));
     }
     return json_pack(
         "{ss ss ss so s{so ss} so s{so so so} so so so so so so sf}", "verdict",
-        diagnosis->passed ? "pass" : "fail", "severity", severity_name(insight->severity), "where",
-        insight->where, "accuracy", with_comparison(json_object(), &diagnosis->accuracy),
+        diagnosis->passed ? "pass" : "fail", "severity", severity_name(analysis->severity), "where",
+        analysis->where, "accuracy", with_comparison(json_object(), &diagnosis->accuracy),
         "noise_floor", "rel_l2", json_any_number(diagnosis->noise_floor), "dtype",
         attn_dtype_name(diagnosis->noise_dtype), "causes", causes, "stages", stage_names[0],
         encode_stage(&diagnosis->stages[0]), stage_names[1], encode_stage(&diagnosis->stages[1]),
         stage_names[2], encode_stage(&diagnosis->stages[2]), "inputs",
         encode_inputs(&diagnosis->inputs), "worst_rows", rows, "heads", heads, "keys",
-        encode_keys(insight), "channels",
-        encode_numbers(insight->channel_errors, insight->channels), "lse", encode_lse(insight),
+        encode_keys(analysis), "channels",
+        encode_numbers(analysis->channel_errors, analysis->channels), "lse", encode_lse(analysis),
         "time_ms", total_ms);
 }
 
-json_t *encode_diagnosis(const attn_diagnosis *diagnosis, const struct insight *insight,
+json_t *encode_diagnosis(const attn_diagnosis *diagnosis, const struct analysis *analysis,
                          double total_ms, bool with_page)
 {
-    json_t *report = encode_findings(diagnosis, insight, total_ms);
+    json_t *report = encode_findings(diagnosis, analysis, total_ms);
     if (!with_page)
         return report;
-    struct bytes page = encode_diagnosis_page(diagnosis, insight);
+    struct bytes page = encode_diagnosis_page(diagnosis, analysis);
     int failed = json_object_set_new(report, "html", json_stringn(page.data, page.size));
     free(page.data);
     if (failed)

@@ -31,7 +31,7 @@ static void print_pcc(FILE *page, double pcc)
 }
 
 static void print_verdict(FILE *page, const attn_diagnosis *diagnosis,
-                          const struct insight *insight)
+                          const struct analysis *analysis)
 {
     const char *verdict = diagnosis->passed ? "pass" : "fail";
     const attn_comparison *accuracy = &diagnosis->accuracy;
@@ -46,15 +46,15 @@ static void print_verdict(FILE *page, const attn_diagnosis *diagnosis,
     if (diagnosis->passed)
         return;
     fprintf(page, "<p>Severity: <b id=severity>%s</b>. %s<h2>Causes</h2><ol id=causes>\n",
-            severity_name(insight->severity), insight->where);
+            severity_name(analysis->severity), analysis->where);
     for (int i = 0; i < diagnosis->cause_count; i++) {
         const attn_cause *cause = &diagnosis->causes[i];
-        const char *family = family_name(insight->families[i]);
+        const char *family = family_name(analysis->families[i]);
         fprintf(page, "<li><b>%s</b>", cause->name);
         if (cause->explains)
             fprintf(page, " explains %.1f%% of the error", 100 * cause->explains);
         fprintf(page, " (%s, %s). %s<br><b>Fix:</b> %s\n", family ? family : "no family",
-                insight->confirmed[i] ? "confirmed" : "not confirmed", cause->detail, cause->fix);
+                analysis->confirmed[i] ? "confirmed" : "not confirmed", cause->detail, cause->fix);
     }
     fputs("</ol>\n", page);
 }
@@ -145,39 +145,40 @@ static void print_bar(FILE *page, const char *what, int64_t number, double value
     fputs("'></i>", page);
 }
 
-static void print_views(FILE *page, const attn_diagnosis *diagnosis, const struct insight *insight)
+static void print_views(FILE *page, const attn_diagnosis *diagnosis,
+                        const struct analysis *analysis)
 {
-    if (!insight->channels)
+    if (!analysis->channels)
         return;
     double floor = diagnosis->noise_floor, largest = floor;
     int bins = KEY_BINS;
-    while (bins && isnan(insight->key_gains[bins - 1]))
+    while (bins && isnan(analysis->key_gains[bins - 1]))
         bins--;
     if (bins)
         fputs("<h2>Weight by key</h2><p>How much each run of keys counts in some wrong rows. Half "
               "the height is right, and the top is twice that or more.<div class=bars id=keys>",
               page);
     for (int bin = 0; bin < bins; bin++) {
-        double gain = insight->key_gains[bin];
-        print_bar(page, "from key", bin * insight->keys_per_bin, gain, gain / 2, fabs(gain - 1),
+        double gain = analysis->key_gains[bin];
+        print_bar(page, "from key", bin * analysis->keys_per_bin, gain, gain / 2, fabs(gain - 1),
                   floor);
     }
     if (bins)
         fprintf(page, "</div><p class=ends><span>key 0</span><span>%" PRId64 "</span></p>\n",
-                bins * insight->keys_per_bin - 1);
-    for (int d = 0; d < insight->channels; d++)
+                bins * analysis->keys_per_bin - 1);
+    for (int d = 0; d < analysis->channels; d++)
         largest =
-            fmax(largest, isfinite(insight->channel_errors[d]) ? insight->channel_errors[d] : 0);
+            fmax(largest, isfinite(analysis->channel_errors[d]) ? analysis->channel_errors[d] : 0);
     fprintf(
         page,
         "<h2>Error by channel</h2><p>The top is a relative L2 of %.2g.<div class=bars id=channels>",
         largest);
-    for (int d = 0; d < insight->channels; d++) {
-        double error = insight->channel_errors[d];
+    for (int d = 0; d < analysis->channels; d++) {
+        double error = analysis->channel_errors[d];
         print_bar(page, "channel", d, error, error / largest, error, floor);
     }
     fprintf(page, "</div><p class=ends><span>channel 0</span><span>%d</span></p>\n",
-            insight->channels - 1);
+            analysis->channels - 1);
 }
 
 static void print_outliers(FILE *page, const char *name, const attn_outliers *outliers)
@@ -208,17 +209,17 @@ static void print_details(FILE *page, const attn_diagnosis *diagnosis)
     fputs("</table></html>\n", page);
 }
 
-struct bytes encode_diagnosis_page(const attn_diagnosis *diagnosis, const struct insight *insight)
+struct bytes encode_diagnosis_page(const attn_diagnosis *diagnosis, const struct analysis *analysis)
 {
     struct bytes text = {0};
     FILE *page = open_memstream(&text.data, &text.size);
     if (!page)
         return text;
     fputs(opening, page);
-    print_verdict(page, diagnosis, insight);
+    print_verdict(page, diagnosis, analysis);
     print_stages(page, diagnosis);
     bool whole = print_heat(page, diagnosis);
-    print_views(page, diagnosis, insight);
+    print_views(page, diagnosis, analysis);
     print_details(page, diagnosis);
     text = close_text(page, &text);
     if (whole)

@@ -1,6 +1,6 @@
 #include "sequence_file.h"
 
-#include "core/cache/portable.h"
+#include "core/cache/export.h"
 #include "values.h"
 
 #include <string.h>

@@ -1,7 +1,7 @@
 /* An attention call on Python's own memory. */
 #include "memory.h"
 
-#include "core/api/plan.h"
+#include "core/plan/plan.h"
 #include "core/problem/checks.h"
 #include "proto/values.h"
 

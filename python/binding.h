@@ -10,7 +10,7 @@
 
 #include "core/problem/metrics.h"
 #include "proto/fields.h"
-#include "proto/registry.h"
+#include "service/registry.h"
 
 /* The GIL guards all but the engine and the registry, which have their own locks. */
 struct engine_object {

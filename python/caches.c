@@ -1,7 +1,7 @@
 /* Caches and their sequences. Messages and replies are those of the routes under /v1/caches. */
 #include "binding.h"
 
-#include "core/cache/portable.h"
+#include "core/cache/export.h"
 #include "core/cache/sequences.h"
 #include "proto/sequence_file.h"
 
@@ -24,7 +24,7 @@ static attn_status describe(struct errand *errand, const struct named_cache *ent
     if (!print_cache_start(errand->out, entry->name, entry->cache, entry->ttl_s))
         return out_of_memory(errand->error);
     for (int64_t id = -1, count = 0; cache_next(entry->cache, &id, lengths); count++)
-        print_sequence(errand->out, count == 0, id, lengths, entry->cache->design->layers);
+        print_sequence(errand->out, count == 0, id, lengths, entry->cache->config->layers);
     print_cache_end(errand->out, -1);
     return ATTN_OK;
 }
@@ -50,7 +50,7 @@ static attn_status create_cache(struct errand *errand)
     TRY(decode_cache(errand->body, &request, errand->error));
     attn_status status = registry_create(errand->registry, errand->name, &request, &errand->control,
                                          &errand->held, errand->error);
-    free(request.design);
+    free(request.config);
     return status;
 }
 

@@ -1,7 +1,7 @@
 /* A diagnosis of a request in any encoding. */
 #include "binding.h"
 
-#include "core/api/plan.h"
+#include "core/plan/plan.h"
 #include "proto/decode.h"
 #include "proto/diagnosis.h"
 
@@ -15,7 +15,7 @@ static attn_status diagnose(struct session *session, struct call *call, json_t *
     TRY(session_plan(session, &call->request, &plan));
     attn_status status = attn_plan_diagnose(plan, &diagnosis, &session->error);
     if (status == ATTN_OK) {
-        *report = encode_diagnosis(&diagnosis, plan->insight, ms_since(start), call->return_html);
+        *report = encode_diagnosis(&diagnosis, plan->analysis, ms_since(start), call->return_html);
         attn_diagnosis_free(&diagnosis);
     }
     attn_plan_destroy(plan);

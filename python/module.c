@@ -31,14 +31,14 @@ static PyObject *engine_new(PyTypeObject *type, PyObject *arguments, PyObject *P
     }
     self->engine = engine;
     self->forks = session_forks();
-    registry_init(&self->registry, engine);
+    registry_open(&self->registry, engine, &(struct storage_settings){0}, &(attn_error){0});
     return &self->base;
 }
 
 static void engine_free(PyObject *object)
 {
     struct engine_object *self = (struct engine_object *)object;
-    registry_free(&self->registry);
+    registry_close(&self->registry, &(attn_error){0});
     /* A forked child cannot wait for threads that it does not have. */
     if (self->forks == session_forks() ||
         attn_engine_revive(self->engine, &(attn_error){0}) == ATTN_OK)

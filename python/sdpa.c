@@ -3,7 +3,7 @@
  * Whatever is not plain, or fails, gives None and is left to that path. */
 #include "binding.h"
 
-#include "core/api/plan.h"
+#include "core/plan/plan.h"
 
 enum name { SHAPE, STRIDE, DATA_PTR, DTYPE, IS_CPU, IS_NEG, REQUIRES_GRAD, CPU, NAMES };
 enum member { TENSOR, EMPTY_LIKE, IS_AUTOCAST_ENABLED, GET_NUM_THREADS, F32, F16, BF16, MEMBERS };

@@ -1,7 +1,7 @@
 /* Life as a guest in a Python process: the GIL, signals, fork and PyTorch's threads. */
 #include "binding.h"
 
-#include "core/api/plan.h"
+#include "core/plan/plan.h"
 #include "proto/statuses.h"
 
 #include <dlfcn.h>

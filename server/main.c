@@ -78,24 +78,10 @@ static void greet(const struct http *http, const attn_engine *engine)
 static attn_status open_caches(struct service *service, attn_error *error)
 {
     const struct settings *settings = service->settings;
-    struct registry *registry = &service->registry;
-    registry_init(registry, service->engine);
-    if (!settings->data_dir)
-        return ATTN_OK;
-    registry->archive = (struct archive){NULL, shelf_attach, shelf_define, shelf_drop, shelf_adopt};
-    struct shelf_settings folder = {settings->data_dir, settings->store_url, settings->data_limit};
-    attn_status status = shelf_open(&folder, registry->store, registry_restore, registry,
-                                    &registry->archive.shelf, error);
-    service->shelf = registry->archive.shelf;
-    return status;
-}
-
-static attn_status close_caches(struct service *service, attn_error *error)
-{
-    registry_expire(&service->registry);
-    attn_status status = service->shelf ? shelf_finish(service->shelf, error) : ATTN_OK;
-    registry_free(&service->registry);
-    shelf_close(service->shelf);
+    struct storage_settings folder = {settings->data_dir, settings->store_url,
+                                      settings->data_limit};
+    attn_status status = registry_open(&service->registry, service->engine, &folder, error);
+    service->storage = service->registry.storage;
     return status;
 }
 
@@ -141,7 +127,7 @@ int main(int argc, char **argv)
     http_stop(&http);
     log_stop(&log);
     buffers_trim(&service.buffers, 0);
-    bool saved = close_caches(&service, &error) == ATTN_OK;
+    bool saved = registry_close(&service.registry, &error) == ATTN_OK;
     if (!saved)
         warnx("some caches could not be saved: %s", error.message);
     access_free(&service.access);

@@ -1,6 +1,6 @@
 /* The interface by keys. Its handles are opaque, so it can gain keys without breaking anyone. */
-#include "engine.h"
-#include "plan.h"
+#include "core/plan/engine.h"
+#include "core/plan/plan.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -142,7 +142,7 @@ attn_tensor *attn_plan_output(attn_plan *plan, const char *name)
 /* The n of "causes.n.member" after a diagnosis, or -1. */
 static int cause_named(const attn_plan *plan, const char *name, const char *member)
 {
-    for (int n = 0; plan->insight && n < plan->insight->cause_count; n++) {
+    for (int n = 0; plan->analysis && n < plan->analysis->cause_count; n++) {
         char own[32];
         snprintf(own, sizeof own, "causes.%d.%s", n, member);
         if (strcmp(own, name) == 0)
@@ -155,7 +155,7 @@ double attn_plan_number(const attn_plan *plan, const char *name)
 {
     int cause = cause_named(plan, name, "confirmed");
     if (cause >= 0)
-        return plan->insight->confirmed[cause];
+        return plan->analysis->confirmed[cause];
     const struct metrics *m = &plan->metrics;
     const attn_accuracy *a = &m->accuracy;
     const struct {
@@ -193,14 +193,14 @@ double attn_plan_number(const attn_plan *plan, const char *name)
 
 const char *attn_plan_text(const attn_plan *plan, const char *name)
 {
-    const struct insight *insight = plan->insight;
+    const struct analysis *analysis = plan->analysis;
     int cause = cause_named(plan, name, "family");
     if (cause >= 0)
-        return family_name(insight->families[cause]);
-    if (insight && insight->made && strcmp(name, "severity") == 0)
-        return severity_name(insight->severity);
-    if (insight && insight->made && strcmp(name, "where") == 0)
-        return insight->where;
+        return family_name(analysis->families[cause]);
+    if (analysis && analysis->made && strcmp(name, "severity") == 0)
+        return severity_name(analysis->severity);
+    if (analysis && analysis->made && strcmp(name, "where") == 0)
+        return analysis->where;
     const struct metrics *m = &plan->metrics;
     const char *const all[][2] = {{"backend", m->backend},
                                   {"kernel", m->kernel},

@@ -1,6 +1,6 @@
 /* The interface by structs. Their layouts are fixed, so they are converted to and from the
  * library's own, which can grow. */
-#include "plan.h"
+#include "core/plan/plan.h"
 
 /* The members that the fixed struct and the library's both have, as initialisers. */
 #define OPTIONS_OF(from)                                                                           \

@@ -1,8 +1,8 @@
 /* The cache functions of attn.h that need an engine, or that wait without a deadline. */
-#include "core/cache/portable.h"
+#include "core/cache/export.h"
 #include "core/cache/prefixes.h"
 #include "core/cache/sequences.h"
-#include "engine.h"
+#include "core/plan/engine.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -11,11 +11,11 @@
 attn_status attn_cache_open(attn_engine *engine, const char *const fields[], attn_cache **cache,
                             attn_error *error)
 {
-    struct cache_design *design;
+    struct cache_config *config;
     double sequence_ttl_s;
-    TRY(design_read(fields, &design, &sequence_ttl_s, error));
-    attn_status status = cache_create(&engine->store, design, cache, error);
-    free(design);
+    TRY(cache_config_read(fields, &config, &sequence_ttl_s, error));
+    attn_status status = cache_create(&engine->page_pool, config, cache, error);
+    free(config);
     TRY(status);
     (*cache)->sequence_ttl_s = sequence_ttl_s;
     return ATTN_OK;

@@ -88,11 +88,11 @@ attn_status coverage_count(const struct run *run, struct metrics *metrics,
         struct span keys = problem_union(problem, b, 0, q_len);
         metrics->tokens += q_len;
         int64_t total = (keys.end - keys.first) * problem->kv_heads, computed = total;
-        const struct sieve *sieve = problem_sieve(problem, b);
-        if (sieve) {
-            computed -= sieve->keys_skipped;
+        const struct key_selection *selection = problem_key_selection(problem, b);
+        if (selection) {
+            computed -= selection->keys_skipped;
             metrics->kv_bytes +=
-                (double)(sieve->tiles_scanned *
+                (double)(selection->tiles_scanned *
                          sketch_layout_of(problem->head_dim, problem->value_dim).bytes);
         }
         metrics->keys_total += total;

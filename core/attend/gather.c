@@ -10,7 +10,7 @@ static inline int pick(const struct gather *gather, struct picker *picker)
     while (!picker->left) {
         if (picker->tile + 1 >= gather->end_tile)
             return -1;
-        uint64_t chosen = sieve_chosen(gather->sieve, gather->kv_head, ++picker->tile);
+        uint64_t chosen = selected_keys(gather->selection, gather->kv_head, ++picker->tile);
         picker->left = chosen == ALL_KEYS ? 0 : chosen;
         if (picker->left)
             problem_fetch(gather->problem, gather->batch, gather->kv_head,
@@ -45,7 +45,7 @@ struct gather *gather_open(const struct run *run, int64_t batch, int64_t kv_head
     *gather =
         (struct gather){problem,
                         run->backend->ops,
-                        problem_sieve(problem, batch),
+                        problem_key_selection(problem, batch),
                         batch,
                         kv_head,
                         keys.end / KEY_TILE,

@@ -1,4 +1,4 @@
-/* Copies the keys that a sieve has chosen, and their values, together into tiles. */
+/* Copies the keys that a key selection has chosen, and their values, together into tiles. */
 #ifndef ATTN_GATHER_H
 #define ATTN_GATHER_H
 
@@ -14,14 +14,14 @@ struct picker {
 struct gather {
     const struct problem *problem;
     const struct row_ops *ops;
-    const struct sieve *sieve;
+    const struct key_selection *selection;
     int64_t batch, kv_head, end_tile;
     struct picker copying, prefetching;
     char *buffers[2];
     uint16_t scales[2][KEY_TILE];
 };
 
-/* Takes its memory from the worker. The sequence must have a sieve. */
+/* Takes its memory from the worker. The sequence must have a key selection. */
 struct gather *gather_open(const struct run *run, int64_t batch, int64_t kv_head, struct span keys,
                            struct worker *worker);
 

@@ -4,8 +4,8 @@
  * fetches and packs each once, and steps every query tile that sees it. Hidden tiles are never
  * touched, and wholly visible ones pay nothing for masking. Memory is read fastest forwards. But
  * near keys weigh most, so a fast softmax that can drop far ones is walked backwards, to meet the
- * near ones first. Where a sieve has thinned tiles out, their chosen keys come last, gathered into
- * tiles of their own.
+ * near ones first. Where a key selection has thinned tiles out, their chosen keys come last,
+ * gathered into tiles of their own.
  *
  * The walk is optimistic: a matrix product turns a hidden NaN into 0 * NaN, and f32 can overflow.
  * Either shows as a row that is not finite. The task then walks again with non-finite values
@@ -61,7 +61,7 @@ struct walk {
     struct run *run;
     const struct problem *problem;
     const struct panel *panel;
-    const struct sieve *sieve; /* or NULL */
+    const struct key_selection *selection; /* or NULL */
     struct player players[ROLES];
     int roles;
     struct worker *worker;
@@ -93,7 +93,7 @@ static struct walk *open_walk(struct run *run, const struct panel *panel, struct
     walk->run = run;
     walk->problem = problem;
     walk->panel = panel;
-    walk->sieve = problem_sieve(problem, panel->segments->batch);
+    walk->selection = problem_key_selection(problem, panel->segments->batch);
     walk->roles = panel->item->partner ? ROLES : 1;
     for (int role = MAIN; role < walk->roles; role++)
         walk->players[role] = (struct player){
@@ -258,7 +258,7 @@ static uint64_t blank_nonfinite(const struct row_ops *ops, struct rows *values, 
 /* Whether some query tile sees the key tile, and it is to be read in full. */
 static bool is_wanted(const struct walk *walk, int64_t first)
 {
-    if (sieve_chosen(walk->sieve, walk->panel->kv_head, first / KEY_TILE) != ALL_KEYS)
+    if (selected_keys(walk->selection, walk->panel->kv_head, first / KEY_TILE) != ALL_KEYS)
         return false;
     for (const struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++)
         if (visibility_survey(&tile->visibility, first) & SOME_VISIBLE)
@@ -355,7 +355,7 @@ static bool walk_keys(struct walk *walk)
             proceed = worker_proceed(walk->worker);
         }
     }
-    if (proceed && walk->sieve)
+    if (proceed && walk->selection)
         visit_chosen_keys(walk);
     kernel_release(walk->panel->item->kernel);
     return walk->run->control->status == ATTN_OK;

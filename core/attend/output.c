@@ -31,22 +31,22 @@ struct result {
     float sum;
 };
 
-/* Adds what the sieve has estimated for the keys that were not read. */
-static struct result add_tail(const struct problem *problem, const struct sieve *sieve,
+/* Adds what the key selection has estimated for the keys that were not read. */
+static struct result add_tail(const struct problem *problem, const struct key_selection *selection,
                               struct row_id id, struct result read, float *output)
 {
     int width = problem->value_dim;
     int64_t kv_head = id.head / problem->group,
             row = id.index * problem->group + id.head % problem->group;
-    double tail_peak = sieve_tail(sieve, kv_head, 0, row, width)[padded(width) + 1];
+    double tail_peak = selection_tail(selection, kv_head, 0, row, width)[padded(width) + 1];
     double peak = read.peak > tail_peak ? read.peak : tail_peak;
     float own = (float)exp(read.peak - peak), other = (float)exp(tail_peak - peak),
           sum = read.sum * own;
     for (int d = 0; d < width; d++)
         output[d] = read.output[d] * own;
     bool estimated = false;
-    for (int64_t chunk = 0; chunk < sieve->chunks; chunk++) {
-        const float *tail = sieve_tail(sieve, kv_head, chunk, row, width);
+    for (int64_t chunk = 0; chunk < selection->chunks; chunk++) {
+        const float *tail = selection_tail(selection, kv_head, chunk, row, width);
         for (int d = 0; d < width; d++)
             output[d] += tail[d] * other;
         sum += tail[padded(width)] * other;
@@ -67,9 +67,9 @@ static bool write_row(const struct writer *writer, struct row_id id, const float
     }
     _Alignas(CACHE_LINE) float with_tail[ATTN_MAX_HEAD_DIM];
     struct result row = {output, max * writer->unit, sum};
-    const struct sieve *sieve = problem_sieve(problem, batch);
-    if (sieve)
-        row = add_tail(problem, sieve, id, row, with_tail);
+    const struct key_selection *selection = problem_key_selection(problem, batch);
+    if (selection)
+        row = add_tail(problem, selection, id, row, with_tail);
     if (problem->sinks.data || problem->lse.data) {
         double lse = row.peak + log((double)row.sum);
         double sink_share = exp(head_value(&problem->sinks, id.head, -INFINITY) - lse);

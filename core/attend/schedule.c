@@ -24,7 +24,7 @@ struct cut {
 };
 
 /* The list is made twice: first only to count, while the schedule's arrays are NULL. */
-struct cutter {
+struct scheduler {
     struct schedule *schedule;
     const struct problem *problem;
     const struct backend *backend;
@@ -33,13 +33,13 @@ struct cutter {
     double task_ns;   /* what an item should cost */
 };
 
-static struct work_item choose_kernels(const struct cutter *cutter, int64_t rows)
+static struct work_item choose_kernels(const struct scheduler *scheduler, int64_t rows)
 {
-    struct work work = problem_work(cutter->problem, rows);
-    struct work_item item = {.kernel = backend_choose(cutter->backend, &work)};
+    struct work work = problem_work(scheduler->problem, rows);
+    struct work_item item = {.kernel = backend_choose(scheduler->backend, &work)};
     if (item.kernel && item.kernel->needs_whole_tiles) {
         work.precision = wider_precision(item.kernel->precision);
-        item.partner = backend_choose(cutter->backend, &work);
+        item.partner = backend_choose(scheduler->backend, &work);
     }
     return item;
 }
@@ -68,9 +68,9 @@ static int64_t fitting_rows(const struct problem *problem)
                  MAX_PANEL_ROWS);
 }
 
-static int64_t wanted_items(const struct cutter *cutter, double cost)
+static int64_t wanted_items(const struct scheduler *scheduler, double cost)
 {
-    return max64(llround(cost / cutter->task_ns), 1);
+    return max64(llround(cost / scheduler->task_ns), 1);
 }
 
 static int count_splits(int64_t wanted, int64_t unsplit, double keys)
@@ -80,12 +80,12 @@ static int count_splits(int64_t wanted, int64_t unsplit, double keys)
 
 /* ---- A sequence's own keys ---- */
 
-static void cut_sequence(const struct cutter *cutter, struct cut *cut, int64_t batch)
+static void cut_sequence(const struct scheduler *scheduler, struct cut *cut, int64_t batch)
 {
-    const struct problem *problem = cutter->problem;
+    const struct problem *problem = scheduler->problem;
     const struct sequence *sequence = &problem->sequences[batch];
     int64_t rows = sequence->q_len * problem->q_heads;
-    cut->model = choose_kernels(cutter, sequence->q_len * problem->group);
+    cut->model = choose_kernels(scheduler, sequence->q_len * problem->group);
     cut->tile_rows = cut->model.kernel ? cut->model.kernel->tile_rows : REFERENCE_ROWS;
     cut->fold =
         cut->own_first ? problem->group : choose_fold(problem, sequence->q_len, cut->tile_rows);
@@ -93,18 +93,18 @@ static void cut_sequence(const struct cutter *cutter, struct cut *cut, int64_t b
     cut->stream_rows = sequence->q_len * cut->fold;
     cut->own_keys =
         fmin(problem_mean_keys(problem, batch), (double)(sequence->kv_len - cut->own_first));
-    if (problem->sieves)
-        cut->own_keys = fmax(cut->own_keys - (double)problem->sieves[batch].keys_skipped /
+    if (problem->selections)
+        cut->own_keys = fmax(cut->own_keys - (double)problem->selections[batch].keys_skipped /
                                                  (double)problem->kv_heads,
                              0);
     cut->cost_ns = cut->model.kernel ? cost_ns(problem, cut->streams, rows, cut->own_keys)
                                      : (double)rows * reference_cost_ns(problem, cut->own_keys);
 }
 
-static void size_segments(const struct cutter *cutter, struct cut *cut)
+static void size_segments(const struct scheduler *scheduler, struct cut *cut)
 {
-    int64_t wanted = wanted_items(cutter, cut->cost_ns);
-    int64_t fitting = max64(fitting_rows(cutter->problem) / cut->tile_rows, 1);
+    int64_t wanted = wanted_items(scheduler, cut->cost_ns);
+    int64_t fitting = max64(fitting_rows(scheduler->problem) / cut->tile_rows, 1);
     int64_t tiles = max64(ceil_div(cut->stream_rows, cut->tile_rows), 1);
     int64_t most = cut->model.kernel ? clamp64(tiles * cut->streams / wanted, 1, fitting) : 1;
     cut->segments = cut->own_first ? 1 : ceil_div(tiles, most);
@@ -114,8 +114,8 @@ static void size_segments(const struct cutter *cutter, struct cut *cut)
                       ? count_splits(wanted, cut->segments * cut->streams, cut->own_keys)
                       : 1;
     bool merged = cut->splits > 1 || cut->own_first;
-    cut->first_merge = merged ? cutter->schedule->merge_count : NO_MERGE;
-    cutter->schedule->merge_count += merged ? cut->streams * cut->segments : 0;
+    cut->first_merge = merged ? scheduler->schedule->merge_count : NO_MERGE;
+    scheduler->schedule->merge_count += merged ? cut->streams * cut->segments : 0;
 }
 
 static struct span split_keys(struct span keys, int split, int splits)
@@ -126,10 +126,10 @@ static struct span split_keys(struct span keys, int split, int splits)
 }
 
 /* Last segments first: under a causal mask they are the longest. */
-static struct segment segment_of(const struct cutter *cutter, int64_t batch, int64_t number)
+static struct segment segment_of(const struct scheduler *scheduler, int64_t batch, int64_t number)
 {
-    const struct problem *problem = cutter->problem;
-    const struct cut *cut = &cutter->cuts[batch];
+    const struct problem *problem = scheduler->problem;
+    const struct cut *cut = &scheduler->cuts[batch];
     int64_t head = number / cut->segments * cut->fold;
     int64_t row = (cut->segments - 1 - number % cut->segments) * cut->segment_rows;
     bool wanted = !problem->heads || problem->heads[batch * problem->q_heads + head];
@@ -168,19 +168,19 @@ static void add_item(struct schedule *schedule, struct work_item item)
     schedule->item_count++;
 }
 
-static void list_own_keys(const struct cutter *cutter, int64_t batch)
+static void list_own_keys(const struct scheduler *scheduler, int64_t batch)
 {
-    const struct cut *cut = &cutter->cuts[batch];
+    const struct cut *cut = &scheduler->cuts[batch];
     for (int64_t number = 0; number < cut->streams * cut->segments; number++) {
-        struct segment segment = segment_of(cutter, batch, number);
-        struct span keys = keys_of(cutter->problem, &segment);
+        struct segment segment = segment_of(scheduler, batch, number);
+        struct span keys = keys_of(scheduler->problem, &segment);
         keys.first = max64(keys.first, cut->own_first);
         for (int split = 0; split < cut->splits; split++) {
             struct work_item item = cut->model;
             item.keys = split_keys(keys, split, cut->splits);
             item.pads = segment.first_row == 0 && split == 0;
-            add_segment(cutter->schedule, &item, segment);
-            add_item(cutter->schedule, item);
+            add_segment(scheduler->schedule, &item, segment);
+            add_item(scheduler->schedule, item);
         }
     }
 }
@@ -196,10 +196,10 @@ struct party {
 };
 
 /* The party that begins with member `first`. It fits the L2 cache. */
-static struct party party_of(const struct cutter *cutter, const struct shared_run *run,
+static struct party party_of(const struct scheduler *scheduler, const struct shared_run *run,
                              int64_t first)
 {
-    const struct problem *problem = cutter->problem;
+    const struct problem *problem = scheduler->problem;
     int64_t most = max64(fitting_rows(problem) / MAX_TILE_ROWS, 1) * MAX_TILE_ROWS;
     struct party party = {run->members + first, .keys = {UNLIMITED, run->keys.end}};
     for (; first + party.count < run->count; party.count++) {
@@ -216,29 +216,29 @@ static struct party party_of(const struct cutter *cutter, const struct shared_ru
     return party;
 }
 
-static void list_party(const struct cutter *cutter, const struct party *party)
+static void list_party(const struct scheduler *scheduler, const struct party *party)
 {
-    int64_t heads = cutter->problem->kv_heads, keys = party->keys.end - party->keys.first;
-    int splits = count_splits(wanted_items(cutter, party->cost_ns), heads, (double)keys);
+    int64_t heads = scheduler->problem->kv_heads, keys = party->keys.end - party->keys.first;
+    int splits = count_splits(wanted_items(scheduler, party->cost_ns), heads, (double)keys);
     for (int64_t i = 0; keys && i < heads * splits; i++) {
-        struct work_item item = choose_kernels(cutter, party->rows);
+        struct work_item item = choose_kernels(scheduler, party->rows);
         item.keys = split_keys(party->keys, (int)(i % splits), splits);
         for (int64_t member = 0; member < party->count; member++)
-            add_segment(cutter->schedule, &item,
-                        segment_of(cutter, party->members[member], i / splits));
-        add_item(cutter->schedule, item);
+            add_segment(scheduler->schedule, &item,
+                        segment_of(scheduler, party->members[member], i / splits));
+        add_item(scheduler->schedule, item);
     }
 }
 
 /* Returns what the shared runs cost. With `listing`, it also adds their items. */
-static double visit_parties(const struct cutter *cutter, bool listing)
+static double visit_parties(const struct scheduler *scheduler, bool listing)
 {
     double cost = 0;
-    for (int64_t r = 0; r < cutter->sharing.count; r++)
-        for (int64_t first = 0; first < cutter->sharing.runs[r].count;) {
-            struct party party = party_of(cutter, &cutter->sharing.runs[r], first);
+    for (int64_t r = 0; r < scheduler->sharing.count; r++)
+        for (int64_t first = 0; first < scheduler->sharing.runs[r].count;) {
+            struct party party = party_of(scheduler, &scheduler->sharing.runs[r], first);
             if (listing)
-                list_party(cutter, &party);
+                list_party(scheduler, &party);
             cost += party.cost_ns;
             first += party.count;
         }
@@ -247,12 +247,12 @@ static double visit_parties(const struct cutter *cutter, bool listing)
 
 /* ---- The list ---- */
 
-static void list_items(const struct cutter *cutter)
+static void list_items(const struct scheduler *scheduler)
 {
-    cutter->schedule->item_count = cutter->schedule->segment_count = 0;
-    visit_parties(cutter, true);
-    for (int64_t b = 0; b < cutter->problem->batch; b++)
-        list_own_keys(cutter, b);
+    scheduler->schedule->item_count = scheduler->schedule->segment_count = 0;
+    visit_parties(scheduler, true);
+    for (int64_t b = 0; b < scheduler->problem->batch; b++)
+        list_own_keys(scheduler, b);
 }
 
 static attn_status place_results(struct schedule *schedule)
@@ -270,28 +270,28 @@ static attn_status place_results(struct schedule *schedule)
     return ATTN_OK;
 }
 
-static attn_status cut_all(struct cutter *cutter, int threads)
+static attn_status cut_all(struct scheduler *scheduler, int threads)
 {
-    struct schedule *schedule = cutter->schedule;
-    const struct problem *problem = cutter->problem;
-    if (!problem->heads && !problem->sieves && problem->precision != ATTN_F64)
-        TRY(sharing_find(&cutter->sharing, problem, MOST_SHARING_ROWS));
-    for (int64_t r = 0; r < cutter->sharing.count; r++)
-        for (int64_t i = 0; i < cutter->sharing.runs[r].count; i++)
-            cutter->cuts[cutter->sharing.runs[r].members[i]].own_first =
-                cutter->sharing.runs[r].keys.end;
-    schedule->cost_ns = visit_parties(cutter, false);
+    struct schedule *schedule = scheduler->schedule;
+    const struct problem *problem = scheduler->problem;
+    if (!problem->heads && !problem->selections && problem->precision != ATTN_F64)
+        TRY(sharing_find(&scheduler->sharing, problem, MOST_SHARING_ROWS));
+    for (int64_t r = 0; r < scheduler->sharing.count; r++)
+        for (int64_t i = 0; i < scheduler->sharing.runs[r].count; i++)
+            scheduler->cuts[scheduler->sharing.runs[r].members[i]].own_first =
+                scheduler->sharing.runs[r].keys.end;
+    schedule->cost_ns = visit_parties(scheduler, false);
     for (int64_t b = 0; b < problem->batch; b++) {
-        cut_sequence(cutter, &cutter->cuts[b], b);
-        schedule->cost_ns += cutter->cuts[b].cost_ns;
+        cut_sequence(scheduler, &scheduler->cuts[b], b);
+        schedule->cost_ns += scheduler->cuts[b].cost_ns;
     }
-    cutter->task_ns =
+    scheduler->task_ns =
         threads == 1 ? INFINITY
                      : fmax(schedule->cost_ns / (threads * TASKS_PER_THREAD), PARALLEL_COST_NS);
     for (int64_t b = 0; b < problem->batch; b++)
-        size_segments(cutter, &cutter->cuts[b]);
+        size_segments(scheduler, &scheduler->cuts[b]);
 
-    list_items(cutter);
+    list_items(scheduler);
     schedule->items = calloc(1, (size_t)schedule->item_count * sizeof *schedule->items +
                                     (size_t)schedule->segment_count * sizeof *schedule->segments +
                                     (size_t)schedule->merge_count * sizeof *schedule->merges);
@@ -299,7 +299,7 @@ static attn_status cut_all(struct cutter *cutter, int threads)
         return ATTN_NO_MEMORY;
     schedule->segments = (struct segment *)(schedule->items + schedule->item_count);
     schedule->merges = (struct merge *)(schedule->segments + schedule->segment_count);
-    list_items(cutter);
+    list_items(scheduler);
     return place_results(schedule);
 }
 
@@ -307,11 +307,11 @@ attn_status schedule_init(struct schedule *schedule, const struct problem *probl
                           const struct backend *backend, int threads)
 {
     *schedule = (struct schedule){.problem = problem};
-    struct cutter cutter = {schedule, problem, backend,
-                            .cuts = calloc((size_t)problem->batch, sizeof(struct cut))};
-    attn_status status = cutter.cuts ? cut_all(&cutter, threads) : ATTN_NO_MEMORY;
-    sharing_free(&cutter.sharing);
-    free(cutter.cuts);
+    struct scheduler scheduler = {schedule, problem, backend,
+                                  .cuts = calloc((size_t)problem->batch, sizeof(struct cut))};
+    attn_status status = scheduler.cuts ? cut_all(&scheduler, threads) : ATTN_NO_MEMORY;
+    sharing_free(&scheduler.sharing);
+    free(scheduler.cuts);
     return status;
 }
 

@@ -2,7 +2,7 @@
 
 #include "core/base/sha256.h"
 #include "core/base/tree.h"
-#include "residence.h"
+#include "eviction.h"
 
 #include <inttypes.h>
 #include <search.h>
@@ -11,51 +11,52 @@
 
 enum { OWNER_BYTES = 256 }; /* for a name and the like */
 
-static int64_t count_tracks(const struct cache_design *design)
+static int64_t count_tracks(const struct cache_config *config)
 {
-    return design->format->wide ? 2 * design->layers : design->layers;
+    return config->format->residual ? 2 * config->layers : config->layers;
 }
 
-static size_t cache_bytes(const struct cache_design *design, const char *text)
+static size_t cache_bytes(const struct cache_config *config, const char *text)
 {
-    return sizeof(attn_cache) + (size_t)count_tracks(design) * sizeof(struct track) +
-           design_bytes(design) + strlen(text) + 1 + OWNER_BYTES;
+    return sizeof(attn_cache) + (size_t)count_tracks(config) * sizeof(struct track) +
+           cache_config_bytes(config) + strlen(text) + 1 + OWNER_BYTES;
 }
 
-/* One allocation holds the cache, its tracks, its design and that design's text. */
-static void lay_out(attn_cache *cache, const struct cache_design *design, const char *text)
+/* One allocation holds the cache, its tracks, its config and that config's text. */
+static void lay_out(attn_cache *cache, const struct cache_config *config, const char *text)
 {
-    cache->track_count = count_tracks(design);
-    cache->design = memcpy(cache->tracks + cache->track_count, design, design_bytes(design));
-    cache->text = memcpy((char *)cache->design + design_bytes(design), text, strlen(text) + 1);
+    cache->track_count = count_tracks(config);
+    cache->config = memcpy(cache->tracks + cache->track_count, config, cache_config_bytes(config));
+    cache->text =
+        memcpy((char *)cache->config + cache_config_bytes(config), text, strlen(text) + 1);
     for (int64_t t = 0; t < cache->track_count; t++) {
-        int64_t layer = t % design->layers, window = design->sizes[layer][SIZE_WINDOW];
-        bool wide = t >= design->layers;
-        cache->tracks[t] = (struct track){paging_of(design, layer, wide),
-                                          wide                  ? KEY_TILE
+        int64_t layer = t % config->layers, window = config->sizes[layer][SIZE_WINDOW];
+        bool residual = t >= config->layers;
+        cache->tracks[t] = (struct track){page_layout_of(config, layer, residual),
+                                          residual              ? KEY_TILE
                                           : window == NO_WINDOW ? INT64_MAX
                                                                 : window + ROLLBACK_MARGIN,
-                                          wide};
+                                          residual};
     }
     struct sha256_ctx hash;
     sha256_init(&hash);
     sha256_update(&hash, strlen(text), (const uint8_t *)text);
     sha256_finish(&hash, cache->digest);
-    pthread_mutex_init(&cache->lock, NULL);
-    claims_init(&cache->claims);
+    pthread_mutex_init(&cache->mutex, NULL);
+    lock_queue_init(&cache->locks);
 }
 
-attn_status cache_create(struct store *store, const struct cache_design *design,
+attn_status cache_create(struct page_pool *page_pool, const struct cache_config *config,
                          attn_cache **created, attn_error *error)
 {
-    struct account account = {.store = store};
-    char *text = design_to_text(design);
-    attn_status status = text ? account_alloc((struct payer){&account, 0, &(struct control){0}},
-                                              cache_bytes(design, text), created, error)
+    struct account account = {.page_pool = page_pool};
+    char *text = cache_config_to_text(config);
+    attn_status status = text ? account_alloc((struct allocator){&account, 0, &(struct control){0}},
+                                              cache_bytes(config, text), created, error)
                               : out_of_memory(error);
     if (status == ATTN_OK) {
         (*created)->account = account;
-        lay_out(*created, design, text);
+        lay_out(*created, config, text);
     }
     free(text);
     return status;
@@ -67,17 +68,17 @@ void attn_cache_destroy(attn_cache *cache)
         return;
     residents_dismiss(cache);
     while (cache->sequences) /* a tree's root, like any node, starts with its key */
-        cache_remove(*(struct stored_sequence **)cache->sequences);
-    claims_free(&cache->claims);
-    pthread_mutex_destroy(&cache->lock);
-    account_free(&cache->account, cache, cache_bytes(cache->design, cache->text));
+        cache_remove(*(struct cached_sequence **)cache->sequences);
+    lock_queue_free(&cache->locks);
+    pthread_mutex_destroy(&cache->mutex);
+    account_free(&cache->account, cache, cache_bytes(cache->config, cache->text));
 }
 
 attn_cache_geometry cache_layer_geometry(const attn_cache *cache, int64_t layer)
 {
-    const int64_t *sizes = cache->design->sizes[layer];
-    return (attn_cache_geometry){cache->design->layers, sizes[SIZE_KV_HEADS], sizes[SIZE_HEAD_DIM],
-                                 sizes[SIZE_VALUE_DIM], cache->design->format->dtype};
+    const int64_t *sizes = cache->config->sizes[layer];
+    return (attn_cache_geometry){cache->config->layers, sizes[SIZE_KV_HEADS], sizes[SIZE_HEAD_DIM],
+                                 sizes[SIZE_VALUE_DIM], cache->config->format->dtype};
 }
 
 attn_cache_geometry attn_cache_describe(const attn_cache *cache)
@@ -110,24 +111,24 @@ int compare_ids(const void *a, const void *b)
            (*(const int64_t *)a < *(const int64_t *)b);
 }
 
-struct stored_sequence *cache_find(attn_cache *cache, int64_t id)
+struct cached_sequence *cache_find(attn_cache *cache, int64_t id)
 {
-    pthread_mutex_lock(&cache->lock);
-    struct stored_sequence **node = tfind(&id, &cache->sequences, compare_ids);
-    struct stored_sequence *sequence = node ? *node : NULL;
-    pthread_mutex_unlock(&cache->lock);
+    pthread_mutex_lock(&cache->mutex);
+    struct cached_sequence **node = tfind(&id, &cache->sequences, compare_ids);
+    struct cached_sequence *sequence = node ? *node : NULL;
+    pthread_mutex_unlock(&cache->mutex);
     return sequence;
 }
 
 static size_t sequence_bytes(const attn_cache *cache)
 {
-    return sizeof(struct stored_sequence) + (size_t)cache->track_count * sizeof(struct history);
+    return sizeof(struct cached_sequence) + (size_t)cache->track_count * sizeof(struct page_table);
 }
 
-attn_status sequence_create(attn_cache *cache, int64_t id, struct payer payer,
-                            struct stored_sequence **sequence, attn_error *error)
+attn_status sequence_create(attn_cache *cache, int64_t id, struct allocator allocator,
+                            struct cached_sequence **sequence, attn_error *error)
 {
-    TRY(account_alloc(payer, sequence_bytes(cache), sequence, error));
+    TRY(account_alloc(allocator, sequence_bytes(cache), sequence, error));
     (*sequence)->name.id = id;
     (*sequence)->cache = cache;
     (*sequence)->resident = true;
@@ -135,19 +136,19 @@ attn_status sequence_create(attn_cache *cache, int64_t id, struct payer payer,
     return ATTN_OK;
 }
 
-void sequence_unload(struct stored_sequence *sequence)
+void sequence_unload(struct cached_sequence *sequence)
 {
     attn_cache *cache = sequence->cache;
-    for (struct history *history = sequence->tracks;
-         history < sequence->tracks + cache->track_count; history++) {
-        if (history->pages)
-            pages_release(&cache->account, history->pages, pages_for(history->length));
-        history_free_table(cache, history);
+    for (struct page_table *table = sequence->tracks; table < sequence->tracks + cache->track_count;
+         table++) {
+        if (table->pages)
+            pages_release(&cache->account, table->pages, pages_for(table->length));
+        page_table_free(cache, table);
     }
     sequence->resident = false;
 }
 
-void sequence_destroy(struct stored_sequence *sequence)
+void sequence_destroy(struct cached_sequence *sequence)
 {
     if (!sequence)
         return;
@@ -155,71 +156,70 @@ void sequence_destroy(struct stored_sequence *sequence)
     account_free(&sequence->cache->account, sequence, sequence_bytes(sequence->cache));
 }
 
-void sequence_exchange(struct stored_sequence *sequence, struct stored_sequence *other)
+void sequence_exchange(struct cached_sequence *sequence, struct cached_sequence *other)
 {
-    pthread_mutex_lock(&sequence->cache->lock);
+    pthread_mutex_lock(&sequence->cache->mutex);
     for (int64_t t = 0; t < sequence->cache->track_count; t++) {
-        struct history replaced = sequence->tracks[t];
+        struct page_table replaced = sequence->tracks[t];
         sequence->tracks[t] = other->tracks[t];
         other->tracks[t] = replaced;
     }
     sequence->committed = true;
-    pthread_mutex_unlock(&sequence->cache->lock);
+    pthread_mutex_unlock(&sequence->cache->mutex);
     sequence->resident = other->resident;
 }
 
-attn_status cache_insert(struct stored_sequence *sequence, attn_error *error)
+attn_status cache_insert(struct cached_sequence *sequence, attn_error *error)
 {
     attn_cache *cache = sequence->cache;
-    pthread_mutex_lock(&cache->lock);
+    pthread_mutex_lock(&cache->mutex);
     void *node = tsearch(sequence, &cache->sequences, compare_ids);
-    pthread_mutex_unlock(&cache->lock);
+    pthread_mutex_unlock(&cache->mutex);
     return node ? ATTN_OK : out_of_memory(error);
 }
 
-void cache_remove(struct stored_sequence *sequence)
+void cache_remove(struct cached_sequence *sequence)
 {
     attn_cache *cache = sequence->cache;
     resident_leave(sequence);
-    pthread_mutex_lock(&cache->lock);
+    pthread_mutex_lock(&cache->mutex);
     tdelete(sequence, &cache->sequences, compare_ids);
-    pthread_mutex_unlock(&cache->lock);
+    pthread_mutex_unlock(&cache->mutex);
     sequence_destroy(sequence);
 }
 
-attn_status history_reserve(struct history *history, int64_t pages, struct payer payer,
-                            attn_error *error)
+attn_status page_table_reserve(struct page_table *table, int64_t pages, struct allocator allocator,
+                               attn_error *error)
 {
     if (pages)
-        TRY(account_alloc(payer, (size_t)pages * sizeof(struct page *), &history->pages, error));
-    history->capacity = pages;
+        TRY(account_alloc(allocator, (size_t)pages * sizeof(struct page *), &table->pages, error));
+    table->capacity = pages;
     return ATTN_OK;
 }
 
-attn_status history_grow(attn_cache *cache, struct history *history, int64_t pages,
-                         struct payer payer, attn_error *error)
+attn_status page_table_grow(attn_cache *cache, struct page_table *table, int64_t pages,
+                            struct allocator allocator, attn_error *error)
 {
-    struct history larger = {history->length, .start = history->start};
-    TRY(history_reserve(&larger, pages, payer, error));
-    for (int64_t i = 0; larger.pages && i < pages_for(history->length); i++)
-        larger.pages[i] = history->pages[i];
-    history_free_table(cache, history);
-    *history = larger;
+    struct page_table larger = {table->length, .start = table->start};
+    TRY(page_table_reserve(&larger, pages, allocator, error));
+    for (int64_t i = 0; larger.pages && i < pages_for(table->length); i++)
+        larger.pages[i] = table->pages[i];
+    page_table_free(cache, table);
+    *table = larger;
     return ATTN_OK;
 }
 
-void history_free_table(attn_cache *cache, struct history *history)
+void page_table_free(attn_cache *cache, struct page_table *table)
 {
-    account_free(&cache->account, history->pages,
-                 (size_t)history->capacity * sizeof(struct page *));
-    history->pages = NULL;
-    history->capacity = 0;
+    account_free(&cache->account, table->pages, (size_t)table->capacity * sizeof(struct page *));
+    table->pages = NULL;
+    table->capacity = 0;
 }
 
-attn_status history_share(struct history *to, const struct history *from, int64_t length,
-                          struct payer payer, attn_error *error)
+attn_status page_table_share(struct page_table *to, const struct page_table *from, int64_t length,
+                             struct allocator allocator, attn_error *error)
 {
-    TRY(history_reserve(to, pages_for(length), payer, error));
+    TRY(page_table_reserve(to, pages_for(length), allocator, error));
     for (int64_t i = 0; i < pages_for(length); i++)
         to->pages[i] = page_shared(from->pages[i]);
     to->length = length;
@@ -227,25 +227,25 @@ attn_status history_share(struct history *to, const struct history *from, int64_
     return ATTN_OK;
 }
 
-int64_t history_own_bytes(const struct stored_sequence *sequence, int64_t track, int64_t first)
+int64_t track_own_bytes(const struct cached_sequence *sequence, int64_t track, int64_t first)
 {
-    const struct history *history = &sequence->tracks[track];
+    const struct page_table *table = &sequence->tracks[track];
     int64_t pages = 0;
-    for (int64_t i = first; history->pages && i < pages_for(history->length); i++)
-        pages += history->pages[i] && history->pages[i]->owners == 1;
-    return pages * (int64_t)page_bytes(&sequence->cache->tracks[track].paging);
+    for (int64_t i = first; table->pages && i < pages_for(table->length); i++)
+        pages += table->pages[i] && table->pages[i]->owners == 1;
+    return pages * (int64_t)page_bytes(&sequence->cache->tracks[track].layout);
 }
 
 bool cache_next(attn_cache *cache, int64_t *id, int64_t lengths[MOST_LAYERS])
 {
-    pthread_mutex_lock(&cache->lock);
-    const struct stored_sequence *sequence = tree_next(&cache->sequences, id, compare_ids);
+    pthread_mutex_lock(&cache->mutex);
+    const struct cached_sequence *sequence = tree_next(&cache->sequences, id, compare_ids);
     while (sequence && !sequence->committed)
         sequence = tree_next(&cache->sequences, sequence, compare_ids);
-    for (int64_t layer = 0; sequence && layer < cache->design->layers; layer++)
+    for (int64_t layer = 0; sequence && layer < cache->config->layers; layer++)
         lengths[layer] = sequence->tracks[layer].length;
     *id = sequence ? sequence->name.id : *id;
-    pthread_mutex_unlock(&cache->lock);
+    pthread_mutex_unlock(&cache->mutex);
     return sequence;
 }
 

@@ -8,14 +8,14 @@
 attn_status cached_call_geometry(struct request *request, attn_cache_geometry *geometry,
                                  attn_error *error)
 {
-    const struct cache_design *design = request->cache->design;
+    const struct cache_config *config = request->cache->config;
     int64_t layer = request->options.layer;
-    if (layer < 0 || layer >= design->layers)
+    if (layer < 0 || layer >= config->layers)
         return attn_fail(error, ATTN_INVALID, "layer",
                          "layer is %" PRId64 ", but the cache has layers 0 to %" PRId64, layer,
-                         design->layers - 1);
+                         config->layers - 1);
     *geometry = cache_layer_geometry(request->cache, layer);
-    if (!design->value_from_key)
+    if (!config->value_from_key)
         return ATTN_OK;
     if (request->v.dtype)
         return attn_fail(error, ATTN_INVALID, "v",
@@ -49,24 +49,24 @@ static int64_t entry(const attn_tensor *tensor, int64_t index, int64_t otherwise
     return tensor->dtype ? integer_at(tensor, index) : otherwise;
 }
 
-static attn_status read_drafts(struct cached_call *call, const struct request *request,
-                               const struct problem *problem, attn_error *error)
+static attn_status read_updates(struct cached_call *call, const struct request *request,
+                                const struct problem *problem, attn_error *error)
 {
     int64_t batch = problem->batch, *ids = call->sorted_ids;
     TRY(check_integers(&request->seq_ids, "seq_ids", batch, error));
     TRY(check_integers(&request->positions, "positions", batch, error));
     for (int64_t b = 0; b < batch; b++) {
-        struct draft *draft = &call->transaction.drafts[b];
-        draft->layer = request->options.layer;
-        draft->id = ids[b] = entry(&request->seq_ids, b, b);
-        draft->position = entry(&request->positions, b, request->options.position);
-        draft->rows = problem->sequences[b].kv_len;
-        draft->may_be_new = draft->position == 0;
-        TRY(check_sequence_id(draft->id, "seq_ids", error));
-        if (request->k.dtype && draft->position < 0)
+        struct update *update = &call->transaction.updates[b];
+        update->layer = request->options.layer;
+        update->id = ids[b] = entry(&request->seq_ids, b, b);
+        update->position = entry(&request->positions, b, request->options.position);
+        update->rows = problem->sequences[b].kv_len;
+        update->may_be_new = update->position == 0;
+        TRY(check_sequence_id(update->id, "seq_ids", error));
+        if (request->k.dtype && update->position < 0)
             return attn_fail(error, ATTN_INVALID,
                              request->positions.dtype ? "positions" : "position",
-                             "a position is %" PRId64 ", but must be 0 or more", draft->position);
+                             "a position is %" PRId64 ", but must be 0 or more", update->position);
     }
     qsort(ids, (size_t)batch, sizeof *ids, compare_ids);
     for (int64_t b = 1; request->k.dtype && b < batch; b++)
@@ -78,43 +78,42 @@ static attn_status read_drafts(struct cached_call *call, const struct request *r
     return ATTN_OK;
 }
 
-static attn_status check_position(const struct draft *draft, attn_error *error)
+static attn_status check_position(const struct update *update, attn_error *error)
 {
-    struct history history =
-        draft->sequence ? draft->sequence->tracks[draft->layer] : (struct history){0};
-    if (draft->position > history.length)
+    struct page_table table =
+        update->sequence ? update->sequence->tracks[update->layer] : (struct page_table){0};
+    if (update->position > table.length)
         return attn_fail(error, ATTN_CONFLICT, "position",
                          "position is %" PRId64 ", but sequence %" PRId64 " has length %" PRId64
                          " in layer %" PRId64,
-                         draft->position, draft->id, history.length, draft->layer);
-    if (draft->position > 0 && draft->position < history.start)
+                         update->position, update->id, table.length, update->layer);
+    if (update->position > 0 && update->position < table.start)
         return attn_fail(error, ATTN_CONFLICT, "position",
                          "position is %" PRId64 ", but the window of layer %" PRId64
                          " has freed the first %" PRId64 " tokens of sequence %" PRId64,
-                         draft->position, draft->layer, history.start, draft->id);
+                         update->position, update->layer, table.start, update->id);
     return ATTN_OK;
 }
 
 static attn_status prepare_writes(struct transaction *transaction, bool attends, attn_error *error)
 {
     for (int64_t i = 0; i < transaction->count; i++)
-        TRY(check_position(&transaction->drafts[i], error));
+        TRY(check_position(&transaction->updates[i], error));
     return transaction_append(transaction, attends, error);
 }
 
 static attn_status prepare_reads(struct transaction *transaction, attn_error *error)
 {
     for (int64_t i = 0; i < transaction->count; i++) {
-        struct draft *draft = &transaction->drafts[i];
-        if (!draft->sequence)
-            return no_such_sequence(draft->id, "seq_ids", error);
+        struct update *update = &transaction->updates[i];
+        if (!update->sequence)
+            return no_such_sequence(update->id, "seq_ids", error);
         for (int e = 0; e < extension_count(transaction->cache); e++) {
-            const struct history *history =
-                &draft->sequence->tracks[track_of(transaction->cache, draft->layer, e)];
-            draft->position = history->length;
-            draft->extensions[e] =
-                (struct extension){{history->pages, .kept_count = pages_for(history->length)},
-                                   .start = history->start};
+            const struct page_table *table =
+                &update->sequence->tracks[track_of(transaction->cache, update->layer, e)];
+            update->position = table->length;
+            update->extensions[e] = (struct extension){
+                {table->pages, .kept_count = pages_for(table->length)}, .start = table->start};
         }
     }
     return ATTN_OK;
@@ -124,8 +123,8 @@ attn_status cached_call_check_reach(const struct cached_call *call, const struct
                                     attn_error *error)
 {
     for (int64_t b = 0; b < call->transaction.count; b++) {
-        const struct draft *draft = &call->transaction.drafts[b];
-        int64_t queries = problem->sequences[b].q_len, start = draft->extensions->start;
+        const struct update *update = &call->transaction.updates[b];
+        int64_t queries = problem->sequences[b].q_len, start = update->extensions->start;
         if (start == 0 || queries == 0)
             continue;
         struct span keys = problem_union(problem, b, 0, queries);
@@ -134,7 +133,7 @@ attn_status cached_call_check_reach(const struct cached_call *call, const struct
                              "the call would see key %" PRId64 " of sequence %" PRId64
                              ", but the window of layer %" PRId64 " has freed the first %" PRId64
                              "; set window_left to at most the cache's window",
-                             keys.first, draft->id, draft->layer, start);
+                             keys.first, update->id, update->layer, start);
     }
     return ATTN_OK;
 }
@@ -143,15 +142,16 @@ static const struct page *page_of(const struct cached_call *call, int64_t batch,
                                   int64_t tile)
 {
     return extension < call->extensions
-               ? page_at(&call->transaction.drafts[batch].extensions[extension].pages,
+               ? page_at(&call->transaction.updates[batch].extensions[extension].pages,
                          tile * KEY_TILE)
                : NULL;
 }
 
 static uintptr_t identity(const void *call, int64_t batch, int64_t tile)
 {
-    const struct page *wide = page_of(call, batch, 1, tile), *page = page_of(call, batch, 0, tile);
-    return (uintptr_t)(wide && page ? wide : page);
+    const struct page *residual = page_of(call, batch, 1, tile),
+                      *page = page_of(call, batch, 0, tile);
+    return (uintptr_t)(residual && page ? residual : page);
 }
 
 static int compare_pages(const void *call, int64_t a, int64_t b, int64_t tile)
@@ -166,35 +166,35 @@ static void fetch_from_page(const void *context, int64_t batch, int64_t kv_head,
     (void)room;
     const struct cached_call *call = context;
     const struct page *page = page_of(call, batch, 0, first / KEY_TILE),
-                      *wide = page_of(call, batch, 1, first / KEY_TILE);
+                      *residual = page_of(call, batch, 1, first / KEY_TILE);
     for (enum side side = KEYS; side <= VALUES; side++)
-        rows[side] =
-            page_rows(call->pagings[wide != NULL], wide ? wide : page, kv_head, side, count);
-    rows[KEYS].centre = page_centre(call->pagings[0], page, kv_head);
+        rows[side] = page_rows(call->layouts[residual != NULL], residual ? residual : page, kv_head,
+                               side, count);
+    rows[KEYS].centre = page_centre(call->layouts[0], page, kv_head);
 }
 
 static const char *sketch_of_page(const void *context, int64_t batch, int64_t kv_head, int64_t tile)
 {
     const struct cached_call *call = context;
-    return page_sketch(call->pagings[0], page_of(call, batch, 0, tile), kv_head);
+    return page_sketch(call->layouts[0], page_of(call, batch, 0, tile), kv_head);
 }
 
 static void redirect(const struct cached_call *call, struct problem *problem)
 {
     const struct transaction *transaction = &call->transaction;
-    const struct paging *paging = call->pagings[0];
-    attn_dtype dtype = paging->format->dtype;
+    const struct page_layout *layout = call->layouts[0];
+    attn_dtype dtype = layout->format->dtype;
     problem->source = (struct key_source){fetch_from_page,
                                           compare_pages,
                                           call,
                                           {dtype, dtype},
-                                          paging->centre || paging->format->wide,
-                                          .sketch = paging->sketch ? sketch_of_page : NULL};
+                                          layout->centre || layout->format->residual,
+                                          .sketch = layout->sketch ? sketch_of_page : NULL};
     problem->kv_rows = 1;
     for (int64_t b = 0; b < problem->batch; b++) {
-        const struct draft *draft = &transaction->drafts[b];
-        problem->sequences[b].kv_len = draft->position + draft->rows;
-        problem->kv_rows = max64(problem->kv_rows, draft->position + draft->rows);
+        const struct update *update = &transaction->updates[b];
+        problem->sequences[b].kv_len = update->position + update->rows;
+        problem->kv_rows = max64(problem->kv_rows, update->position + update->rows);
     }
 }
 
@@ -204,20 +204,20 @@ attn_status cached_call_open(struct cached_call *call, const struct request *req
     struct transaction *transaction = &call->transaction;
     bool writes = request->k.dtype;
     *call = (struct cached_call){
-        {request->cache, .drafts = calloc((size_t)problem->batch, sizeof(struct draft))},
+        {request->cache, .updates = calloc((size_t)problem->batch, sizeof(struct update))},
         malloc((size_t)problem->batch * sizeof(int64_t)),
         .queries = problem->q,
         .extensions = extension_count(request->cache)};
     for (int e = 0; e < call->extensions; e++)
-        call->pagings[e] =
-            &request->cache->tracks[track_of(request->cache, request->options.layer, e)].paging;
-    if (!call->sorted_ids || !transaction->drafts)
+        call->layouts[e] =
+            &request->cache->tracks[track_of(request->cache, request->options.layer, e)].layout;
+    if (!call->sorted_ids || !transaction->updates)
         return out_of_memory(error);
     transaction->count = problem->batch;
     TRY(check_addressing(request, writes, error));
-    TRY(read_drafts(call, request, problem, error));
+    TRY(read_updates(call, request, problem, error));
 
-    *(writes ? &transaction->claim.writes : &transaction->claim.reads) =
+    *(writes ? &transaction->lock.writes : &transaction->lock.reads) =
         (struct ids){call->sorted_ids, problem->batch};
     TRY(transaction_begin(transaction, control, error));
     TRY(writes ? prepare_writes(transaction, request->q.dtype, error)
@@ -229,7 +229,7 @@ attn_status cached_call_open(struct cached_call *call, const struct request *req
 void cached_call_close(struct cached_call *call)
 {
     transaction_close(&call->transaction);
-    free(call->transaction.drafts);
+    free(call->transaction.updates);
     free(call->sorted_ids);
     free(call->rotated_queries);
 }

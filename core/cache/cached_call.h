@@ -1,5 +1,5 @@
-/* An attention call's hold on a cache: a transaction with a draft for each sequence of the batch.
- * The call attends over those drafts. */
+/* An attention call's hold on a cache: a transaction with an update for each sequence of the batch.
+ * The call attends over those updates. */
 #ifndef ATTN_CACHED_CALL_H
 #define ATTN_CACHED_CALL_H
 
@@ -12,14 +12,14 @@ struct cached_call {
     struct view queries; /* as the request gave them */
     void *rotated_queries;
     int extensions;
-    const struct paging *pagings[2]; /* of each */
+    const struct page_layout *layouts[2]; /* of each */
 };
 
 /* Gives the geometry of the request's layer. With value_from_key, it gives the request a v. */
 attn_status cached_call_geometry(struct request *request, attn_cache_geometry *geometry,
                                  attn_error *error);
 
-/* Claims the sequences, sets pages aside, and makes them the problem's source of keys.
+/* Locks the sequences, sets pages aside, and makes them the problem's source of keys.
  * Call cached_call_close afterwards, whatever it returns. */
 attn_status cached_call_open(struct cached_call *call, const struct request *request,
                              struct problem *problem, struct control *control, attn_error *error);

@@ -43,17 +43,17 @@ struct chain {
 static void touch_chain(attn_cache *cache, const struct sequence_name *names, int64_t count)
 {
     struct residents *residents = residents_of(cache);
-    pthread_mutex_lock(&residents->lock);
+    pthread_mutex_lock(&residents->mutex);
     while (count-- > 0) {
-        struct stored_sequence *block = block_find(cache, &names[count]);
+        struct cached_sequence *block = block_find(cache, &names[count]);
         if (block)
             resident_touch_locked(block, true);
     }
-    pthread_mutex_unlock(&residents->lock);
+    pthread_mutex_unlock(&residents->mutex);
 }
 
 /* Takes the block, and needs the residents' lock. */
-static void adopt(struct stored_sequence *block)
+static void adopt(struct cached_sequence *block)
 {
     if (block_insert(block))
         resident_touch_locked(block, true);
@@ -61,51 +61,51 @@ static void adopt(struct stored_sequence *block)
         sequence_destroy(block);
 }
 
-/* Only the first block has wide copies, whatever the sequence holds. */
+/* Only the first block has residual copies, whatever the sequence holds. */
 static attn_status publish_block(const struct transaction *transaction,
                                  const struct sequence_name *name, int64_t index, attn_error *error)
 {
     attn_cache *cache = transaction->cache;
     struct residents *residents = residents_of(cache);
-    pthread_mutex_lock(&residents->lock);
+    pthread_mutex_lock(&residents->mutex);
     bool known = block_find(cache, name);
-    pthread_mutex_unlock(&residents->lock);
+    pthread_mutex_unlock(&residents->mutex);
     if (known)
         return ATTN_OK;
-    struct stored_sequence *block;
-    TRY(sequence_create(cache, BLOCK_ID, transaction->payer, &block, error));
+    struct cached_sequence *block;
+    TRY(sequence_create(cache, BLOCK_ID, transaction->allocator, &block, error));
     block->name = *name;
     attn_status status = ATTN_OK;
     for (int64_t t = 0; status == ATTN_OK && t < cache->track_count; t++) {
-        struct history page = {.pages = transaction->drafts->sequence->tracks[t].pages + index};
-        if (!cache->tracks[t].wide || index == 0)
-            status = history_share(&block->tracks[t], &page, KEY_TILE, transaction->payer, error);
+        struct page_table page = {.pages = transaction->updates->sequence->tracks[t].pages + index};
+        if (!cache->tracks[t].residual || index == 0)
+            status =
+                page_table_share(&block->tracks[t], &page, KEY_TILE, transaction->allocator, error);
     }
-    pthread_mutex_lock(&residents->lock);
+    pthread_mutex_lock(&residents->mutex);
     (status == ATTN_OK ? adopt : sequence_destroy)(block);
-    pthread_mutex_unlock(&residents->lock);
+    pthread_mutex_unlock(&residents->mutex);
     return status;
 }
 
-static attn_status publish_claimed(struct transaction *transaction, void *context,
-                                   attn_error *error)
+static attn_status publish_locked(struct transaction *transaction, void *context, attn_error *error)
 {
     const struct chain *chain = context;
-    const struct draft *draft = transaction->drafts;
-    if (!draft->sequence)
-        return no_such_sequence(draft->id, NULL, error);
-    for (int64_t layer = 0; layer < transaction->cache->design->layers; layer++) {
-        const struct history *history = &draft->sequence->tracks[layer];
-        if (history->length < chain->tokens)
+    const struct update *update = transaction->updates;
+    if (!update->sequence)
+        return no_such_sequence(update->id, NULL, error);
+    for (int64_t layer = 0; layer < transaction->cache->config->layers; layer++) {
+        const struct page_table *table = &update->sequence->tracks[layer];
+        if (table->length < chain->tokens)
             return attn_fail(error, ATTN_CONFLICT, "tokens",
                              "there are %" PRId64 " tokens, but sequence %" PRId64
                              " has length %" PRId64 " in layer %" PRId64,
-                             chain->tokens, draft->id, history->length, layer);
-        if (history->start > 0 && chain->tokens > 0)
+                             chain->tokens, update->id, table->length, layer);
+        if (table->start > 0 && chain->tokens > 0)
             return attn_fail(error, ATTN_CONFLICT, "tokens",
                              "the window of layer %" PRId64 " has freed the first %" PRId64
                              " tokens of sequence %" PRId64,
-                             layer, history->start, draft->id);
+                             layer, table->start, update->id);
     }
     for (int64_t i = 0; i < chain->tokens / KEY_TILE; i++)
         TRY(publish_block(transaction, &chain->names[i], i, error));
@@ -118,59 +118,60 @@ attn_status prefix_publish(attn_cache *cache, int64_t id, const struct prompt *p
 {
     struct chain chain = {.tokens = prompt->count};
     TRY(prompt_names(cache, prompt, &chain.names, error));
-    attn_status status = transact(cache, &(struct draft){.id = id}, 1, false, publish_claimed,
+    attn_status status = transact(cache, &(struct update){.id = id}, 1, false, publish_locked,
                                   &chain, control, error);
     free(chain.names);
     return status;
 }
 
 /* Lengthens the sequence by the named block, if that can be had. */
-static bool follow(struct stored_sequence *sequence, const struct sequence_name *name,
+static bool follow(struct cached_sequence *sequence, const struct sequence_name *name,
                    struct control *control)
 {
     attn_cache *cache = sequence->cache;
     struct residents *residents = residents_of(cache);
-    pthread_mutex_lock(&residents->lock);
-    struct stored_sequence *block = block_find(cache, name), *recalled = NULL;
+    pthread_mutex_lock(&residents->mutex);
+    struct cached_sequence *block = block_find(cache, name), *recalled = NULL;
     if (!block && residents->keeper) {
-        pthread_mutex_unlock(&residents->lock);
+        pthread_mutex_unlock(&residents->mutex);
         block = recalled = residents->keeper->recall_block(cache, name, control);
-        pthread_mutex_lock(&residents->lock);
+        pthread_mutex_lock(&residents->mutex);
     }
     for (int64_t t = 0; block && t < cache->track_count; t++) {
-        struct history *history = &sequence->tracks[t];
-        history->pages[history->length / KEY_TILE] =
+        struct page_table *table = &sequence->tracks[t];
+        table->pages[table->length / KEY_TILE] =
             block->tracks[t].length ? page_shared(block->tracks[t].pages[0]) : NULL;
-        history->length += KEY_TILE;
-        history->start = cache->tracks[t].wide ? history->length : 0;
+        table->length += KEY_TILE;
+        table->start = cache->tracks[t].residual ? table->length : 0;
     }
     if (recalled)
         adopt(recalled);
-    pthread_mutex_unlock(&residents->lock);
+    pthread_mutex_unlock(&residents->mutex);
     return block;
 }
 
-static attn_status draft_match(struct transaction *transaction, void *context, attn_error *error)
+static attn_status stage_match(struct transaction *transaction, void *context, attn_error *error)
 {
     struct chain *chain = context;
     attn_cache *cache = transaction->cache;
-    struct draft *draft = transaction->drafts;
-    for (int64_t t = 0; draft->sequence && !chain->replace && t < cache->track_count; t++)
-        if (draft->sequence->tracks[t].length)
+    struct update *update = transaction->updates;
+    for (int64_t t = 0; update->sequence && !chain->replace && t < cache->track_count; t++)
+        if (update->sequence->tracks[t].length)
             return attn_fail(error, ATTN_CONFLICT, "replace",
                              "sequence %" PRId64 " holds tokens; delete it first, or set replace",
-                             draft->id);
-    TRY(transaction_replace(transaction, draft, 0, error));
-    struct payer payer = transaction->payer;
+                             update->id);
+    TRY(transaction_replace(transaction, update, 0, error));
+    struct allocator allocator = transaction->allocator;
     int64_t blocks = chain->tokens / KEY_TILE, room = 0;
     touch_chain(cache, chain->names, blocks); /* so that making room takes others first */
     for (bool found = true; found && chain->found < blocks; chain->found += found) {
         if (chain->found == room) {
             room = min64(2 * room + KEY_TILE, blocks);
             for (int64_t t = 0; t < cache->track_count; t++)
-                TRY(history_grow(cache, &draft->replacement->tracks[t], room, payer, error));
+                TRY(page_table_grow(cache, &update->replacement->tracks[t], room, allocator,
+                                    error));
         }
-        found = follow(draft->replacement, &chain->names[chain->found], payer.control);
+        found = follow(update->replacement, &chain->names[chain->found], allocator.control);
     }
     touch_chain(cache, chain->names, chain->found);
     return ATTN_OK;
@@ -182,8 +183,8 @@ attn_status prefix_match(attn_cache *cache, int64_t id, const struct prompt *pro
     struct chain chain = {.tokens = prompt->count, .replace = replace};
     TRY(check_sequence_id(id, NULL, error));
     TRY(prompt_names(cache, prompt, &chain.names, error));
-    struct draft draft = {id, NEEDS_EXISTENCE, .may_be_new = true};
-    attn_status status = transact(cache, &draft, 1, true, draft_match, &chain, control, error);
+    struct update update = {id, NEEDS_EXISTENCE, .may_be_new = true};
+    attn_status status = transact(cache, &update, 1, true, stage_match, &chain, control, error);
     free(chain.names);
     TRY(status);
     *length = chain.found * KEY_TILE;

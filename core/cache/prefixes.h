@@ -1,7 +1,7 @@
 /* Published prefixes, found by their tokens.
  *
  * A block's name is the SHA-256 of its tokens and of the name before it. The chain begins with the
- * cache's design and the salt. So a block stands for its whole prefix, no tokens can be made to
+ * cache's config and the salt. So a block stands for its whole prefix, no tokens can be made to
  * collide, and every server gives it the same name. */
 #ifndef ATTN_PREFIXES_H
 #define ATTN_PREFIXES_H

@@ -8,13 +8,13 @@
 #include <stdlib.h>
 #include <sys/random.h>
 
-static attn_status draft_beginning(struct transaction *transaction, void *context,
+static attn_status stage_beginning(struct transaction *transaction, void *context,
                                    attn_error *error)
 {
     (void)context;
-    return transaction->drafts->sequence
+    return transaction->updates->sequence
                ? ATTN_CONFLICT
-               : transaction_replace(transaction, transaction->drafts, 0, error);
+               : transaction_replace(transaction, transaction->updates, 0, error);
 }
 
 /* The id is random, so that it also differs from other servers' and from those that callers choose.
@@ -28,26 +28,26 @@ attn_status sequence_begin(attn_cache *cache, int64_t *id, struct control *contr
         if (getentropy(&bits, sizeof bits) != 0)
             return attn_fail(error, ATTN_BUSY, NULL, "the system gives no random numbers");
         *id = (int64_t)(bits >> 11);
-        struct draft draft = {*id, NEEDS_EXISTENCE, .may_be_new = true};
-        status = transact(cache, &draft, 1, true, draft_beginning, NULL, control, error);
+        struct update update = {*id, NEEDS_EXISTENCE, .may_be_new = true};
+        status = transact(cache, &update, 1, true, stage_beginning, NULL, control, error);
     } while (status == ATTN_CONFLICT);
     return status;
 }
 
-static int64_t prefix_of(const struct history *history, int64_t length)
+static int64_t prefix_of(const struct page_table *table, int64_t length)
 {
-    return length < 0 ? history->length : min64(length, history->length);
+    return length < 0 ? table->length : min64(length, table->length);
 }
 
-static attn_status draft_fork(struct transaction *transaction, void *context, attn_error *error)
+static attn_status stage_fork(struct transaction *transaction, void *context, attn_error *error)
 {
     const attn_fork *fork = context;
     const attn_cache *cache = transaction->cache;
-    struct draft *draft = transaction->drafts;
-    const struct stored_sequence *source = transaction->drafts[1].sequence;
+    struct update *update = transaction->updates;
+    const struct cached_sequence *source = transaction->updates[1].sequence;
     if (!source)
         return no_such_sequence(fork->from, NULL, error);
-    if (!fork->replace && draft->sequence)
+    if (!fork->replace && update->sequence)
         return attn_fail(error, ATTN_CONFLICT, "to",
                          "sequence %" PRId64 " exists; delete it first, or set replace", fork->to);
     int64_t longest = 0, pages = 0;
@@ -55,7 +55,7 @@ static attn_status draft_fork(struct transaction *transaction, void *context, at
         int64_t tokens = prefix_of(&source->tracks[t], fork->length);
         longest = max64(longest, source->tracks[t].length);
         pages += pages_for(tokens);
-        if (!cache->tracks[t].wide && tokens > 0 && tokens < source->tracks[t].start)
+        if (!cache->tracks[t].residual && tokens > 0 && tokens < source->tracks[t].start)
             return attn_fail(error, ATTN_CONFLICT, "length",
                              "length is %" PRId64 ", but the window of layer %" PRId64
                              " has freed the first %" PRId64 " tokens",
@@ -65,10 +65,11 @@ static attn_status draft_fork(struct transaction *transaction, void *context, at
         return attn_fail(error, ATTN_CONFLICT, "length",
                          "length is %" PRId64 ", but sequence %" PRId64 " has length %" PRId64,
                          fork->length, fork->from, longest);
-    TRY(transaction_replace(transaction, draft, pages * (int64_t)sizeof(struct page *), error));
+    TRY(transaction_replace(transaction, update, pages * (int64_t)sizeof(struct page *), error));
     for (int64_t t = 0; t < cache->track_count; t++)
-        TRY(history_share(&draft->replacement->tracks[t], &source->tracks[t],
-                          prefix_of(&source->tracks[t], fork->length), transaction->payer, error));
+        TRY(page_table_share(&update->replacement->tracks[t], &source->tracks[t],
+                             prefix_of(&source->tracks[t], fork->length), transaction->allocator,
+                             error));
     return transaction_admit(transaction, error);
 }
 
@@ -76,43 +77,43 @@ attn_status sequence_fork(attn_cache *cache, const attn_fork *fork, struct contr
                           attn_error *error)
 {
     TRY(check_sequence_id(fork->to, "to", error));
-    struct draft drafts[] = {{fork->to, NEEDS_EXISTENCE, .may_be_new = true}, {.id = fork->from}};
-    return transact(cache, drafts, 2, true, draft_fork, (void *)fork, control, error);
+    struct update updates[] = {{fork->to, NEEDS_EXISTENCE, .may_be_new = true}, {.id = fork->from}};
+    return transact(cache, updates, 2, true, stage_fork, (void *)fork, control, error);
 }
 
 static attn_status erase(struct transaction *transaction, bool everywhere, attn_error *error)
 {
-    struct draft *draft = transaction->drafts;
-    struct control *control = transaction->payer.control;
+    struct update *update = transaction->updates;
+    struct control *control = transaction->allocator.control;
     const struct keeper *keeper = residents_of(transaction->cache)->keeper;
     if (!control_confirm(control))
         return control->status;
-    draft->change = ERASE;
-    return keeper ? keeper->erase(draft->sequence, everywhere, control, error) : ATTN_OK;
+    update->change = ERASE;
+    return keeper ? keeper->erase(update->sequence, everywhere, control, error) : ATTN_OK;
 }
 
-static attn_status draft_erasure(struct transaction *transaction, void *context, attn_error *error)
+static attn_status stage_erasure(struct transaction *transaction, void *context, attn_error *error)
 {
     (void)context;
-    return transaction->drafts->sequence ? erase(transaction, true, error)
-                                         : no_such_sequence(transaction->drafts->id, NULL, error);
+    return transaction->updates->sequence ? erase(transaction, true, error)
+                                          : no_such_sequence(transaction->updates->id, NULL, error);
 }
 
 attn_status sequence_erase(attn_cache *cache, int64_t id, struct control *control,
                            attn_error *error)
 {
-    return transact(cache, &(struct draft){id, .need = NEEDS_EXISTENCE}, 1, true, draft_erasure,
+    return transact(cache, &(struct update){id, .need = NEEDS_EXISTENCE}, 1, true, stage_erasure,
                     NULL, control, error);
 }
 
-static int64_t expiry_ns(const struct stored_sequence *sequence, double ttl_s)
+static int64_t expiry_ns(const struct cached_sequence *sequence, double ttl_s)
 {
     return sequence->used_ns + (int64_t)fmin(ttl_s * 1e9, 0x1p62);
 }
 
-static attn_status draft_expiry(struct transaction *transaction, void *ttl_s, attn_error *error)
+static attn_status stage_expiry(struct transaction *transaction, void *ttl_s, attn_error *error)
 {
-    const struct stored_sequence *sequence = transaction->drafts->sequence;
+    const struct cached_sequence *sequence = transaction->updates->sequence;
     return sequence && expiry_ns(sequence, *(double *)ttl_s) <= now_ns()
                ? erase(transaction, false, error)
                : ATTN_OK;
@@ -125,17 +126,17 @@ void attn_cache_expire(attn_cache *cache)
     if (ttl_s == 0 || now < cache->next_expiry_ns)
         return;
     for (int64_t id = -1;;) {
-        pthread_mutex_lock(&cache->lock);
-        const struct stored_sequence *sequence = tree_next(&cache->sequences, &id, compare_ids);
+        pthread_mutex_lock(&cache->mutex);
+        const struct cached_sequence *sequence = tree_next(&cache->sequences, &id, compare_ids);
         int64_t expiry = sequence ? expiry_ns(sequence, ttl_s) : 0;
         id = sequence ? sequence->name.id : id;
-        pthread_mutex_unlock(&cache->lock);
+        pthread_mutex_unlock(&cache->mutex);
         if (!sequence)
             break;
         struct control control;
         control_start(&control, 1, NULL, NULL); /* one that is in use is not worth a wait */
-        if (expiry > now || transact(cache, &(struct draft){id, .need = NEEDS_NOTHING}, 1, true,
-                                     draft_expiry, &ttl_s, &control, &(attn_error){0}) != ATTN_OK)
+        if (expiry > now || transact(cache, &(struct update){id, .need = NEEDS_NOTHING}, 1, true,
+                                     stage_expiry, &ttl_s, &control, &(attn_error){0}) != ATTN_OK)
             next = min64(next, expiry);
     }
     cache->next_expiry_ns = next;

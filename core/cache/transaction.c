@@ -6,32 +6,34 @@
 /* A sequence that has been idle for longer may have moved on at another server. */
 enum { TRUSTED_MS = 2000 };
 
-static bool must_recall(const struct keeper *keeper, const struct draft *draft)
+static bool must_recall(const struct keeper *keeper, const struct update *update)
 {
-    const struct stored_sequence *sequence = draft->sequence;
-    if (!keeper || draft->need == NEEDS_NOTHING)
+    const struct cached_sequence *sequence = update->sequence;
+    if (!keeper || update->need == NEEDS_NOTHING)
         return false;
     if (keeper->shared && (!sequence || ms_since(sequence->used_ns) > TRUSTED_MS))
         return true;
-    return sequence && !sequence->resident && draft->need == NEEDS_CONTENTS;
+    return sequence && !sequence->resident && update->need == NEEDS_CONTENTS;
 }
 
-static attn_status claim_sequences(struct transaction *transaction)
+static attn_status lock_sequences(struct transaction *transaction)
 {
-    TRY(claim_take(&transaction->cache->claims, &transaction->claim, transaction->payer.control));
+    TRY(sequence_lock_take(&transaction->cache->locks, &transaction->lock,
+                           transaction->allocator.control));
     residents_of(transaction->cache)->active++;
     for (int64_t i = 0; i < transaction->count; i++)
-        transaction->drafts[i].sequence = cache_find(transaction->cache, transaction->drafts[i].id);
+        transaction->updates[i].sequence =
+            cache_find(transaction->cache, transaction->updates[i].id);
     return ATTN_OK;
 }
 
 static void release_sequences(struct transaction *transaction)
 {
-    bool counted = transaction->claim.granted;
-    claim_release(&transaction->cache->claims, &transaction->claim);
+    bool counted = transaction->lock.granted;
+    sequence_lock_release(&transaction->cache->locks, &transaction->lock);
     residents_of(transaction->cache)->active -= counted; /* only now can its memory leave */
     for (int64_t i = 0; i < transaction->count; i++)
-        transaction->drafts[i].sequence = NULL;
+        transaction->updates[i].sequence = NULL;
 }
 
 attn_status transaction_begin(struct transaction *transaction, struct control *control,
@@ -39,34 +41,34 @@ attn_status transaction_begin(struct transaction *transaction, struct control *c
 {
     attn_cache *cache = transaction->cache;
     const struct keeper *keeper = residents_of(cache)->keeper;
-    transaction->payer = (struct payer){&cache->account, 0, control};
-    TRY(claim_sequences(transaction));
+    transaction->allocator = (struct allocator){&cache->account, 0, control};
+    TRY(lock_sequences(transaction));
     bool recalls = false;
     for (int64_t i = 0; i < transaction->count; i++)
-        recalls |= must_recall(keeper, &transaction->drafts[i]);
-    if (recalls && transaction->claim.reads.count) {
+        recalls |= must_recall(keeper, &transaction->updates[i]);
+    if (recalls && transaction->lock.reads.count) {
         release_sequences(transaction);
-        transaction->claim.exclusive = true;
-        TRY(claim_sequences(transaction));
+        transaction->lock.exclusive = true;
+        TRY(lock_sequences(transaction));
     }
     attn_status status = ATTN_OK;
     for (int64_t i = 0; recalls && status == ATTN_OK && i < transaction->count; i++) {
-        struct draft *draft = &transaction->drafts[i];
-        draft->sequence = cache_find(cache, draft->id);
-        if (must_recall(keeper, draft))
+        struct update *update = &transaction->updates[i];
+        update->sequence = cache_find(cache, update->id);
+        if (must_recall(keeper, update))
             status =
-                keeper->recall(cache, draft->id, draft->need, draft->may_be_new, control, error);
+                keeper->recall(cache, update->id, update->need, update->may_be_new, control, error);
     }
     for (int64_t i = 0; recalls && i < transaction->count; i++) /* sequences have come and gone */
-        transaction->drafts[i].sequence = cache_find(cache, transaction->drafts[i].id);
+        transaction->updates[i].sequence = cache_find(cache, transaction->updates[i].id);
     return status;
 }
 
 attn_status transaction_expect(struct transaction *transaction, int64_t needed, int64_t freed,
                                attn_error *error)
 {
-    int64_t limit = transaction->cache->account.store->limit;
-    transaction->payer.credit = freed && needed <= freed ? UNLIMITED_CREDIT : freed;
+    int64_t limit = transaction->cache->account.page_pool->limit;
+    transaction->allocator.credit = freed && needed <= freed ? UNLIMITED_CREDIT : freed;
     if (needed - freed <= limit) /* or else nothing should make room for it */
         return ATTN_OK;
     return attn_fail(error, ATTN_CACHE_FULL, NULL,
@@ -78,24 +80,24 @@ attn_status transaction_expect(struct transaction *transaction, int64_t needed, 
 attn_status transaction_admit(const struct transaction *transaction, attn_error *error)
 {
     struct keeper *keeper = residents_of(transaction->cache)->keeper;
-    if (!keeper || transaction->payer.credit == UNLIMITED_CREDIT)
+    if (!keeper || transaction->allocator.credit == UNLIMITED_CREDIT)
         return ATTN_OK;
-    return keeper->admit(keeper, transaction->payer.control, error);
+    return keeper->admit(keeper, transaction->allocator.control, error);
 }
 
 /* A new sequence takes its place in the tree now, unseen, since that can fail. */
-static attn_status ensure_sequence(const struct transaction *transaction, struct draft *draft,
+static attn_status ensure_sequence(const struct transaction *transaction, struct update *update,
                                    attn_error *error)
 {
-    if (draft->sequence)
+    if (update->sequence)
         return ATTN_OK;
-    struct payer payer = transaction->payer;
-    struct stored_sequence *sequence;
-    payer.credit = 0;
-    TRY(sequence_create(transaction->cache, draft->id, payer, &sequence, error));
+    struct allocator allocator = transaction->allocator;
+    struct cached_sequence *sequence;
+    allocator.credit = 0;
+    TRY(sequence_create(transaction->cache, update->id, allocator, &sequence, error));
     attn_status status = cache_insert(sequence, error);
     if (status == ATTN_OK)
-        draft->sequence = sequence;
+        update->sequence = sequence;
     else
         sequence_destroy(sequence);
     return status;
@@ -103,53 +105,54 @@ static attn_status ensure_sequence(const struct transaction *transaction, struct
 
 /* ---- Appending ---- */
 
-/* Where the track starts once the draft is committed. */
-static int64_t final_start(const struct track *track, const struct draft *draft,
+/* Where the track starts once the update is committed. */
+static int64_t final_start(const struct track *track, const struct update *update,
                            const struct extension *extension)
 {
-    int64_t length = draft->position + draft->rows;
+    int64_t length = update->position + update->rows;
     return max64(extension->start, max64(length - track->keep, 0) / KEY_TILE * KEY_TILE);
 }
 
 /* Decides which pages stay, and counts the bytes of those that come and go. */
-static void plan_extension(const struct draft *draft, int64_t t, struct extension *extension,
+static void plan_extension(const struct update *update, int64_t t, struct extension *extension,
                            int64_t *needed, int64_t *freed)
 {
-    attn_cache *cache = draft->sequence->cache;
+    attn_cache *cache = update->sequence->cache;
     const struct track *track = &cache->tracks[t];
-    const struct history *history = &draft->sequence->tracks[t];
-    int64_t kept = pages_for(draft->position), bytes = (int64_t)page_bytes(&track->paging);
+    const struct page_table *table = &update->sequence->tracks[t];
+    int64_t kept = pages_for(update->position), bytes = (int64_t)page_bytes(&track->layout);
     /* If anyone may yet read the slots to be written, their page is copied. */
-    if (draft->rows && draft->position % KEY_TILE && history->pages[kept - 1])
-        kept -= draft->position < history->length ||
-                !page_open_for_writing(cache->account.store, history->pages[kept - 1]);
-    extension->pages = (struct page_list){.kept = history->pages, .kept_count = kept};
-    extension->start = min64(history->start, round_up(draft->position, KEY_TILE));
-    int64_t start = final_start(track, draft, extension);
-    for (int64_t i = kept; i < pages_for(draft->position + draft->rows); i++)
+    if (update->rows && update->position % KEY_TILE && table->pages[kept - 1])
+        kept -= update->position < table->length ||
+                !page_open_for_writing(cache->account.page_pool, table->pages[kept - 1]);
+    extension->pages = (struct page_list){.kept = table->pages, .kept_count = kept};
+    extension->start = min64(table->start, round_up(update->position, KEY_TILE));
+    int64_t start = final_start(track, update, extension);
+    for (int64_t i = kept; i < pages_for(update->position + update->rows); i++)
         *needed += track_holds(track, start, i) ? bytes : 0;
-    *freed += history_own_bytes(draft->sequence, t, kept);
-    for (int64_t i = history->start / KEY_TILE; i < min64(start / KEY_TILE, kept); i++)
-        *freed += !track_holds(track, start, i) && history->pages[i]->owners == 1 ? bytes : 0;
+    *freed += track_own_bytes(update->sequence, t, kept);
+    for (int64_t i = table->start / KEY_TILE; i < min64(start / KEY_TILE, kept); i++)
+        *freed += !track_holds(track, start, i) && table->pages[i]->owners == 1 ? bytes : 0;
 }
 
-static attn_status fill_extension(const struct transaction *transaction, const struct draft *draft,
-                                  int64_t t, struct extension *extension, attn_error *error)
+static attn_status fill_extension(const struct transaction *transaction,
+                                  const struct update *update, int64_t t,
+                                  struct extension *extension, attn_error *error)
 {
     const struct track *track = &transaction->cache->tracks[t];
-    const struct history *history = &draft->sequence->tracks[t];
+    const struct page_table *table = &update->sequence->tracks[t];
     struct page_list *pages = &extension->pages;
-    int64_t total = pages_for(draft->position + draft->rows), fresh = total - pages->kept_count;
-    int64_t start = final_start(track, draft, extension);
-    if (total > history->capacity)
-        TRY(history_reserve(&extension->larger, max64(total, 2 * history->capacity),
-                            transaction->payer, error));
+    int64_t total = pages_for(update->position + update->rows), fresh = total - pages->kept_count;
+    int64_t start = final_start(track, update, extension);
+    if (total > table->capacity)
+        TRY(page_table_reserve(&extension->larger, max64(total, 2 * table->capacity),
+                               transaction->allocator, error));
     if (fresh && !(pages->fresh = calloc((size_t)fresh, sizeof(struct page *))))
         return out_of_memory(error);
     pages->fresh_count = fresh;
     for (int64_t i = pages->kept_count; i < total; i++)
         if (track_holds(track, start, i))
-            TRY(page_take(transaction->payer, page_bytes(&track->paging),
+            TRY(page_take(transaction->allocator, page_bytes(&track->layout),
                           &pages->fresh[i - pages->kept_count], error));
     return ATTN_OK;
 }
@@ -159,103 +162,104 @@ static attn_status fill_extension(const struct transaction *transaction, const s
 static attn_status lend_pages(const struct transaction *transaction, const struct track *track,
                               struct extension *extension, attn_error *error)
 {
-    struct payer payer = transaction->payer;
+    struct allocator allocator = transaction->allocator;
     struct page_list *pages = &extension->pages;
-    payer.credit = UNLIMITED_CREDIT;
+    allocator.credit = UNLIMITED_CREDIT;
     for (int64_t i = 0; i < pages->fresh_count; i++)
         if (!pages->fresh[i] && track_holds(track, extension->start, pages->kept_count + i))
-            TRY(page_take(payer, page_bytes(&track->paging), &pages->fresh[i], error));
+            TRY(page_take(allocator, page_bytes(&track->layout), &pages->fresh[i], error));
     return ATTN_OK;
 }
 
 attn_status transaction_append(struct transaction *transaction, bool attends, attn_error *error)
 {
     const attn_cache *cache = transaction->cache;
-    struct draft *end = transaction->drafts + transaction->count;
+    struct update *end = transaction->updates + transaction->count;
     int64_t needed = 0, freed = 0;
-    for (struct draft *draft = transaction->drafts; draft < end; draft++) {
-        TRY(ensure_sequence(transaction, draft, error));
-        draft->change = APPEND;
+    for (struct update *update = transaction->updates; update < end; update++) {
+        TRY(ensure_sequence(transaction, update, error));
+        update->change = APPEND;
         for (int e = 0; e < extension_count(cache); e++)
-            plan_extension(draft, track_of(cache, draft->layer, e), &draft->extensions[e], &needed,
-                           &freed);
+            plan_extension(update, track_of(cache, update->layer, e), &update->extensions[e],
+                           &needed, &freed);
     }
     TRY(transaction_expect(transaction, needed, freed, error));
-    for (struct draft *draft = transaction->drafts; draft < end; draft++)
+    for (struct update *update = transaction->updates; update < end; update++)
         for (int e = 0; e < extension_count(cache); e++)
-            TRY(fill_extension(transaction, draft, track_of(cache, draft->layer, e),
-                               &draft->extensions[e], error));
+            TRY(fill_extension(transaction, update, track_of(cache, update->layer, e),
+                               &update->extensions[e], error));
     if (needed)
         TRY(transaction_admit(transaction, error));
-    for (struct draft *draft = transaction->drafts; draft < end; draft++)
+    for (struct update *update = transaction->updates; update < end; update++)
         for (int e = 0; e < (attends ? extension_count(cache) : 1); e++)
-            TRY(lend_pages(transaction, &cache->tracks[track_of(cache, draft->layer, e)],
-                           &draft->extensions[e], error));
+            TRY(lend_pages(transaction, &cache->tracks[track_of(cache, update->layer, e)],
+                           &update->extensions[e], error));
     return ATTN_OK;
 }
 
-static void commit_extension(attn_cache *cache, const struct draft *draft, int64_t t,
+static void commit_extension(attn_cache *cache, const struct update *update, int64_t t,
                              struct extension *extension)
 {
-    struct history *history = &draft->sequence->tracks[t];
+    struct page_table *table = &update->sequence->tracks[t];
     struct page_list *pages = &extension->pages;
-    if (pages_for(history->length) > pages->kept_count)
-        pages_release(&cache->account, history->pages + pages->kept_count,
-                      pages_for(history->length) - pages->kept_count);
+    if (pages_for(table->length) > pages->kept_count)
+        pages_release(&cache->account, table->pages + pages->kept_count,
+                      pages_for(table->length) - pages->kept_count);
     if (extension->larger.pages) {
         for (int64_t i = 0; i < pages->kept_count; i++)
-            extension->larger.pages[i] = history->pages[i];
-        history_free_table(cache, history);
-        *history = extension->larger;
+            extension->larger.pages[i] = table->pages[i];
+        page_table_free(cache, table);
+        *table = extension->larger;
         extension->larger.pages = NULL;
     }
     for (int64_t i = 0; i < pages->fresh_count; i++)
-        history->pages[pages->kept_count + i] = pages->fresh[i];
+        table->pages[pages->kept_count + i] = pages->fresh[i];
     pages->fresh_count = 0;
-    history->length = draft->position + draft->rows;
-    history->start = final_start(&cache->tracks[t], draft, extension);
-    for (int64_t i = extension->start / KEY_TILE; i < history->start / KEY_TILE; i++)
-        if (!track_holds(&cache->tracks[t], history->start, i)) {
-            pages_release(&cache->account, &history->pages[i], 1);
-            history->pages[i] = NULL;
+    table->length = update->position + update->rows;
+    table->start = final_start(&cache->tracks[t], update, extension);
+    for (int64_t i = extension->start / KEY_TILE; i < table->start / KEY_TILE; i++)
+        if (!track_holds(&cache->tracks[t], table->start, i)) {
+            pages_release(&cache->account, &table->pages[i], 1);
+            table->pages[i] = NULL;
         }
 }
 
 /* ---- Replacing, and the end ---- */
 
-attn_status transaction_replace(struct transaction *transaction, struct draft *draft,
+attn_status transaction_replace(struct transaction *transaction, struct update *update,
                                 int64_t needed, attn_error *error)
 {
     int64_t freed = 0;
-    for (int64_t t = 0; draft->sequence && t < transaction->cache->track_count; t++)
-        freed += history_own_bytes(draft->sequence, t, 0) +
-                 draft->sequence->tracks[t].capacity * (int64_t)sizeof(struct page *);
+    for (int64_t t = 0; update->sequence && t < transaction->cache->track_count; t++)
+        freed += track_own_bytes(update->sequence, t, 0) +
+                 update->sequence->tracks[t].capacity * (int64_t)sizeof(struct page *);
     TRY(transaction_expect(transaction, needed, freed, error));
-    TRY(ensure_sequence(transaction, draft, error));
-    draft->change = REPLACE;
-    struct payer payer = transaction->payer;
-    payer.credit = UNLIMITED_CREDIT; /* the commit frees as much bookkeeping again */
-    return sequence_create(transaction->cache, draft->id, payer, &draft->replacement, error);
+    TRY(ensure_sequence(transaction, update, error));
+    update->change = REPLACE;
+    struct allocator allocator = transaction->allocator;
+    allocator.credit = UNLIMITED_CREDIT; /* the commit frees as much bookkeeping again */
+    return sequence_create(transaction->cache, update->id, allocator, &update->replacement, error);
 }
 
 void transaction_commit(struct transaction *transaction)
 {
     attn_cache *cache = transaction->cache;
-    if (!transaction->claim.writes.count || transaction->committed)
+    if (!transaction->lock.writes.count || transaction->committed)
         return;
-    if (transaction->drafts->change == REPLACE)
-        sequence_exchange(transaction->drafts->sequence, transaction->drafts->replacement);
-    pthread_mutex_lock(&cache->lock);
-    for (struct draft *draft = transaction->drafts;
-         draft < transaction->drafts + transaction->count; draft++) {
-        for (int e = 0; draft->change == APPEND && e < extension_count(cache); e++)
-            commit_extension(cache, draft, track_of(cache, draft->layer, e), &draft->extensions[e]);
-        if (draft->change != NO_CHANGE) {
-            draft->sequence->committed = draft->change != ERASE;
-            draft->sequence->keeping.diverged = true;
+    if (transaction->updates->change == REPLACE)
+        sequence_exchange(transaction->updates->sequence, transaction->updates->replacement);
+    pthread_mutex_lock(&cache->mutex);
+    for (struct update *update = transaction->updates;
+         update < transaction->updates + transaction->count; update++) {
+        for (int e = 0; update->change == APPEND && e < extension_count(cache); e++)
+            commit_extension(cache, update, track_of(cache, update->layer, e),
+                             &update->extensions[e]);
+        if (update->change != NO_CHANGE) {
+            update->sequence->committed = update->change != ERASE;
+            update->sequence->keeping.diverged = true;
         }
     }
-    pthread_mutex_unlock(&cache->lock);
+    pthread_mutex_unlock(&cache->mutex);
     transaction->committed = true;
 }
 
@@ -263,35 +267,36 @@ void transaction_close(struct transaction *transaction)
 {
     attn_cache *cache = transaction->cache;
     for (int64_t i = 0; i < transaction->count; i++) {
-        struct draft *draft = &transaction->drafts[i];
+        struct update *update = &transaction->updates[i];
         for (int e = 0; e < extension_count(cache); e++) {
-            struct extension *extension = &draft->extensions[e];
+            struct extension *extension = &update->extensions[e];
             pages_release(&cache->account, extension->pages.fresh, extension->pages.fresh_count);
             free(extension->pages.fresh);
-            history_free_table(cache, &extension->larger);
+            page_table_free(cache, &extension->larger);
         }
-        sequence_destroy(draft->replacement);
-        if (draft->sequence && !draft->sequence->committed)
-            cache_remove(draft->sequence);
-        else if (draft->sequence && draft->need != NEEDS_NOTHING)
-            resident_touch(draft->sequence, transaction->committed && draft->change != NO_CHANGE);
+        sequence_destroy(update->replacement);
+        if (update->sequence && !update->sequence->committed)
+            cache_remove(update->sequence);
+        else if (update->sequence && update->need != NEEDS_NOTHING)
+            resident_touch(update->sequence, transaction->committed && update->change != NO_CHANGE);
     }
     if (cache)
         release_sequences(transaction);
 }
 
-attn_status transact(attn_cache *cache, struct draft drafts[], int count, bool writes,
-                     drafter *make, void *context, struct control *control, attn_error *error)
+attn_status transact(attn_cache *cache, struct update updates[], int count, bool writes,
+                     update_builder *make, void *context, struct control *control,
+                     attn_error *error)
 {
     struct transaction transaction = {
         cache,
-        {{&drafts[count - 1].id, count - writes}, {&drafts->id, writes}, .patient = writes},
-        drafts,
+        {{&updates[count - 1].id, count - writes}, {&updates->id, writes}, .patient = writes},
+        updates,
         .count = count};
     attn_status status = transaction_begin(&transaction, control, error);
     if (status == ATTN_OK)
         status = make(&transaction, context, error);
-    if (status == ATTN_OK && drafts->change == REPLACE && !control_confirm(control))
+    if (status == ATTN_OK && updates->change == REPLACE && !control_confirm(control))
         status = control->status;
     if (status == ATTN_OK)
         transaction_commit(&transaction);

@@ -1,7 +1,7 @@
 #include "write.h"
 
-#include "formats/int8.h"
-#include "summary.h"
+#include "core/pages/formats/int8.h"
+#include "core/pages/sketch_encode.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -12,7 +12,7 @@ struct writing {
     const struct problem *problem;
     const struct row_ops *ops;
     _Atomic(const char *) overflowed; /* the tensor, if one held a number past the cache's range */
-    pthread_mutex_t lock;
+    pthread_mutex_t mutex;
     struct loss losses[2]; /* by side */
     struct view rotated;
     atomic_bool queries_overflowed;
@@ -23,11 +23,11 @@ typedef struct {
 } float_row;
 
 /* One task's work: the keys or the values of one head of one sequence. */
-struct pen {
+struct head_writer {
     const struct row_ops *ops;
-    const struct paging *const *pagings;
+    const struct page_layout *const *layouts;
     int extensions;
-    const struct draft *draft;
+    const struct update *update;
     int64_t head;
     enum side side;
     int width;
@@ -35,203 +35,212 @@ struct pen {
     float_row row, rest, stored, previous; /* all padded with zeros */
 };
 
-static const struct page *page_for(const struct pen *pen, int extension, int64_t token)
+static const struct page *page_for(const struct head_writer *writer, int extension, int64_t token)
 {
-    return extension < pen->extensions ? page_at(&pen->draft->extensions[extension].pages, token)
-                                       : NULL;
+    return extension < writer->extensions
+               ? page_at(&writer->update->extensions[extension].pages, token)
+               : NULL;
 }
 
-/* Copies the tokens that come before the draft's position in its first fresh page. */
-static void copy_prefix(const struct pen *pen, int extension)
+/* Copies the tokens that come before the update's position in its first fresh page. */
+static void copy_prefix(const struct head_writer *writer, int extension)
 {
-    const struct paging *paging = pen->pagings[extension];
-    const struct page_list *pages = &pen->draft->extensions[extension].pages;
-    int64_t tokens = pen->draft->position - pages->kept_count * KEY_TILE;
+    const struct page_layout *layout = writer->layouts[extension];
+    const struct page_list *pages = &writer->update->extensions[extension].pages;
+    int64_t tokens = writer->update->position - pages->kept_count * KEY_TILE;
     if (tokens <= 0 || !pages->fresh[0])
         return;
     struct rows old =
-        page_rows(paging, pages->kept[pages->kept_count], pen->head, pen->side, (int)tokens);
-    memcpy(page_row(paging, pages->fresh[0], pen->head, pen->side, 0), old.data,
+        page_rows(layout, pages->kept[pages->kept_count], writer->head, writer->side, (int)tokens);
+    memcpy(page_row(layout, pages->fresh[0], writer->head, writer->side, 0), old.data,
            (size_t)(tokens * old.stride));
     if (old.scales)
-        memcpy(page_scales(paging, pages->fresh[0], pen->head, pen->side), old.scales,
+        memcpy(page_scales(layout, pages->fresh[0], writer->head, writer->side), old.scales,
                (size_t)tokens * sizeof *old.scales);
     if (old.centre)
-        memcpy(page_centre(paging, pages->fresh[0], pen->head), old.centre, centre_bytes(paging));
+        memcpy(page_centre(layout, pages->fresh[0], writer->head), old.centre,
+               centre_bytes(layout));
 }
 
 /* False if the token is not held. */
-static bool read_back(const struct pen *pen, int64_t token, float_row *to)
+static bool read_back(const struct head_writer *writer, int64_t token, float_row *to)
 {
-    const struct page *page = token < 0 ? NULL : page_for(pen, 0, token);
+    const struct page *page = token < 0 ? NULL : page_for(writer, 0, token);
     if (page) {
-        struct rows rows = page_rows(pen->pagings[0], page, pen->head, pen->side, KEY_TILE);
-        pen->ops->decode(to->at, &rows, token % KEY_TILE);
+        struct rows rows =
+            page_rows(writer->layouts[0], page, writer->head, writer->side, KEY_TILE);
+        writer->ops->decode(to->at, &rows, token % KEY_TILE);
     }
     return page;
 }
 
 /* The mean of a full page's keys. Padding may hold anything, so a key is left out if most others
  * have a scale sixteen times smaller. */
-static void mean_of_page(struct pen *pen, const struct page *page, float *mean)
+static void mean_of_page(struct head_writer *writer, const struct page *page, float *mean)
 {
     enum { FOUR_EXPONENTS = 4 << 7 };
-    struct rows keys = page_rows(pen->pagings[0], page, pen->head, KEYS, KEY_TILE);
+    struct rows keys = page_rows(writer->layouts[0], page, writer->head, KEYS, KEY_TILE);
     int count = 0;
-    memset(mean, 0, sizeof *mean * (size_t)pen->width);
+    memset(mean, 0, sizeof *mean * (size_t)writer->width);
     for (int j = 0; j < KEY_TILE; j++) {
         int smaller = 0;
         for (int i = 0; i < KEY_TILE; i++)
             smaller += keys.scales[i] + FOUR_EXPONENTS < keys.scales[j];
         if (smaller > KEY_TILE / 2)
             continue;
-        pen->ops->decode(pen->stored.at, &keys, j);
-        for (int d = 0; d < pen->width; d++)
-            mean[d] += pen->stored.at[d];
+        writer->ops->decode(writer->stored.at, &keys, j);
+        for (int d = 0; d < writer->width; d++)
+            mean[d] += writer->stored.at[d];
         count++;
     }
-    for (int d = 0; d < pen->width; d++)
+    for (int d = 0; d < writer->width; d++)
         mean[d] /= (float)count;
 }
 
 /* A page's centre is the mean of the page before it, or else its own first key. It so depends on
  * nothing that comes later, and a key is stored once and for all. */
-static void choose_centre(struct pen *pen, struct centre *centre, int64_t token)
+static void choose_centre(struct head_writer *writer, struct centre *centre, int64_t token)
 {
-    const struct page *before = token ? page_for(pen, 0, token - 1) : NULL;
-    const float *mean = before ? pen->rest.at : pen->row.at;
+    const struct page *before = token ? page_for(writer, 0, token - 1) : NULL;
+    const float *mean = before ? writer->rest.at : writer->row.at;
     if (before)
-        mean_of_page(pen, before, pen->rest.at);
+        mean_of_page(writer, before, writer->rest.at);
     centre->keys = 0;
-    if (!pen->ops->store((char *)centre->elements, ATTN_BF16, mean, 1, padded(pen->width)))
-        memset(centre->elements, 0, sizeof *centre->elements * (size_t)padded(pen->width));
+    if (!writer->ops->store((char *)centre->elements, ATTN_BF16, mean, 1, padded(writer->width)))
+        memset(centre->elements, 0, sizeof *centre->elements * (size_t)padded(writer->width));
 }
 
 /* The key less the centre, unless that is longer, as with a sink or after padding. */
-static const float *take_centre_out(struct pen *pen, struct centre *centre, int slot)
+static const float *take_centre_out(struct head_writer *writer, struct centre *centre, int slot)
 {
-    float *rest = pen->rest.at;
-    pen->ops->to_f32(rest, (const char *)centre->elements, ATTN_BF16, pen->width);
-    for (int d = 0; d < pen->width; d++)
-        rest[d] = pen->row.at[d] - rest[d];
-    bool shorter =
-        dot_product(rest, rest, pen->width) < dot_product(pen->row.at, pen->row.at, pen->width);
+    float *rest = writer->rest.at;
+    writer->ops->to_f32(rest, (const char *)centre->elements, ATTN_BF16, writer->width);
+    for (int d = 0; d < writer->width; d++)
+        rest[d] = writer->row.at[d] - rest[d];
+    bool shorter = dot_product(rest, rest, writer->width) <
+                   dot_product(writer->row.at, writer->row.at, writer->width);
     centre->keys = (centre->keys & low_bits(slot)) | (uint64_t)shorter << slot;
-    return shorter ? rest : pen->row.at;
+    return shorter ? rest : writer->row.at;
 }
 
 /* Attention tells keys apart by their differences, so a key's error is held against its distance
  * from the key before it. */
-static void measure_loss(struct pen *pen, int64_t token)
+static void measure_loss(struct head_writer *writer, int64_t token)
 {
-    float *row = pen->row.at, *rest = pen->rest.at;
-    bool differs = pen->side == KEYS && token > 0;
-    read_back(pen, token, &pen->stored);
-    for (int d = 0; d < pen->width; d++)
-        rest[d] = row[d] - pen->stored.at[d];
-    double error = dot_product(rest, rest, pen->width);
-    for (int d = 0; d < pen->width; d++) {
-        rest[d] = row[d] - (differs ? pen->previous.at[d] : 0);
-        pen->previous.at[d] = row[d];
+    float *row = writer->row.at, *rest = writer->rest.at;
+    bool differs = writer->side == KEYS && token > 0;
+    read_back(writer, token, &writer->stored);
+    for (int d = 0; d < writer->width; d++)
+        rest[d] = row[d] - writer->stored.at[d];
+    double error = dot_product(rest, rest, writer->width);
+    for (int d = 0; d < writer->width; d++) {
+        rest[d] = row[d] - (differs ? writer->previous.at[d] : 0);
+        writer->previous.at[d] = row[d];
     }
-    double energy = dot_product(rest, rest, pen->width) * (differs ? 0.5 : 1);
+    double energy = dot_product(rest, rest, writer->width) * (differs ? 0.5 : 1);
     if (isfinite(error + energy)) {
-        pen->loss.error += error;
-        pen->loss.energy += energy;
+        writer->loss.error += error;
+        writer->loss.energy += energy;
     }
 }
 
-static void load_row(struct pen *pen, const struct rows *row)
+static void load_row(struct head_writer *writer, const struct rows *row)
 {
-    pen->ops->to_f32(pen->row.at, row->data, row->dtype, row->width);
-    if (pen->side == KEYS && pen->pagings[0]->rotated)
-        rotate(pen->row.at, row->width);
+    writer->ops->to_f32(writer->row.at, row->data, row->dtype, row->width);
+    if (writer->side == KEYS && writer->layouts[0]->rotated)
+        rotate(writer->row.at, row->width);
 }
 
 /* False if what is stored may not be finite. */
-static bool write_row(struct pen *pen, const struct rows *row, int64_t token)
+static bool write_row(struct head_writer *writer, const struct rows *row, int64_t token)
 {
-    const struct paging *paging = pen->pagings[0];
-    const struct page *page = page_for(pen, 0, token);
+    const struct page_layout *layout = writer->layouts[0];
+    const struct page *page = page_for(writer, 0, token);
     int slot = (int)(token % KEY_TILE);
-    if (row->dtype == paging->format->dtype)
-        return memcpy(page_row(paging, page, pen->head, pen->side, slot), row->data,
+    if (row->dtype == layout->format->dtype)
+        return memcpy(page_row(layout, page, writer->head, writer->side, slot), row->data,
                       (size_t)row_bytes(row->dtype, row->width));
-    load_row(pen, row);
-    struct centre *centre = pen->side == KEYS ? page_centre(paging, page, pen->head) : NULL;
+    load_row(writer, row);
+    struct centre *centre = writer->side == KEYS ? page_centre(layout, page, writer->head) : NULL;
     if (centre && slot == 0)
-        choose_centre(pen, centre, token);
-    const float *floats = centre ? take_centre_out(pen, centre, slot) : pen->row.at;
+        choose_centre(writer, centre, token);
+    const float *floats = centre ? take_centre_out(writer, centre, slot) : writer->row.at;
     bool finite = true;
-    for (int e = 0; (page = page_for(pen, e, token)); e++) {
-        const struct kv_format *format = pen->pagings[e]->format;
-        uint16_t *scales = page_scales(pen->pagings[e], page, pen->head, pen->side);
-        finite &= format->encode(format, pen->ops, floats, row->width,
-                                 page_row(pen->pagings[e], page, pen->head, pen->side, slot),
-                                 scales ? scales + slot : NULL);
+    for (int e = 0; (page = page_for(writer, e, token)); e++) {
+        const struct kv_format *format = writer->layouts[e]->format;
+        uint16_t *scales = page_scales(writer->layouts[e], page, writer->head, writer->side);
+        finite &=
+            format->encode(format, writer->ops, floats, row->width,
+                           page_row(writer->layouts[e], page, writer->head, writer->side, slot),
+                           scales ? scales + slot : NULL);
     }
-    if (paging->format->quantised)
-        measure_loss(pen, token);
+    if (layout->format->quantised)
+        measure_loss(writer, token);
     return finite;
 }
 
 /* Whether the row's finite numbers fit the format. Those that are not finite are stored as such. */
-static bool fits(struct pen *pen, struct rows row)
+static bool fits(struct head_writer *writer, struct rows row)
 {
-    const struct kv_format *format = pen->pagings[0]->format;
+    const struct kv_format *format = writer->layouts[0]->format;
     double finite[ATTN_MAX_HEAD_DIM];
     float stored[ATTN_MAX_HEAD_DIM];
     for (size_t i = 0; i < (size_t)row.width; i++) {
         double value = attn_load(row.data, row.dtype, i);
         finite[i] = isfinite(value) ? value : 0;
     }
-    load_row(pen, &(struct rows){(const char *)finite, .dtype = ATTN_F64, .width = row.width});
-    return format->encode(format, pen->ops, pen->row.at, row.width, (char *)stored, &(uint16_t){0});
+    load_row(writer, &(struct rows){(const char *)finite, .dtype = ATTN_F64, .width = row.width});
+    return format->encode(format, writer->ops, writer->row.at, row.width, (char *)stored,
+                          &(uint16_t){0});
 }
 
-static void open_pen(struct pen *pen, const struct writing *writing, int64_t task)
+static void open_head_writer(struct head_writer *writer, const struct writing *writing,
+                             int64_t task)
 {
-    const struct paging *paging = writing->call->pagings[0];
-    pen->ops = writing->ops;
-    pen->pagings = writing->call->pagings;
-    pen->extensions = writing->call->extensions;
-    pen->draft = &writing->call->transaction.drafts[task / paging->sides / paging->heads];
-    pen->head = task / paging->sides % paging->heads;
-    pen->side = task % paging->sides;
-    pen->width = paging->width[pen->side];
-    pen->loss = (struct loss){0};
-    float_row *rows[] = {&pen->row, &pen->rest, &pen->stored, &pen->previous};
+    const struct page_layout *layout = writing->call->layouts[0];
+    writer->ops = writing->ops;
+    writer->layouts = writing->call->layouts;
+    writer->extensions = writing->call->extensions;
+    writer->update = &writing->call->transaction.updates[task / layout->sides / layout->heads];
+    writer->head = task / layout->sides % layout->heads;
+    writer->side = task % layout->sides;
+    writer->width = layout->width[writer->side];
+    writer->loss = (struct loss){0};
+    float_row *rows[] = {&writer->row, &writer->rest, &writer->stored, &writer->previous};
     for (size_t i = 0; i < COUNT(rows); i++)
-        memset(rows[i], 0, sizeof(float) * (size_t)padded(pen->width));
-    for (int e = 0; e < pen->extensions; e++)
-        copy_prefix(pen, e);
-    if (paging->format->quantised && pen->side == KEYS)
-        read_back(pen, pen->draft->position - 1, &pen->previous);
+        memset(rows[i], 0, sizeof(float) * (size_t)padded(writer->width));
+    for (int e = 0; e < writer->extensions; e++)
+        copy_prefix(writer, e);
+    if (layout->format->quantised && writer->side == KEYS)
+        read_back(writer, writer->update->position - 1, &writer->previous);
 }
 
 static void write_head(void *context, int64_t task, struct worker *worker)
 {
     struct writing *writing = context;
-    const struct paging *paging = writing->call->pagings[0];
-    struct pen *pen = worker_scratch(worker, sizeof *pen);
-    open_pen(pen, writing, task);
-    const struct view *incoming = pen->side == KEYS ? &writing->problem->k : &writing->problem->v;
-    int64_t batch = pen->draft - writing->call->transaction.drafts;
-    for (int64_t i = 0; i < pen->draft->rows && (i % 256 != 255 || worker_proceed(worker)); i++) {
-        int64_t token = pen->draft->position + i;
-        struct rows row = view_one_row(incoming, batch, (struct row_id){pen->head, i}, pen->width);
-        if (!write_row(pen, &row, token) && !fits(pen, row))
-            writing->overflowed = pen->side == KEYS ? "k" : "v";
-        for (int side = pen->side; token % KEY_TILE == KEY_TILE - 1 && side <= VALUES;
-             side += paging->sides)
-            page_summarise(paging, page_for(pen, 0, token), pen->head, side);
+    const struct page_layout *layout = writing->call->layouts[0];
+    struct head_writer *writer = worker_scratch(worker, sizeof *writer);
+    open_head_writer(writer, writing, task);
+    const struct view *incoming =
+        writer->side == KEYS ? &writing->problem->k : &writing->problem->v;
+    int64_t batch = writer->update - writing->call->transaction.updates;
+    for (int64_t i = 0; i < writer->update->rows && (i % 256 != 255 || worker_proceed(worker));
+         i++) {
+        int64_t token = writer->update->position + i;
+        struct rows row =
+            view_one_row(incoming, batch, (struct row_id){writer->head, i}, writer->width);
+        if (!write_row(writer, &row, token) && !fits(writer, row))
+            writing->overflowed = writer->side == KEYS ? "k" : "v";
+        for (int side = writer->side; token % KEY_TILE == KEY_TILE - 1 && side <= VALUES;
+             side += layout->sides)
+            page_summarise(layout, page_for(writer, 0, token), writer->head, side);
     }
-    if (pen->loss.error + pen->loss.energy == 0)
+    if (writer->loss.error + writer->loss.energy == 0)
         return;
-    pthread_mutex_lock(&writing->lock);
-    writing->losses[pen->side].error += pen->loss.error;
-    writing->losses[pen->side].energy += pen->loss.energy;
-    pthread_mutex_unlock(&writing->lock);
+    pthread_mutex_lock(&writing->mutex);
+    writing->losses[writer->side].error += writer->loss.error;
+    writing->losses[writer->side].energy += writer->loss.energy;
+    pthread_mutex_unlock(&writing->mutex);
 }
 
 /* Rotates a query that is too large for f32's sums. The map is linear, so a power of two can be
@@ -298,27 +307,28 @@ attn_status cached_call_write(struct cached_call *call, struct problem *problem,
                               const struct run *run, struct metrics *metrics, attn_error *error)
 {
     const struct transaction *transaction = &call->transaction;
-    const struct paging *paging = call->pagings[0];
-    struct writing writing = {call, problem, run->backend->ops, .lock = PTHREAD_MUTEX_INITIALIZER};
+    const struct page_layout *layout = call->layouts[0];
+    struct writing writing = {call, problem, run->backend->ops, .mutex = PTHREAD_MUTEX_INITIALIZER};
     struct job job = {write_head, &writing,
-                      paging->sides * paging->heads * transaction->claim.writes.count, 0};
+                      layout->sides * layout->heads * transaction->lock.writes.count, 0};
     for (int64_t b = 0; b < transaction->count; b++) {
-        const struct draft *draft = &transaction->drafts[b];
-        int64_t filled = paging->sketch ? (draft->position % KEY_TILE + draft->rows) / KEY_TILE : 0;
-        job.cost_ns += ((paging->format->quantised ? 2 : 0.5) * (double)draft->rows +
+        const struct update *update = &transaction->updates[b];
+        int64_t filled =
+            layout->sketch ? (update->position % KEY_TILE + update->rows) / KEY_TILE : 0;
+        job.cost_ns += ((layout->format->quantised ? 2 : 0.5) * (double)update->rows +
                         2.0 * KEY_TILE * (double)filled) *
-                       (double)(paging->heads * (problem->head_dim + problem->value_dim));
+                       (double)(layout->heads * (problem->head_dim + problem->value_dim));
     }
     TRY(pool_run(run->pool, &job, run->control));
-    metrics->quantised = paging->format->quantised && job.tasks;
+    metrics->quantised = layout->format->quantised && job.tasks;
     metrics->losses[KEYS] = writing.losses[KEYS];
-    metrics->losses[VALUES] = writing.losses[paging->sides - 1];
+    metrics->losses[VALUES] = writing.losses[layout->sides - 1];
     const char *overflowed = writing.overflowed;
     if (overflowed)
         return attn_fail(error, ATTN_INVALID, overflowed,
                          "%s holds a number that is too large for a cache of dtype %s", overflowed,
-                         arithmetic_name(paging->format->dtype));
-    if (!paging->rotated || !call->queries.data)
+                         arithmetic_name(layout->format->dtype));
+    if (!layout->rotated || !call->queries.data)
         return ATTN_OK;
     TRY(rotate_queries(call, run, &writing, ATTN_F32));
     if (writing.queries_overflowed)

@@ -6,8 +6,8 @@
 #include "core/problem/metrics.h"
 #include "core/problem/run.h"
 
-/* Writes k and v into the drafts. If the format rotates keys, it also points the problem at rotated
- * queries. Sets `error` only for ATTN_INVALID. */
+/* Writes k and v into the updates. If the format rotates keys, it also points the problem at
+ * rotated queries. Sets `error` only for ATTN_INVALID. */
 attn_status cached_call_write(struct cached_call *call, struct problem *problem,
                               const struct run *run, struct metrics *metrics, attn_error *error);
 

@@ -3,7 +3,7 @@
 #include "diagnose.h"
 
 #include "lse.h"
-#include "readings.h"
+#include "row_analysis.h"
 #include "search.h"
 #include "symptoms.h"
 #include "verdict.h"
@@ -66,14 +66,14 @@ static attn_status read_remainder(struct inquiry *inquiry, bool *explained)
 }
 
 static attn_status find_causes(struct inquiry *inquiry, const attn_diagnosis *diagnosis,
-                               const struct insight *insight)
+                               const struct analysis *analysis)
 {
     struct explanation *explanation = &inquiry->explanation;
     TRY(search_faults(&inquiry->probing, diagnosis, explanation));
     if (explanation->complete)
         return ATTN_OK;
     struct symptoms symptoms = {&inquiry->probing,      &inquiry->survey,    &inquiry->damage,
-                                diagnosis->noise_floor, explanation->biased, insight->lse_passed,
+                                diagnosis->noise_floor, explanation->biased, analysis->lse_passed,
                                 inquiry->quantised};
     struct finding finding;
     if (!symptoms_trace(&symptoms, &finding)) {
@@ -89,26 +89,26 @@ static attn_status find_causes(struct inquiry *inquiry, const attn_diagnosis *di
 }
 
 static void report(const struct explanation *explanation, attn_diagnosis *diagnosis,
-                   struct insight *insight)
+                   struct analysis *analysis)
 {
     const struct finding_list *list = &explanation->findings;
-    insight->made = true;
-    insight->severity = diagnosis->passed ? SEVERITY_NONE : SEVERITY_ROUNDING;
+    analysis->made = true;
+    analysis->severity = diagnosis->passed ? SEVERITY_NONE : SEVERITY_ROUNDING;
     int count = list->count && list->at->confirmed ? explanation->together : list->count;
-    diagnosis->cause_count = insight->cause_count = count;
+    diagnosis->cause_count = analysis->cause_count = count;
     for (int i = 0; i < count; i++) {
         diagnosis->causes[i] = list->at[i].cause;
-        insight->families[i] = list->at[i].family;
-        insight->confirmed[i] = list->at[i].confirmed;
+        analysis->families[i] = list->at[i].family;
+        analysis->confirmed[i] = list->at[i].confirmed;
         if (i < explanation->together &&
             (list->at[i].family != ROUNDING || list->at[i].far_fetched))
-            insight->severity = SEVERITY_FAULT;
+            analysis->severity = SEVERITY_FAULT;
     }
 }
 
 static attn_status inquire(struct inquiry *inquiry, const struct evidence *evidence,
                            const struct options *options, attn_diagnosis *diagnosis,
-                           struct insight *insight)
+                           struct analysis *analysis)
 {
     struct probing *probing = &inquiry->probing;
     struct survey *survey = &inquiry->survey;
@@ -119,21 +119,21 @@ static attn_status inquire(struct inquiry *inquiry, const struct evidence *evide
     TRY(probing_begin(probing, survey));
     judge(probing, survey, options, diagnosis);
     if (evidence->lse.data)
-        lse_judge(probing, survey, &evidence->lse, insight, &lse);
+        lse_judge(probing, survey, &evidence->lse, analysis, &lse);
     if (!diagnosis->passed && probing->count) {
-        TRY(views_fill(probing, survey, diagnosis->noise_floor, insight, &inquiry->damage));
-        TRY(find_causes(inquiry, diagnosis, insight));
+        TRY(views_fill(probing, survey, diagnosis->noise_floor, analysis, &inquiry->damage));
+        TRY(find_causes(inquiry, diagnosis, analysis));
     } else if (lse.cause.name) { /* beside a wrong output, it has the same cause */
         diagnosis->passed = false;
         findings_insert(&explanation->findings, explanation->together++, lse);
     }
-    report(explanation, diagnosis, insight);
+    report(explanation, diagnosis, analysis);
     return ATTN_OK;
 }
 
 attn_status diagnose_run(const struct run *run, const struct evidence *evidence,
                          const struct options *options, attn_diagnosis *diagnosis,
-                         struct insight *insight)
+                         struct analysis *analysis)
 {
     struct inquiry *inquiry = calloc(1, sizeof *inquiry);
     if (!inquiry)
@@ -142,7 +142,7 @@ attn_status diagnose_run(const struct run *run, const struct evidence *evidence,
     inquiry->probing.run = run;
     inquiry->probing.given[ATTN_STAGE_SCORES] = evidence->scores;
     inquiry->probing.given[ATTN_STAGE_SOFTMAX] = evidence->probs;
-    attn_status status = inquire(inquiry, evidence, options, diagnosis, insight);
+    attn_status status = inquire(inquiry, evidence, options, diagnosis, analysis);
     survey_free(&inquiry->survey);
     free(inquiry);
     return status;

@@ -3,7 +3,7 @@
 #define ATTN_DIAGNOSE_H
 
 #include "core/problem/run.h"
-#include "insight.h"
+#include "findings.h"
 #include "widen.h"
 
 /* What the device gave beside its output. Each view may be absent. */
@@ -15,6 +15,6 @@ struct evidence {
 /* The problem's output is the candidate. */
 attn_status diagnose_run(const struct run *run, const struct evidence *evidence,
                          const struct options *options, attn_diagnosis *diagnosis,
-                         struct insight *insight);
+                         struct analysis *analysis);
 
 #endif

@@ -406,7 +406,7 @@ static void channels_lost(struct proposal *p)
 
 // clang-format off
 #define FAULT(id, in, kin, advice) .name = #id, .stage = ATTN_STAGE_##in, .family = (kin), .propose = (id), .fix = (advice)
-#define DIAL(member, low, high) .dial = {offsetof(struct flaws, member), low, high}
+#define PARAMETER(member, low, high) .parameter = {offsetof(struct flaws, member), low, high}
 // clang-format on
 
 const struct fault faults[] = {
@@ -418,7 +418,7 @@ const struct fault faults[] = {
            "Turn the fast exp off, or use a minimax polynomial of degree 3 or more.")},
     {FAULT(wrong_scale, SCORES, SCALE,
            "Scale once, by the model's scale, and add log2(e) only if the kernel uses exp2."),
-     DIAL(scale_error, -6, 6)},
+     PARAMETER(scale_error, -6, 6)},
     {FAULT(mask_ignored, SCORES, VISIBILITY,
            "Check that the mask and the lengths reach the kernel, and apply before the softmax.")},
     {FAULT(mask_inverted, SCORES, VISIBILITY, "Negate the mask: here true means attend.")},
@@ -443,7 +443,7 @@ const struct fault faults[] = {
     {FAULT(output_gain, OUTPUT, SCALE,
            "Check what the denominator sums, the division by it, and any output or dequantisation "
            "scale."),
-     DIAL(gain_error, -1, 3)},
+     PARAMETER(gain_error, -1, 3)},
     {FAULT(q_prescaled, SCORES, ROUNDING, "Apply the scale to the f32 scores, after the product.")},
     {FAULT(gqa_interleaved, SCORES, INDEXING,
            "Expand key heads with repeat_interleave, not repeat or tile.")},
@@ -463,22 +463,22 @@ const struct fault faults[] = {
            "Loop over the whole head size, with its last partial tile.")},
     {FAULT(wrong_mask_gain, SCORES, BIAS,
            "Add the mask once. With exp2, multiply it by log2(e) too."),
-     DIAL(mask_error, -3, 5)},
+     PARAMETER(mask_error, -3, 5)},
     {FAULT(wrong_slopes, SCORES, BIAS,
            "Subtract slope times distance after the scale. With exp2, multiply it by log2(e) too."),
-     DIAL(slope_error, -3, 5)},
+     PARAMETER(slope_error, -3, 5)},
     {FAULT(wrong_softcap, SCORES, BIAS, "Cap the scaled scores, before any factor of log2(e)."),
-     DIAL(cap_error, -6, 6)},
+     PARAMETER(cap_error, -6, 6)},
     {FAULT(sinks_miscounted, SOFTMAX, NORMALISATION,
            "Add the sink once, however the keys are split."),
-     DIAL(sink_offset, -6, 6)},
+     PARAMETER(sink_offset, -6, 6)},
     {FAULT(sinks_scaled, SOFTMAX, NORMALISATION,
            "Leave the sinks unscaled. With exp2, multiply them by log2(e)."),
-     DIAL(sink_error, -2, 6)},
+     PARAMETER(sink_error, -2, 6)},
     {FAULT(zero_keys_attended, SOFTMAX, VISIBILITY, "Set the scores of padding to -inf."),
-     DIAL(zero_keys, 0, 16)},
+     PARAMETER(zero_keys, 0, 16)},
     {FAULT(logits_clamped, SCORES, RANGE, "Subtract each row's maximum instead of clamping."),
-     DIAL(clamp, 3, 17)},
+     PARAMETER(clamp, 3, 17)},
     {0},
 };
 

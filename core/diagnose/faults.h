@@ -2,7 +2,7 @@
 #ifndef ATTN_FAULTS_H
 #define ATTN_FAULTS_H
 
-#include "insight.h"
+#include "findings.h"
 #include "probe.h"
 
 #define FOR_HALVES(dtype) for (attn_dtype dtype = ATTN_BF16; (dtype) >= ATTN_F16; (dtype)--)
@@ -24,7 +24,7 @@ struct proposal {
     bool biased;     /* the mask does more than hide keys */
     bool spoilt;     /* some of the candidate is not finite */
     double roundoff; /* of the working dtype */
-    double setting;  /* of the fault's dial */
+    double setting;  /* of the fault's parameter */
     struct variant *variants;
     int count;
 };
@@ -36,8 +36,8 @@ struct fault {
     /* Adds no variant if the problem gives the fault no chance. */
     void (*propose)(struct proposal *proposal);
     const char *fix;
-    struct dial
-        dial; /* if it has a range, the fault is proposed with each setting that a row fits */
+    struct parameter
+        parameter; /* if it has a range, the fault is proposed with each setting that a row fits */
 };
 
 /* Ends with an entry whose name is NULL. Of two that explain as much, the earlier is named first.
@@ -46,7 +46,7 @@ extern const struct fault faults[];
 
 static inline bool is_fitted(const struct fault *fault)
 {
-    return fault->dial.low < fault->dial.high;
+    return fault->parameter.low < fault->parameter.high;
 }
 
 #endif

@@ -37,7 +37,7 @@ static double tolerance(const struct probing *probing, const struct row_report *
 }
 
 void lse_judge(const struct probing *probing, const struct survey *survey, const struct view *given,
-               struct insight *insight, struct finding *finding)
+               struct analysis *analysis, struct finding *finding)
 {
     const struct row_report *worst = NULL;
     double worst_value = 0;
@@ -52,15 +52,15 @@ void lse_judge(const struct probing *probing, const struct survey *survey, const
         for (enum slip slip = RIGHT; slip < SLIPS; slip++)
             missed[slip] |= !(fabs(value - expected(probing->run->problem, row, slip)) <=
                               allowed * (slip ? 2 : 1));
-        if (error >= insight->lse_max_abs) {
-            insight->lse_max_abs = error;
+        if (error >= analysis->lse_max_abs) {
+            analysis->lse_max_abs = error;
             worst = row;
             worst_value = value;
         }
     }
-    insight->lse_judged = true;
-    insight->lse_passed = !missed[RIGHT];
-    if (!worst || insight->lse_passed)
+    analysis->lse_judged = true;
+    analysis->lse_passed = !missed[RIGHT];
+    if (!worst || analysis->lse_passed)
         return;
     enum slip slip = BASE_TWO;
     while (slip < SLIPS &&

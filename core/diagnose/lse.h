@@ -2,11 +2,11 @@
 #ifndef ATTN_LSE_H
 #define ATTN_LSE_H
 
-#include "insight.h"
+#include "findings.h"
 #include "probe.h"
 
-/* Fills the insight's part, and the finding if they are wrong. */
+/* Fills the analysis's part, and the finding if they are wrong. */
 void lse_judge(const struct probing *probing, const struct survey *survey, const struct view *given,
-               struct insight *insight, struct finding *finding);
+               struct analysis *analysis, struct finding *finding);
 
 #endif

@@ -53,13 +53,15 @@ double trial_replay(struct trial *trial, attn_stage from, const struct flaws *fl
 }
 
 /* A coarse grid, and then parabolas through ever closer points. */
-double trial_fit(struct trial *trial, attn_stage from, struct flaws *flaws, const struct dial *dial)
+double trial_fit(struct trial *trial, attn_stage from, struct flaws *flaws,
+                 const struct parameter *parameter)
 {
     enum { GRID = 16, ROUNDS = 6 };
-    double *value = dial_of(flaws, dial), step = (dial->high - dial->low) / GRID;
-    double best = dial->low, least = INFINITY;
+    double *value = parameter_of(flaws, parameter),
+           step = (parameter->high - parameter->low) / GRID;
+    double best = parameter->low, least = INFINITY;
     for (int i = 0; i <= GRID; i++) {
-        *value = dial->low + i * step;
+        *value = parameter->low + i * step;
         double left = trial_replay(trial, from, flaws);
         best = left < least ? *value : best;
         least = fmin(left, least);

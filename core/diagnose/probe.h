@@ -81,19 +81,20 @@ double trial_replay(struct trial *trial, attn_stage from, const struct flaws *fl
 double trial_distance(const struct trial *trial, const double *a, const double *b);
 
 /* A real member of struct flaws, and the range in which to look for its value. */
-struct dial {
+struct parameter {
     size_t offset;
     double low, high;
 };
 
-static inline double *dial_of(struct flaws *flaws, const struct dial *dial)
+static inline double *parameter_of(struct flaws *flaws, const struct parameter *parameter)
 {
-    return (double *)((char *)flaws + dial->offset);
+    return (double *)((char *)flaws + parameter->offset);
 }
 
-/* Turns the dial to where the replay fits the row best. Gives the squared error that is left. */
+/* Turns the parameter to where the replay fits the row best. Gives the squared error that is left.
+ */
 double trial_fit(struct trial *trial, attn_stage from, struct flaws *flaws,
-                 const struct dial *dial);
+                 const struct parameter *parameter);
 
 static inline double squared(double x)
 {

@@ -28,7 +28,7 @@ struct search {
     int links;
     bool ambiguous; /* a fault of another family fits as well as one in the chain */
     bool blank;     /* every wrong row is zero or not finite, and so says little */
-    bool scant;     /* so few keys have weight that a dial on the scores would fit any error */
+    bool scant;     /* so few keys have weight that a parameter on the scores would fit any error */
     struct proposal proposal;
     bool wanted[MOST_FAULTS];
     double settings[MOST_FAULTS][MOST_PROBES];
@@ -93,15 +93,16 @@ static attn_status replay(struct search *search, unsigned picks)
     return ATTN_OK;
 }
 
-static bool fit_dials(void *context, struct trial *trial)
+static bool fit_parameters(void *context, struct trial *trial)
 {
     struct search *search = context;
     for (const struct fault *fault = faults; fault->name; fault++) {
         if (!is_fitted(fault) || !search->wanted[fault - faults])
             continue;
         struct attempt attempt = attempt_of(search, &(struct variant){.fault = fault}, -1);
-        trial_fit(trial, attempt.stage, &attempt.flaws, &fault->dial);
-        search->settings[fault - faults][trial->number] = *dial_of(&attempt.flaws, &fault->dial);
+        trial_fit(trial, attempt.stage, &attempt.flaws, &fault->parameter);
+        search->settings[fault - faults][trial->number] =
+            *parameter_of(&attempt.flaws, &fault->parameter);
     }
     return true;
 }
@@ -140,7 +141,7 @@ static attn_status propose(struct search *search)
         bool linked = link_of(search, fault) < search->links;
         proposal->fault = fault;
         proposal->count = 0;
-        proposal->setting = fault->dial.high;
+        proposal->setting = fault->parameter.high;
         fault->propose(proposal);
         search->wanted[fault - faults] =
             proposal->count &&
@@ -148,7 +149,7 @@ static attn_status propose(struct search *search)
             !is_cleared(search->diagnosis, fault->stage) &&
             (linked ? is_fitted(fault) : search->links < MOST_TOGETHER);
     }
-    TRY(probing_visit(search->probing, screen, 160, fit_dials, search));
+    TRY(probing_visit(search->probing, screen, 160, fit_parameters, search));
     proposal->count = 0;
     for (const struct fault *fault = faults; fault->name; fault++)
         for (uint64_t rest = is_fitted(fault) ? screen : 1; search->wanted[fault - faults] && rest;

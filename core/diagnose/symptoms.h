@@ -2,7 +2,7 @@
 #ifndef ATTN_SYMPTOMS_H
 #define ATTN_SYMPTOMS_H
 
-#include "views.h"
+#include "localise.h"
 
 struct symptoms {
     const struct probing *probing;

@@ -56,7 +56,7 @@ struct scan {
     float scale, softcap;
 };
 
-struct sift_row {
+struct scanner_row {
     float max;   /* the row's largest logit in all tiles */
     float floor; /* a key is chosen if its weight reaches this */
     float *tail; /* [padded(value_dim) + 1]: the other keys' output, and the sum of their weights */
@@ -71,8 +71,8 @@ struct sketch_ops {
     void (*weigh)(const struct scan *scan, const struct rows *keys, const uint64_t visible[]);
     /* Gives the keys that some row chooses, and adds the others to the tails, at the tile's mean
      * value of `width` padded elements. If more than `most` are chosen, all are. */
-    uint64_t (*sift)(const uint16_t *mean, int width, const struct guess guesses[],
-                     struct sift_row rows[], int count, int most);
+    uint64_t (*select_keys)(const uint16_t *mean, int width, const struct guess guesses[],
+                            struct scanner_row rows[], int count, int most);
 };
 
 #endif

@@ -64,7 +64,7 @@ static void fetch_from_pages(const void *context, int64_t batch, int64_t kv_head
 
 static int compare_pages(const void *context, int64_t a, int64_t b, int64_t tile)
 {
-    const struct page_table *pages = &((const struct problem *)context)->pages;
+    const struct block_table *pages = &((const struct problem *)context)->pages;
     int64_t first = tile * KEY_TILE / pages->page_rows,
             end = ceil_div((tile + 1) * KEY_TILE, pages->page_rows);
     return memcmp(pages->entries + a * pages->width + first,
@@ -75,7 +75,7 @@ static int compare_pages(const void *context, int64_t a, int64_t b, int64_t tile
 attn_status pages_open(struct problem *problem, const attn_tensor *table, int64_t page_count,
                        attn_error *error)
 {
-    struct page_table *pages = &problem->pages;
+    struct block_table *pages = &problem->pages;
     int64_t columns = extent_of(table, ATTN_BHLD).size[COLUMN];
     problem->kv_rows = 1;
     for (int64_t b = 0; b < problem->batch; b++)

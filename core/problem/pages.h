@@ -18,7 +18,7 @@ attn_status pages_open(struct problem *problem, const attn_tensor *table, int64_
 static inline char *paged_row(const struct problem *problem, const struct view *pool, int64_t batch,
                               int64_t kv_head, int64_t token)
 {
-    const struct page_table *pages = &problem->pages;
+    const struct block_table *pages = &problem->pages;
     return view_row(pool, pages->entries[batch * pages->width + token / pages->page_rows], kv_head,
                     token % pages->page_rows);
 }

@@ -2,9 +2,9 @@
 #ifndef ATTN_PROBLEM_H
 #define ATTN_PROBLEM_H
 
+#include "key_selection.h"
 #include "key_source.h"
 #include "request.h"
-#include "sieve.h"
 
 struct sequence {
     int64_t q_len, kv_len;
@@ -12,7 +12,7 @@ struct sequence {
 };
 
 /* A checked copy of block_table. With one, the batch axis of k and v counts pages. */
-struct page_table {
+struct block_table {
     int64_t *entries; /* [batch][width], owned */
     int64_t width, page_rows;
 };
@@ -28,7 +28,7 @@ struct problem {
     struct key_source source;      /* with a cache, k and v are only the new tokens */
     struct sequence *sequences;    /* [batch], owned */
     int64_t *q_starts, *kv_starts; /* [batch + 1], owned; if those tensors are packed */
-    struct page_table pages;
+    struct block_table pages;
     int64_t reach_left, reach_right; /* causal and the window in one; or UNLIMITED */
     int64_t block_size;
     double scale, softcap;
@@ -36,8 +36,8 @@ struct problem {
     bool fast;
     int sparse_stride;
     double sparse_threshold, sparse_min_weight;
-    const struct sieve *sieves; /* [batch], if a sketch has chosen keys */
-    const bool *heads;          /* [batch][q_heads]: those to compute; NULL for all */
+    const struct key_selection *selections; /* [batch], if a sketch has chosen keys */
+    const bool *heads;                      /* [batch][q_heads]: those to compute; NULL for all */
 };
 
 /* Validation has two halves, between which a cache supplies the lengths that the masks must fit.
@@ -77,9 +77,11 @@ static inline void problem_fetch(const struct problem *problem, int64_t batch, i
 }
 
 /* NULL if the sequence is read in full. */
-static inline const struct sieve *problem_sieve(const struct problem *problem, int64_t batch)
+static inline const struct key_selection *problem_key_selection(const struct problem *problem,
+                                                                int64_t batch)
 {
-    return problem->sieves && problem->sieves[batch].chosen ? &problem->sieves[batch] : NULL;
+    return problem->selections && problem->selections[batch].chosen ? &problem->selections[batch]
+                                                                    : NULL;
 }
 
 /* The mean number of keys that lengths, causal and the window leave to a query of the sequence. */

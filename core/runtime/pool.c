@@ -1,7 +1,7 @@
 /* The thread pool.
  *
- * A thread computes only while it holds one of the `threads` seats, each with its own scratch
- * memory. The caller of pool_run takes a free seat itself, so a small job costs no hand-over,
+ * A thread computes only while it holds one of the `threads` workers, each with its own scratch
+ * memory. The caller of pool_run takes a free worker itself, so a small job costs no hand-over,
  * and the pool's own threads take the rest. If the host program lends a team of threads, those come
  * first: they are awake already, and would otherwise spin on the cores that ours need.
  *
@@ -28,7 +28,7 @@ enum {
     LIGHT_COST_NS = 30000000, /* a job up to this cost is light */
     CLAIM_NS = 10000,         /* shorter tasks are claimed several at a time */
     LOAN_NS = 8000000,        /* a loan takes on no further job after this long */
-    SEAT_BYTES = URGENCIES * TASK_SCRATCH_BYTES, /* a task, and those that it hosts */
+    WORKER_SCRATCH_BYTES = URGENCIES * TASK_SCRATCH_BYTES, /* a task, and those that it hosts */
 };
 
 struct cursor {
@@ -66,10 +66,10 @@ struct pool {
     pthread_cond_t work;
     TAILQ_HEAD(, ticket) queue;    /* tickets that may have unclaimed tasks */
     atomic_int waiting[URGENCIES]; /* those that are at least this urgent */
-    SLIST_HEAD(, worker) free_seats;
+    SLIST_HEAD(, worker) idle_workers;
     bool stopping;
     int threads, started;
-    struct worker *seats;
+    struct worker *workers;
     pthread_t *thread_ids;
     char *scratch;
 };
@@ -138,13 +138,13 @@ static void serve(struct worker *worker, struct ticket *ticket)
 }
 
 /* One on this node, if there is any, for the sake of its scratch memory. */
-static struct worker *take_seat(struct pool *pool, int node)
+static struct worker *take_worker(struct pool *pool, int node)
 {
-    struct worker *worker = SLIST_FIRST(&pool->free_seats);
+    struct worker *worker = SLIST_FIRST(&pool->idle_workers);
     while (worker && worker->node != node && SLIST_NEXT(worker, link))
         worker = SLIST_NEXT(worker, link);
     if (worker)
-        SLIST_REMOVE(&pool->free_seats, worker, worker, link);
+        SLIST_REMOVE(&pool->idle_workers, worker, worker, link);
     return worker;
 }
 
@@ -155,14 +155,14 @@ static void *pool_thread(void *home)
     numa_settle(node);
     pthread_mutex_lock(&pool->lock);
     while (!pool->stopping) {
-        struct worker *worker = TAILQ_EMPTY(&pool->queue) ? NULL : take_seat(pool, node);
+        struct worker *worker = TAILQ_EMPTY(&pool->queue) ? NULL : take_worker(pool, node);
         if (!worker) {
             pthread_cond_wait(&pool->work, &pool->lock);
             continue;
         }
         while (!TAILQ_EMPTY(&pool->queue))
             serve(worker, TAILQ_FIRST(&pool->queue));
-        SLIST_INSERT_HEAD(&pool->free_seats, worker, link);
+        SLIST_INSERT_HEAD(&pool->idle_workers, worker, link);
     }
     pthread_mutex_unlock(&pool->lock);
     return NULL;
@@ -172,8 +172,8 @@ static void wake_threads(struct pool *pool, int64_t count)
 {
     enum { FEW = 8 }; /* beyond which one system call for all is cheaper than one for each */
     int64_t woken = 0;
-    for (struct worker *seat = SLIST_FIRST(&pool->free_seats); seat && woken < count;
-         seat = SLIST_NEXT(seat, link))
+    for (struct worker *idle = SLIST_FIRST(&pool->idle_workers); idle && woken < count;
+         idle = SLIST_NEXT(idle, link))
         woken++;
     if (woken > FEW && woken > pool->threads / 2)
         pthread_cond_broadcast(&pool->work);
@@ -199,13 +199,13 @@ static void await(struct pool *pool, struct ticket *ticket)
 static void take_part(struct ticket *ticket, int64_t helpers)
 {
     struct pool *pool = ticket->pool;
-    struct worker *worker = take_seat(pool, numa_here());
+    struct worker *worker = take_worker(pool, numa_here());
     if (!worker)
         return;
     wake_threads(pool, helpers);
     while (TAILQ_FIRST(&pool->queue) == ticket)
         serve(worker, ticket);
-    SLIST_INSERT_HEAD(&pool->free_seats, worker, link);
+    SLIST_INSERT_HEAD(&pool->idle_workers, worker, link);
     if (!TAILQ_EMPTY(&pool->queue))
         wake_threads(pool, 1);
 }
@@ -319,22 +319,22 @@ struct pool *pool_create(int threads)
         .work = PTHREAD_COND_INITIALIZER,
         .queue = TAILQ_HEAD_INITIALIZER(pool->queue),
         .threads = threads,
-        .seats = aligned_alloc(CACHE_LINE, count * sizeof *pool->seats),
+        .workers = aligned_alloc(CACHE_LINE, count * sizeof *pool->workers),
         .thread_ids = calloc(count, sizeof *pool->thread_ids),
-        .scratch = mmap(NULL, count * SEAT_BYTES, PROT_READ | PROT_WRITE,
+        .scratch = mmap(NULL, count * WORKER_SCRATCH_BYTES, PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0),
     };
-    if (pool->seats && pool->thread_ids && pool->scratch != MAP_FAILED) {
-        madvise(pool->scratch, count * SEAT_BYTES, MADV_HUGEPAGE);
+    if (pool->workers && pool->thread_ids && pool->scratch != MAP_FAILED) {
+        madvise(pool->scratch, count * WORKER_SCRATCH_BYTES, MADV_HUGEPAGE);
         for (size_t i = 0; i < count; i++) {
-            pool->seats[i] = (struct worker){.pool = pool,
-                                             .node = numa_home((int)i, threads),
-                                             .scratch = pool->scratch + i * SEAT_BYTES};
-            SLIST_INSERT_HEAD(&pool->free_seats, &pool->seats[i], link);
+            pool->workers[i] = (struct worker){.pool = pool,
+                                               .node = numa_home((int)i, threads),
+                                               .scratch = pool->scratch + i * WORKER_SCRATCH_BYTES};
+            SLIST_INSERT_HEAD(&pool->idle_workers, &pool->workers[i], link);
         }
         while (pool->started < threads &&
                pthread_create(&pool->thread_ids[pool->started], NULL, pool_thread,
-                              &pool->seats[pool->started]) == 0)
+                              &pool->workers[pool->started]) == 0)
             pool->started++;
     }
     if (pool->started == threads)
@@ -357,8 +357,8 @@ void pool_destroy(struct pool *pool)
 void pool_discard(struct pool *pool)
 {
     if (pool->scratch != MAP_FAILED)
-        munmap(pool->scratch, (size_t)pool->threads * SEAT_BYTES);
+        munmap(pool->scratch, (size_t)pool->threads * WORKER_SCRATCH_BYTES);
     free(pool->thread_ids);
-    free(pool->seats);
+    free(pool->workers);
     free(pool);
 }

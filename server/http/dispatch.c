@@ -1,7 +1,7 @@
 #include "dispatch.h"
 
 #include "body.h"
-#include "core/api/plan.h"
+#include "core/plan/plan.h"
 #include "cross_site.h"
 #include "router.h"
 

@@ -40,7 +40,7 @@ attn_status attend(struct exchange *exchange)
     report_metrics(&exchange->out.metrics, &plan->metrics, exchange->record.ms[PARSE]);
     exchange->out.body =
         reply_finish(&reply, exchange->out.buffer.data, exchange->out.metrics.text);
-    if (plan->cached.transaction.claim.writes.count)
+    if (plan->cached.transaction.lock.writes.count)
         control_confirm(&plan->control);
     TRY(control_explain(&plan->control, plan->control.status, &exchange->error));
     label(exchange, &reply);

@@ -75,7 +75,7 @@ static attn_status describe(struct listing *listing, const struct named_cache *e
     if (!print_cache_start(listing->out, entry->name, entry->cache, entry->ttl_s))
         return out_of_memory(&listing->exchange->error);
     for (; count < listing->limit && cache_next(entry->cache, &id, lengths); count++) {
-        print_sequence(listing->out, count == 0, id, lengths, entry->cache->design->layers);
+        print_sequence(listing->out, count == 0, id, lengths, entry->cache->config->layers);
         TRY(keep_within_limits(listing));
     }
     bool more = count == listing->limit && cache_next(entry->cache, &(int64_t){id}, lengths);
@@ -125,7 +125,7 @@ attn_status create_cache(struct exchange *exchange)
     TRY(decode_cache(exchange->in.body, &request, &exchange->error));
     attn_status status = registry_create(&service->registry, exchange->in.parts[0], &request,
                                          &control, &exchange->held.cache, &exchange->error);
-    free(request.design);
+    free(request.config);
     TRY(status);
     TRY(open_listing(&listing, exchange));
     return close_listing(&listing, describe(&listing, exchange->held.cache, -1));
@@ -143,8 +143,8 @@ static attn_status describe_named(struct listing *listing)
     exchange_control(exchange, 0, &control);
     TRY(registry_hold(&exchange->service->registry, exchange->in.parts[0], &control, &entry,
                       &exchange->error));
-    if (exchange->service->shelf && !after)
-        shelf_discover(entry->cache, &control);
+    if (exchange->service->storage && !after)
+        storage_discover(entry->cache, &control);
     attn_status status = describe(listing, entry, after ? strtoll(after, NULL, 10) : -1);
     registry_release(&exchange->service->registry, entry, false);
     return status;

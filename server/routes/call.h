@@ -2,7 +2,7 @@
 #ifndef SERVER_CALL_H
 #define SERVER_CALL_H
 
-#include "core/api/plan.h"
+#include "core/plan/plan.h"
 #include "server/http/exchange.h"
 
 /* Decodes the request into the exchange's call, which the route has begun with call_init. Then

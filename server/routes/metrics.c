@@ -1,5 +1,5 @@
 /* The counters as Prometheus text. */
-#include "core/api/engine.h"
+#include "core/plan/engine.h"
 #include "routes.h"
 
 #include <inttypes.h>
@@ -49,10 +49,10 @@ static void print_requests(FILE *out, const struct counters *counters)
 
 static void print_storage(FILE *out, const struct service *service)
 {
-    static const struct shelf_counters none;
-    const struct residents *residents = &service->engine->store.residents;
-    const struct shelf *shelf = service->shelf;
-    const struct shelf_counters *kept = shelf ? shelf_counters(shelf) : &none;
+    static const struct storage_counters none;
+    const struct residents *residents = &service->engine->page_pool.residents;
+    const struct storage *storage = service->storage;
+    const struct storage_counters *kept = storage ? storage_counters(storage) : &none;
     const struct {
         const char *name;
         int64_t value;
@@ -68,7 +68,7 @@ static void print_storage(FILE *out, const struct service *service)
         {"data_written_bytes_total", kept->bytes_written,
          "Bytes of pages written to the data folder."},
         {"data_read_bytes_total", kept->bytes_read, "Bytes of pages read from it."},
-        {"data_bytes", shelf ? shelf_bytes(shelf) : 0, "Size of the data folder."},
+        {"data_bytes", storage ? storage_bytes(storage) : 0, "Size of the data folder."},
         {"data_damaged_total", kept->damaged,
          "Times that a stored sequence or prefix was found damaged."},
         {"data_failures_total", kept->failures,
@@ -106,7 +106,7 @@ static void print_metrics(FILE *out, struct service *service, const struct count
                 "Memory charged to requests.");
     print_value(out, "connections", (double)service->connections.count, "Open connections.");
     print_value(out, "cache_bytes", (double)info.cache_bytes, "Memory that caches use.");
-    print_value(out, "cache_held_bytes", (double)service->engine->store.charged,
+    print_value(out, "cache_held_bytes", (double)service->engine->page_pool.charged,
                 "Memory that caches use, or hold for reuse.");
     print_value(out, "unacknowledged_changes_total", (double)counters->unacknowledged,
                 "Changes to caches whose client left before the reply.");

@@ -1,6 +1,6 @@
 /* The routes on one sequence of a cache. */
 #include "core/cache/sequences.h"
-#include "core/cache/portable.h"
+#include "core/cache/export.h"
 #include "proto/sequence_file.h"
 #include "proto/values.h"
 #include "routes.h"
@@ -85,7 +85,7 @@ attn_status save_sequence(struct exchange *exchange)
         return attn_fail(
             &exchange->error, ATTN_CONFLICT, NULL,
             "this server keeps caches only in memory; start it with --data-dir to save them");
-    TRY(shelf_save(target.cache, target.id, &target.control, &exchange->error));
+    TRY(storage_save(target.cache, target.id, false, &target.control, &exchange->error));
     return exchange_reply_ok(exchange);
 }
 
@@ -99,7 +99,7 @@ attn_status publish_prefix(struct exchange *exchange)
         status = prefix_publish(target.cache, target.id, &request.prompt, &target.control,
                                 &exchange->error);
     if (status == ATTN_OK && target.cache->kept)
-        shelf_share_prefix(target.cache, &request.prompt, &target.control);
+        storage_share_prefix(target.cache, &request.prompt, &target.control);
     prompt_request_free(&request);
     TRY(status);
     return exchange_reply_changed(exchange);

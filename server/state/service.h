@@ -6,9 +6,9 @@
 #include "admission.h"
 #include "buffers.h"
 #include "connections.h"
-#include "keep/shelf.h"
 #include "log.h"
-#include "proto/registry.h"
+#include "service/registry.h"
+#include "storage/storage.h"
 #include "telemetry.h"
 
 struct service {
@@ -17,7 +17,7 @@ struct service {
     attn_engine *engine;
     struct buffers buffers;
     struct registry registry;
-    struct shelf *shelf; /* or NULL */
+    struct storage *storage; /* or NULL */
     struct access access;
     struct admission admission;
     struct connections connections;

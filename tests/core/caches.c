@@ -1,6 +1,6 @@
 #include "caches.h"
 
-#include "core/cache/formats/int8.h"
+#include "core/pages/formats/int8.h"
 
 const attn_dtype cache_dtypes[4] = {ATTN_F32, ATTN_F16, ATTN_BF16, ATTN_I8};
 

@@ -1,7 +1,7 @@
 /* Attention over a cache is attention over its history; failures and memory. */
 #include "caches.h"
-#include "core/cache/formats/int8.h"
 #include "core/kernels/kernel.h"
+#include "core/pages/formats/int8.h"
 #include "files.h"
 #include "naive.h"
 

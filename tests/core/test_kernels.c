@@ -1,5 +1,5 @@
 /* Which kernel runs, the check at start-up, the plain-C instructions, and int8 products. */
-#include "core/api/engine.h"
+#include "core/plan/engine.h"
 #include "files.h"
 #include "tests/plain/plain.h"
 

@@ -1,5 +1,5 @@
 /* XAttention and accuracy budgets. The selection itself is held against NumPy end to end. */
-#include "core/api/engine.h"
+#include "core/plan/engine.h"
 #include "files.h"
 
 #include <stdio.h>

@@ -1,6 +1,6 @@
 #include "tester.h"
 
-#include "core/api/engine.h"
+#include "core/plan/engine.h"
 #include "naive.h"
 #include "tests/plain/plain.h"
 

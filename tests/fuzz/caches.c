@@ -2,7 +2,7 @@
  * geometry; each other is tried as a fork, as an exported sequence, as a prompt and as an attention
  * call. */
 #include "proto/caches.h"
-#include "core/api/engine.h"
+#include "core/plan/engine.h"
 #include "harness.h"
 #include "proto/sequence_file.h"
 
@@ -41,8 +41,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         if (cache)
             apply(engine, cache, message);
         else if (decode_cache(message, &request, &error) == ATTN_OK)
-            cache_create(&engine->store, request.design, &cache, &error);
-        free(request.design);
+            cache_create(&engine->page_pool, request.config, &cache, &error);
+        free(request.config);
         at += message.size + 2;
         free(message.data);
     }

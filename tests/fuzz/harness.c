@@ -1,6 +1,6 @@
 #include "harness.h"
 
-#include "core/api/plan.h"
+#include "core/plan/plan.h"
 #include "proto/diagnosis.h"
 #include "proto/report.h"
 
@@ -55,10 +55,10 @@ static void diagnose(attn_plan *plan)
     attn_error error;
     if (attn_plan_diagnose(plan, &diagnosis, &error) != ATTN_OK)
         return;
-    json_t *encoded = encode_diagnosis(&diagnosis, plan->insight, 0, false);
+    json_t *encoded = encode_diagnosis(&diagnosis, plan->analysis, 0, false);
     assert(encoded && diagnosis.passed == (diagnosis.cause_count == 0));
     json_decref(encoded);
-    free(encode_diagnosis_page(&diagnosis, plan->insight).data);
+    free(encode_diagnosis_page(&diagnosis, plan->analysis).data);
     attn_diagnosis_free(&diagnosis);
 }
 

@@ -1,5 +1,5 @@
 /* Decoding and validation: what is taken, and what each refusal says. Texts use ' for ". */
-#include "core/api/plan.h"
+#include "core/plan/plan.h"
 #include "files.h"
 #include "proto/decode.h"
 

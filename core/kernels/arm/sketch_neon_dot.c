@@ -11,6 +11,6 @@ INLINE ivec total_dots(uvec sum)
     return (ivec)sum;
 }
 
-#include "core/kernels/generic/sketching.h"
+#include "core/kernels/generic/sketch_kernels.h"
 
 const struct sketch_ops sketch_ops_neon_dot = SKETCH_OPS;

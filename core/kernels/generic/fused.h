@@ -19,10 +19,10 @@ static void wide_step(struct tile *tile, struct step *step)
 
 static void narrow_step(struct tile *tile, struct step *step)
 {
-    struct pacer pacer = narrow_pacer(tile, step);
-    narrow_score(tile, step, &pacer);
-    narrow_softmax(tile, step, &pacer);
-    narrow_accumulate(tile, step, &pacer);
+    struct prefetcher prefetcher = narrow_pacer(tile, step);
+    narrow_score(tile, step, &prefetcher);
+    narrow_softmax(tile, step, &prefetcher);
+    narrow_accumulate(tile, step, &prefetcher);
 }
 
 #define WIDE_F32_KERNEL(kernel_name)                                                               \

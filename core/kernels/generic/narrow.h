@@ -5,7 +5,7 @@
 #ifndef ATTN_NARROW_H
 #define ATTN_NARROW_H
 
-#include "narrow_pacer.h"
+#include "narrow_prefetch.h"
 #include "rows.h"
 
 enum { KEY_VECTORS = KEY_TILE / LANES };
@@ -21,7 +21,7 @@ INLINE const vec *narrow_query(const struct tile *tile, ptrdiff_t r)
 }
 
 /* Where an integer kernel that also meets tiles of floats keeps a query as whole numbers. */
-INLINE void *narrow_whole_query(const struct tile *tile, ptrdiff_t r)
+INLINE void *narrow_integer_query(const struct tile *tile, ptrdiff_t r)
 {
     ptrdiff_t width = padded(tile->head_dim);
     return (float *)tile->queries + NARROW_ROWS * width + r * (width / 2 + PAD);
@@ -32,11 +32,11 @@ static inline bool narrow_accepts(const struct work *work)
     return work->rows <= NARROW_ROWS;
 }
 
-INLINE struct pacer narrow_pacer(const struct tile *tile, const struct step *step)
+INLINE struct prefetcher narrow_pacer(const struct tile *tile, const struct step *step)
 {
-    return pacer_open(tile, step,
-                      step->count * (bytes_of(step->keys.dtype, tile->head_dim) +
-                                     bytes_of(step->values.dtype, tile->value_dim)));
+    return prefetcher_open(tile, step,
+                           step->count * (bytes_of(step->keys.dtype, tile->head_dim) +
+                                          bytes_of(step->values.dtype, tile->value_dim)));
 }
 
 static void narrow_begin(struct tile *tile, const char *const queries[], attn_dtype dtype,
@@ -73,7 +73,8 @@ static void narrow_adjust(const struct tile *tile, struct step *step, ptrdiff_t 
 }
 
 /* Each row's work is a long chain. Cut into short loops, the rows' chains overlap. */
-INLINE void narrow_weigh(struct tile *tile, struct step *step, struct pacer *pacer, int degree)
+INLINE void narrow_weigh(struct tile *tile, struct step *step, struct prefetcher *prefetcher,
+                         int degree)
 {
     ptrdiff_t rows = tile->rows;
     float unit = step->unit;
@@ -96,8 +97,8 @@ INLINE void narrow_weigh(struct tile *tile, struct step *step, struct pacer *pac
         tile->max[r] = maxes[r][0];
     }
     for (ptrdiff_t r = 0; r < rows; r++) {
-        for (int i = 0; i < pacer->row_beats; i++)
-            beat(pacer);
+        for (int i = 0; i < prefetcher->row_beats; i++)
+            beat(prefetcher);
         vec *scores = (vec *)step->scores + r * KEY_VECTORS, sum = {0};
         UNROLL
         for (int v = 0; v < KEY_VECTORS; v += 4) {
@@ -112,15 +113,15 @@ INLINE void narrow_weigh(struct tile *tile, struct step *step, struct pacer *pac
         tile->sum[r] = tile->sum[r] * step->decay[r] + vec_total(sums[r])[0];
 }
 
-static void narrow_softmax(struct tile *tile, struct step *step, struct pacer *pacer)
+static void narrow_softmax(struct tile *tile, struct step *step, struct prefetcher *prefetcher)
 {
     for (int r = 0; (step->adjusted || step->masked || step->count < KEY_TILE) && r < tile->rows;
          r++)
         narrow_adjust(tile, step, r);
     if (step->fast)
-        narrow_weigh(tile, step, pacer, FAST_DEGREE);
+        narrow_weigh(tile, step, prefetcher, FAST_DEGREE);
     else
-        narrow_weigh(tile, step, pacer, ACCURATE_DEGREE);
+        narrow_weigh(tile, step, prefetcher, ACCURATE_DEGREE);
 }
 
 #endif

@@ -31,7 +31,7 @@ static inline void narrow_pack_floats(struct rows *rows, void *buffer)
 /* Adds `vectors` vectors of channels, from `d` on. */
 INLINE void score_channels(attn_dtype dtype, int rows, int vectors, vec sums[],
                            const float *const query[], const char *const key[], ptrdiff_t d,
-                           struct pacer *pacer)
+                           struct prefetcher *prefetcher)
 {
     int keys = block_columns(rows);
     UNROLL
@@ -39,8 +39,8 @@ INLINE void score_channels(attn_dtype dtype, int rows, int vectors, vec sums[],
         vec channels[MOST_COLUMNS];
         UNROLL
         for (int i = 0; i < keys; i++) {
-            if (pacer)
-                pace(pacer, v * keys + i, LANES * size_of(dtype));
+            if (prefetcher)
+                pace(prefetcher, v * keys + i, LANES * size_of(dtype));
             channels[i] = vec_load(dtype, key[i] + d * size_of(dtype));
         }
         UNROLL
@@ -54,7 +54,7 @@ INLINE void score_channels(attn_dtype dtype, int rows, int vectors, vec sums[],
 }
 
 INLINE void score_rows(attn_dtype dtype, int rows, const struct tile *tile, struct step *step,
-                       ptrdiff_t first, struct pacer *pacer)
+                       ptrdiff_t first, struct prefetcher *prefetcher)
 {
     const struct rows keys = step->keys;
     int columns = block_columns(rows), run = beat_unrolling(columns * LANES * size_of(dtype));
@@ -71,7 +71,7 @@ INLINE void score_rows(attn_dtype dtype, int rows, const struct tile *tile, stru
         ptrdiff_t d = 0;
         NO_UNROLL
         for (; d + run * LANES <= keys.width; d += run * LANES)
-            score_channels(dtype, rows, run, sums, query, key, d, pacer);
+            score_channels(dtype, rows, run, sums, query, key, d, prefetcher);
         NO_UNROLL
         for (; d < keys.width; d += LANES)
             score_channels(dtype, rows, 1, sums, query, key, d, NULL);
@@ -89,15 +89,15 @@ INLINE void score_rows(attn_dtype dtype, int rows, const struct tile *tile, stru
 /* Adds `keys` keys. */
 INLINE void accumulate_keys(attn_dtype dtype, int rows, int vectors, int keys,
                             vec sums[][MOST_COLUMNS], const float *weights, const char *value,
-                            ptrdiff_t stride, struct pacer *pacer)
+                            ptrdiff_t stride, struct prefetcher *prefetcher)
 {
     UNROLL
     for (int j = 0; j < keys; j++, value += stride) {
         vec channels[MOST_COLUMNS];
         UNROLL
         for (ptrdiff_t v = 0; v < vectors; v++) {
-            if (pacer)
-                pace(pacer, j * vectors + v, LANES * size_of(dtype));
+            if (prefetcher)
+                pace(prefetcher, j * vectors + v, LANES * size_of(dtype));
             channels[v] = vec_load(dtype, value + v * LANES * size_of(dtype));
         }
         UNROLL
@@ -111,7 +111,8 @@ INLINE void accumulate_keys(attn_dtype dtype, int rows, int vectors, int keys,
 }
 
 INLINE void accumulate_block(attn_dtype dtype, int rows, int vectors, struct tile *tile,
-                             struct step *step, ptrdiff_t first, int d, struct pacer *pacer)
+                             struct step *step, ptrdiff_t first, int d,
+                             struct prefetcher *prefetcher)
 {
     vec sums[BLOCK_ROWS][MOST_COLUMNS] = {0};
     const float *weights = step->scores + first * KEY_TILE, *end = weights + step->count;
@@ -120,7 +121,7 @@ INLINE void accumulate_block(attn_dtype dtype, int rows, int vectors, struct til
     int run = beat_unrolling(vectors * LANES * size_of(dtype));
     NO_UNROLL
     for (; weights + run <= end; weights += run, value += run * stride)
-        accumulate_keys(dtype, rows, vectors, run, sums, weights, value, stride, pacer);
+        accumulate_keys(dtype, rows, vectors, run, sums, weights, value, stride, prefetcher);
     NO_UNROLL
     for (; weights < end; weights++, value += stride)
         accumulate_keys(dtype, rows, vectors, 1, sums, weights, value, stride, NULL);
@@ -134,25 +135,25 @@ INLINE void accumulate_block(attn_dtype dtype, int rows, int vectors, struct til
 }
 
 INLINE void accumulate_rows(attn_dtype dtype, int rows, struct tile *tile, struct step *step,
-                            ptrdiff_t first, struct pacer *pacer)
+                            ptrdiff_t first, struct prefetcher *prefetcher)
 {
     int d = 0, columns = block_columns(rows);
     for (; d + columns * LANES <= tile->value_dim; d += columns * LANES)
-        accumulate_block(dtype, rows, columns, tile, step, first, d, pacer);
+        accumulate_block(dtype, rows, columns, tile, step, first, d, prefetcher);
     for (; d < tile->value_dim; d += LANES)
-        accumulate_block(dtype, rows, 1, tile, step, first, d, pacer);
+        accumulate_block(dtype, rows, 1, tile, step, first, d, prefetcher);
 }
 
 INLINE void score_as(attn_dtype dtype, const struct tile *tile, struct step *step,
-                     struct pacer *pacer)
+                     struct prefetcher *prefetcher)
 {
-    BY_ROWS(score_rows, dtype, tile, step, pacer);
+    BY_ROWS(score_rows, dtype, tile, step, prefetcher);
 }
 
 INLINE void accumulate_as(attn_dtype dtype, struct tile *tile, struct step *step,
-                          struct pacer *pacer)
+                          struct prefetcher *prefetcher)
 {
-    BY_ROWS(accumulate_rows, dtype, tile, step, pacer);
+    BY_ROWS(accumulate_rows, dtype, tile, step, prefetcher);
 }
 
 /* The same as BY_DTYPE, for the dtypes that narrow_pack leaves. */
@@ -201,17 +202,19 @@ static void apply_centre(const struct tile *tile, struct step *step)
     }
 }
 
-static inline void narrow_score(const struct tile *tile, struct step *step, struct pacer *pacer)
+static inline void narrow_score(const struct tile *tile, struct step *step,
+                                struct prefetcher *prefetcher)
 {
-    BY_PACKED_DTYPE(step->keys.dtype, score_as, tile, step, pacer);
+    BY_PACKED_DTYPE(step->keys.dtype, score_as, tile, step, prefetcher);
     apply_scales(tile, step, step->keys.scales);
     apply_centre(tile, step);
 }
 
-static inline void narrow_accumulate(struct tile *tile, struct step *step, struct pacer *pacer)
+static inline void narrow_accumulate(struct tile *tile, struct step *step,
+                                     struct prefetcher *prefetcher)
 {
     apply_scales(tile, step, step->values.scales);
-    BY_PACKED_DTYPE(step->values.dtype, accumulate_as, tile, step, pacer);
+    BY_PACKED_DTYPE(step->values.dtype, accumulate_as, tile, step, prefetcher);
 }
 
 #endif

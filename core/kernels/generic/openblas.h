@@ -82,9 +82,9 @@ static void sgemm_wide_step(struct tile *tile, struct step *step)
 
 static void sgemm_narrow_step(struct tile *tile, struct step *step)
 {
-    struct pacer pacer = narrow_pacer(tile, step);
+    struct prefetcher prefetcher = narrow_pacer(tile, step);
     sgemm_narrow_score(tile, step);
-    narrow_softmax(tile, step, &pacer);
+    narrow_softmax(tile, step, &prefetcher);
     sgemm_narrow_accumulate(tile, step);
 }
 

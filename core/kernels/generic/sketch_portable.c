@@ -13,6 +13,6 @@ INLINE ivec total_dots(uvec sum)
     return ((ivec)(sum << 16) >> 16) + ((ivec)sum >> 16);
 }
 
-#include "sketching.h"
+#include "sketch_kernels.h"
 
 const struct sketch_ops sketch_ops_portable = SKETCH_OPS;

@@ -56,11 +56,11 @@ static void leave_in_place(struct rows *rows, void *buffer)
 
 INLINE void score_channels(attn_dtype dtype, int rows, vec sums[][BLOCK_KEYS], const float *queries,
                            ptrdiff_t query_stride, const char *const key[], ptrdiff_t d, int count,
-                           struct pacer *pacer)
+                           struct prefetcher *prefetcher)
 {
     UNROLL
     for (int i = 0; i < BLOCK_KEYS; i++) {
-        pace(pacer, i, HALVES * size_of(dtype));
+        pace(prefetcher, i, HALVES * size_of(dtype));
         __m512i channels = load_halves(dtype, key[i] + d * size_of(dtype), count);
         UNROLL
         for (int r = 0; r < rows; r++)
@@ -71,7 +71,7 @@ INLINE void score_channels(attn_dtype dtype, int rows, vec sums[][BLOCK_KEYS], c
 }
 
 INLINE void score_rows(attn_dtype dtype, int rows, const struct tile *tile, struct step *step,
-                       ptrdiff_t first, struct pacer *pacer)
+                       ptrdiff_t first, struct prefetcher *prefetcher)
 {
     ptrdiff_t query_stride = padded(tile->head_dim);
     const float *queries = (const float *)tile->queries + first * query_stride;
@@ -87,9 +87,10 @@ INLINE void score_rows(attn_dtype dtype, int rows, const struct tile *tile, stru
         int d = 0;
         NO_UNROLL
         for (; d + HALVES <= keys.width; d += HALVES)
-            score_channels(dtype, rows, sums, queries, query_stride, key, d, HALVES, pacer);
+            score_channels(dtype, rows, sums, queries, query_stride, key, d, HALVES, prefetcher);
         if (d < keys.width)
-            score_channels(dtype, rows, sums, queries, query_stride, key, d, keys.width - d, pacer);
+            score_channels(dtype, rows, sums, queries, query_stride, key, d, keys.width - d,
+                           prefetcher);
         UNROLL
         for (int r = 0; r < rows; r++)
             quarters[r][j / BLOCK_KEYS] = sum_in_quarters(dtype, sums[r]);
@@ -110,7 +111,7 @@ INLINE void score_rows(attn_dtype dtype, int rows, const struct tile *tile, stru
 /* Adds `vectors` of HALVES channels from `d` on, of each of which `count` exist. */
 INLINE void accumulate_block(attn_dtype dtype, int rows, int vectors, struct tile *tile,
                              struct step *step, ptrdiff_t first, int d, int count,
-                             struct pacer *pacer)
+                             struct prefetcher *prefetcher)
 {
     vec sums[BLOCK_ROWS][BLOCK_HALVES / LANES] = {0};
     const float *pairs = step->scores + first * KEY_TILE;
@@ -122,7 +123,7 @@ INLINE void accumulate_block(attn_dtype dtype, int rows, int vectors, struct til
         const char *odd = left > 1 ? even + stride : last; /* whose weight is then zero */
         UNROLL
         for (ptrdiff_t v = 0; v < vectors; v++) {
-            pace(pacer, v, 2 * HALVES * size_of(dtype));
+            pace(prefetcher, v, 2 * HALVES * size_of(dtype));
             __m512i a = load_halves(dtype, even + v * HALVES * size_of(dtype), count);
             __m512i b = load_halves(dtype, odd + v * HALVES * size_of(dtype), count);
             __m512i low = _mm512_unpacklo_epi16(a, b), high = _mm512_unpackhi_epi16(a, b);
@@ -149,13 +150,13 @@ INLINE void accumulate_block(attn_dtype dtype, int rows, int vectors, struct til
 }
 
 INLINE void accumulate_rows(attn_dtype dtype, int rows, struct tile *tile, struct step *step,
-                            ptrdiff_t first, struct pacer *pacer)
+                            ptrdiff_t first, struct prefetcher *prefetcher)
 {
     int d = 0;
     for (; d + BLOCK_HALVES <= tile->value_dim; d += BLOCK_HALVES)
-        accumulate_block(dtype, rows, 2, tile, step, first, d, HALVES, pacer);
+        accumulate_block(dtype, rows, 2, tile, step, first, d, HALVES, prefetcher);
     for (; d < tile->value_dim; d += HALVES)
-        accumulate_block(dtype, rows, 1, tile, step, first, d, tile->value_dim - d, pacer);
+        accumulate_block(dtype, rows, 1, tile, step, first, d, tile->value_dim - d, prefetcher);
 }
 
 /* A row of weights becomes its 16-bit numbers, and in its last float their power of two. */
@@ -188,11 +189,11 @@ static bool accepts(const struct work *work)
 
 static void narrow_step(struct tile *tile, struct step *step)
 {
-    struct pacer pacer = narrow_pacer(tile, step);
-    BY_ROWS(score_rows, STORED, tile, step, &pacer);
-    narrow_softmax(tile, step, &pacer);
+    struct prefetcher prefetcher = narrow_pacer(tile, step);
+    BY_ROWS(score_rows, STORED, tile, step, &prefetcher);
+    narrow_softmax(tile, step, &prefetcher);
     narrow_weights(STORED, tile, step);
-    BY_ROWS(accumulate_rows, STORED, tile, step, &pacer);
+    BY_ROWS(accumulate_rows, STORED, tile, step, &prefetcher);
 }
 
 #define NARROW_16_BIT_KERNEL(kernel_name)                                                          \

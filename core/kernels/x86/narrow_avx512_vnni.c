@@ -2,7 +2,7 @@
 #define STORED ATTN_I8
 
 #include "narrow_16_bit.h"
-#include "whole_avx512.h"
+#include "quantise_avx512.h"
 
 INLINE vec multiply_add(__m512i a, __m512i b, vec sum)
 {
@@ -12,7 +12,7 @@ INLINE vec multiply_add(__m512i a, __m512i b, vec sum)
 
 INLINE float to_halves(vec x[], int vectors, int top)
 {
-    return to_whole(x, vectors, top);
+    return to_integers(x, vectors, top);
 }
 
 const struct kernel narrow_int16_avx512 = NARROW_16_BIT_KERNEL("narrow_int16_avx512");

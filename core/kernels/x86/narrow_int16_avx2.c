@@ -11,19 +11,19 @@
  *
  * The last vector of a row may reach into what follows it, which a page always has. Those lanes
  * meet zeros in the query, and are left out of the output. */
-#include "whole_avx2.h"
+#include "quantise_avx2.h"
 
 enum { HALVES = 2 * LANES, BLOCK_KEYS = 2, MOST_PARTS = 4 };
 
 /* A query, with its channels in the order in which the parts of a key come out. */
-struct whole_query {
+struct integer_query {
     struct query_scale scale;
     int parts; /* of the rows for which it is ordered; 0 until one is met */
     _Alignas(sizeof(vec)) int16_t numbers[];
 };
 
 /* A step's weights, each times its value's scale. */
-struct whole_weights {
+struct integer_weights {
     _Alignas(sizeof(vec)) int16_t numbers[KEY_TILE];
     float unit, middle;
 };
@@ -58,17 +58,17 @@ INLINE __m256i add_products(__m256i sum, __m256i a, __m256i b)
 static void begin(struct tile *tile, const char *const queries[], attn_dtype dtype, float *spare)
 {
     narrow_begin(tile, queries, dtype, spare);
-    ((struct whole_query *)narrow_whole_query(tile, 0))->parts = 0;
+    ((struct integer_query *)narrow_integer_query(tile, 0))->parts = 0;
 }
 
 INLINE void order_queries(attn_dtype dtype, const struct tile *tile)
 {
     int width = tile->head_dim, vectors = (int)ceil_div(width, LANES), parts = parts_of(dtype);
-    if (((struct whole_query *)narrow_whole_query(tile, 0))->parts == parts)
+    if (((struct integer_query *)narrow_integer_query(tile, 0))->parts == parts)
         return;
     for (ptrdiff_t r = 0; r < tile->rows; r++) {
         const vec *floats = narrow_query(tile, r);
-        struct whole_query *query = narrow_whole_query(tile, r);
+        struct integer_query *query = narrow_integer_query(tile, r);
         /* A dot product must fit an int32. */
         vec unit = unit_for(floats, vectors, width <= 512 ? 32000 : 16000);
         __m256i total = {0};
@@ -103,16 +103,16 @@ INLINE __m256i sum_eight(const __m256i x[8])
                             _mm256_permute2x128_si256(halves[0], halves[1], 0x21));
 }
 
-INLINE void multiply_keys(attn_dtype dtype, int rows, const struct whole_query *const query[],
+INLINE void multiply_keys(attn_dtype dtype, int rows, const struct integer_query *const query[],
                           const char *const key[], ptrdiff_t bytes, __m256i *sums,
-                          struct pacer *pacer)
+                          struct prefetcher *prefetcher)
 {
     __m256i own[BLOCK_ROWS][BLOCK_KEYS] = {0};
     NO_UNROLL
     for (ptrdiff_t at = 0; at < bytes; at += sizeof(vec)) {
         __m256i lanes[BLOCK_KEYS];
         if (at % (BEAT_BYTES / BLOCK_KEYS) == 0)
-            beat(pacer);
+            beat(prefetcher);
         UNROLL
         for (int i = 0; i < BLOCK_KEYS; i++)
             lanes[i] = _mm256_loadu_si256((const void *)(key[i] + at));
@@ -134,20 +134,21 @@ INLINE void multiply_keys(attn_dtype dtype, int rows, const struct whole_query *
 }
 
 INLINE void score_whole_rows(attn_dtype dtype, int rows, const struct tile *tile, struct step *step,
-                             ptrdiff_t first, struct pacer *pacer)
+                             ptrdiff_t first, struct prefetcher *prefetcher)
 {
     const struct rows keys = step->keys;
-    const struct whole_query *query[BLOCK_ROWS];
+    const struct integer_query *query[BLOCK_ROWS];
     UNROLL
     for (int r = 0; r < rows; r++)
-        query[r] = narrow_whole_query(tile, first + r);
+        query[r] = narrow_integer_query(tile, first + r);
     for (int j = 0, count = step->count; j < count; j += LANES) {
         __m256i sums[BLOCK_ROWS * LANES];
         NO_UNROLL
         for (int i = 0; i < LANES; i += BLOCK_KEYS) {
             const char *key[] = {keys.data + min64(j + i, count - 1) * keys.stride,
                                  keys.data + min64(j + i + 1, count - 1) * keys.stride};
-            multiply_keys(dtype, rows, query, key, bytes_of(dtype, keys.width), sums + i, pacer);
+            multiply_keys(dtype, rows, query, key, bytes_of(dtype, keys.width), sums + i,
+                          prefetcher);
         }
         UNROLL
         for (ptrdiff_t r = 0; r < rows; r++)
@@ -158,8 +159,8 @@ INLINE void score_whole_rows(attn_dtype dtype, int rows, const struct tile *tile
 
 /* Sums two parts of the low or the high lanes in each half of a vector of the values. */
 INLINE void multiply_values(attn_dtype dtype, int rows, const struct step *step, ptrdiff_t at,
-                            bool high, int part, const struct whole_weights weights[],
-                            __m256i sums[][MOST_PARTS], struct pacer *pacer)
+                            bool high, int part, const struct integer_weights weights[],
+                            __m256i sums[][MOST_PARTS], struct prefetcher *prefetcher)
 {
     __m256i own[BLOCK_ROWS][2] = {0};
     ptrdiff_t stride = step->values.stride;
@@ -167,7 +168,7 @@ INLINE void multiply_values(attn_dtype dtype, int rows, const struct step *step,
     int run = BEAT_BYTES / (int)sizeof(vec) * parts_of(dtype); /* keys past `count` weigh nothing */
     NO_UNROLL
     for (int first = 0, count = step->count; first < count; first += run) {
-        beat(pacer);
+        beat(prefetcher);
         UNROLL
         for (int i = 0; i < run; i += 2, even += 2 * stride) {
             __m256i a = _mm256_loadu_si256((const void *)even),
@@ -190,7 +191,7 @@ INLINE void multiply_values(attn_dtype dtype, int rows, const struct step *step,
 
 /* Adds one row's sums to its output, of which `room` channels are left from the vector's first. */
 INLINE void add_to_output(attn_dtype dtype, const __m256i sums[], bool high,
-                          const struct whole_weights *weights, float decay, float *output,
+                          const struct integer_weights *weights, float decay, float *output,
                           ptrdiff_t room)
 {
     ptrdiff_t parts = parts_of(dtype);
@@ -218,9 +219,9 @@ INLINE void add_to_output(attn_dtype dtype, const __m256i sums[], bool high,
 }
 
 INLINE void accumulate_whole_rows(attn_dtype dtype, int rows, struct tile *tile, struct step *step,
-                                  ptrdiff_t first, struct pacer *pacer)
+                                  ptrdiff_t first, struct prefetcher *prefetcher)
 {
-    struct whole_weights weights[BLOCK_ROWS];
+    struct integer_weights weights[BLOCK_ROWS];
     NO_UNROLL
     for (int r = 0; r < rows; r++)
         weights[r].unit = unit_for(scale_weights(step, first + r), KEY_VECTORS, 32000)[0];
@@ -236,7 +237,7 @@ INLINE void accumulate_whole_rows(attn_dtype dtype, int rows, struct tile *tile,
             UNROLL
             for (int part = 0; part < parts_of(dtype); part += 2)
                 multiply_values(dtype, rows, step, bytes_of(dtype, d), high, part, weights, sums,
-                                pacer);
+                                prefetcher);
             for (int r = 0; r < rows; r++)
                 add_to_output(dtype, sums[r], high, &weights[r], step->decay[first + r],
                               tile->output + (first + r) * padded(tile->value_dim) + d,
@@ -247,12 +248,12 @@ INLINE void accumulate_whole_rows(attn_dtype dtype, int rows, struct tile *tile,
 
 INLINE void step_as(attn_dtype dtype, struct tile *tile, struct step *step)
 {
-    struct pacer pacer = narrow_pacer(tile, step);
+    struct prefetcher prefetcher = narrow_pacer(tile, step);
     order_queries(dtype, tile);
-    BY_ROWS(score_whole_rows, dtype, tile, step, &pacer);
+    BY_ROWS(score_whole_rows, dtype, tile, step, &prefetcher);
     apply_centre(tile, step);
-    narrow_softmax(tile, step, &pacer);
-    BY_ROWS(accumulate_whole_rows, dtype, tile, step, &pacer);
+    narrow_softmax(tile, step, &prefetcher);
+    BY_ROWS(accumulate_whole_rows, dtype, tile, step, &prefetcher);
 }
 
 static void step_int16(struct tile *tile, struct step *step)

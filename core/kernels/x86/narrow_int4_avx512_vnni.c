@@ -5,8 +5,8 @@
  * the query is put in that order. In the second it is two keys, and the sums are put back in order.
  *
  * The state is that of narrow_int16_avx2.c, and so is the reach past a row's end. */
+#include "quantise_avx512.h"
 #include "sums_avx512.h"
-#include "whole_avx512.h"
 
 #include "core/kernels/generic/narrow_products.h"
 
@@ -19,11 +19,11 @@ struct whole {
 };
 
 /* Overwrites `floats`. */
-INLINE void make_whole(vec floats[], int vectors, struct whole *whole)
+INLINE void quantise_lanes(vec floats[], int vectors, struct whole *whole)
 {
     const __m512i ones = _mm512_set1_epi16(1);
     vec total = {0};
-    whole->power = to_whole(floats, vectors, 14);
+    whole->power = to_integers(floats, vectors, 14);
     for (int v = 0; v < vectors / 2; v++) {
         __m512i numbers = ((__m512i *)whole->numbers)[v] = (__m512i)floats[v];
         add_dots_i16(total, numbers, ones);
@@ -45,7 +45,7 @@ static void begin(struct tile *tile, const char *const queries[], attn_dtype dty
         const float *query = (const float *)narrow_query(tile, r);
         for (int d = 0; d < width; d++)
             spare[d - d % HALVES + d % 4 * 8 + d % HALVES / 4] = d < tile->head_dim ? query[d] : 0;
-        make_whole((vec *)spare, width / LANES, narrow_whole_query(tile, r));
+        quantise_lanes((vec *)spare, width / LANES, narrow_integer_query(tile, r));
     }
 }
 
@@ -56,7 +56,7 @@ INLINE __m512i load_codes(const char *from)
 }
 
 /* The next tile is a page's, and so one run of memory. This takes no registers from the products,
- * as a pacer would. */
+ * as a prefetcher would. */
 INLINE void prefetch_part(const struct prefetch *next, int part, int parts)
 {
     int each = (next->lines + parts - 1) / parts;
@@ -65,15 +65,15 @@ INLINE void prefetch_part(const struct prefetch *next, int part, int parts)
 }
 
 INLINE void score_codes(attn_dtype dtype, int rows, const struct tile *tile, struct step *step,
-                        ptrdiff_t first, struct pacer *pacer)
+                        ptrdiff_t first, struct prefetcher *prefetcher)
 {
     (void)dtype;
-    (void)pacer;
+    (void)prefetcher;
     const struct rows keys = step->keys;
     const struct whole *query[BLOCK_ROWS];
     UNROLL
     for (int r = 0; r < rows; r++)
-        query[r] = narrow_whole_query(tile, first + r);
+        query[r] = narrow_integer_query(tile, first + r);
     int count = step->count, vectors = (int)ceil_div(count, LANES);
     vec quarters[BLOCK_ROWS][KEY_TILE / BLOCK_KEYS];
     for (int j = 0; j < vectors * LANES; j += BLOCK_KEYS) { /* a page has all its rows */
@@ -105,7 +105,7 @@ INLINE void score_codes(attn_dtype dtype, int rows, const struct tile *tile, str
 }
 
 /* A row's weights, each times its value's scale, take the place of its scores. */
-INLINE struct whole *whole_weights(struct step *step, ptrdiff_t r)
+INLINE struct whole *integer_weights(struct step *step, ptrdiff_t r)
 {
     return (struct whole *)(step->scores + r * KEY_TILE);
 }
@@ -120,7 +120,7 @@ static void narrow_weights(const struct tile *tile, struct step *step)
             weights[v] =
                 _mm512_maskz_mul_ps((__mmask16)taken, ((vec *)step->scores)[r * KEY_VECTORS + v],
                                     vec_load_bf16(step->values.scales + v * LANES));
-        make_whole(weights, KEY_VECTORS, whole_weights(step, r));
+        quantise_lanes(weights, KEY_VECTORS, integer_weights(step, r));
     }
 }
 
@@ -148,7 +148,7 @@ INLINE void accumulate_channels(int rows, int vectors, struct tile *tile, struct
         UNROLL
         for (int r = 0; r < rows; r++) {
             int32_t two;
-            memcpy(&two, whole_weights(step, first + r)->numbers + j, sizeof two);
+            memcpy(&two, integer_weights(step, first + r)->numbers + j, sizeof two);
             __m512i weights = _mm512_set1_epi32(two);
             UNROLL
             for (int v = 0; v < 2 * vectors; v++)
@@ -161,7 +161,7 @@ INLINE void accumulate_channels(int rows, int vectors, struct tile *tile, struct
         vec *output = (vec *)(tile->output + (first + r) * padded(tile->value_dim) + d);
         UNROLL
         for (int v = 0; v < 2 * vectors; v++) {
-            vec sum = to_floats(sums[r][v], whole_weights(step, first + r));
+            vec sum = to_floats(sums[r][v], integer_weights(step, first + r));
             output[v] = vec_fma(output[v], vec_splat(step->decay[first + r]),
                                 _mm512_permutex2var_ps(sum, order, sum));
         }
@@ -169,10 +169,10 @@ INLINE void accumulate_channels(int rows, int vectors, struct tile *tile, struct
 }
 
 INLINE void accumulate_codes(attn_dtype dtype, int rows, struct tile *tile, struct step *step,
-                             ptrdiff_t first, struct pacer *pacer)
+                             ptrdiff_t first, struct prefetcher *prefetcher)
 {
     (void)dtype;
-    (void)pacer;
+    (void)prefetcher;
     int d = 0;
     for (; d + HALVES < tile->value_dim; d += 2 * HALVES)
         accumulate_channels(rows, 2, tile, step, first, d);
@@ -180,14 +180,14 @@ INLINE void accumulate_codes(attn_dtype dtype, int rows, struct tile *tile, stru
         accumulate_channels(rows, 1, tile, step, first, d);
 }
 
-/* Other tiles are the cache's bf16 copies, or keys that a sieve has gathered as f32. */
+/* Other tiles are the cache's bf16 copies, or keys that a key selection has gathered as f32. */
 static void step_int4(struct tile *tile, struct step *step)
 {
     if (step->keys.dtype != ATTN_I4) {
         narrow_f32_avx512.step(tile, step);
         return;
     }
-    struct pacer idle = {0};
+    struct prefetcher idle = {0};
     BY_ROWS(score_codes, ATTN_I4, tile, step, &idle);
     apply_centre(tile, step);
     narrow_softmax(tile, step, &idle);

@@ -6,7 +6,7 @@
  * two keys, and a whole tile adds up in 16 bits.
  *
  * The state is that of narrow_int16_avx2.c, and so is the reach past a row's end. */
-#include "whole_avx2.h"
+#include "quantise_avx2.h"
 
 enum {
     RUN_BYTES = 16, /* of a row, which the products take at a time */
@@ -18,13 +18,13 @@ enum {
     MOST_WEIGHT = INT16_MAX / SHIFT - KEY_TILE / 2 - 1,
 };
 
-struct whole_query {
+struct integer_query {
     struct query_scale scale;
     int32_t words[]; /* of each eight channels, the even ones' numbers and then the odd ones' */
 };
 
 /* A step's weights, each times its value's scale. */
-struct whole_weights {
+struct integer_weights {
     ivec pairs[KEY_VECTORS / 2]; /* a lane has the numbers of two keys, twice */
     float unit;
     int total;
@@ -36,7 +36,7 @@ static void begin(struct tile *tile, const char *const queries[], attn_dtype dty
     narrow_begin(tile, queries, dtype, spare);
     for (ptrdiff_t r = 0; r < tile->rows; r++) {
         const vec *floats = narrow_query(tile, r);
-        struct whole_query *query = narrow_whole_query(tile, r);
+        struct integer_query *query = narrow_integer_query(tile, r);
         vec unit = unit_for(floats, vectors, INT8_MAX), factor = 1 / unit;
         __m256i total = {0};
         memset(query->words, 0, (size_t)padded(tile->head_dim));
@@ -80,7 +80,7 @@ INLINE void transpose_run(const char *key, ptrdiff_t stride, __m256i bytes[4])
 }
 
 /* Adds the products of a run of eight keys with the queries' words from `first` on. */
-INLINE void multiply_run(int rows, const struct whole_query *const query[], ptrdiff_t first,
+INLINE void multiply_run(int rows, const struct integer_query *const query[], ptrdiff_t first,
                          const __m256i bytes[4], __m256i sums[])
 {
     __m256i own[BLOCK_ROWS], codes[2];
@@ -101,13 +101,13 @@ INLINE void multiply_run(int rows, const struct whole_query *const query[], ptrd
 }
 
 INLINE void score_codes(attn_dtype dtype, int rows, const struct tile *tile, struct step *step,
-                        ptrdiff_t first, struct pacer *pacer)
+                        ptrdiff_t first, struct prefetcher *prefetcher)
 {
     const struct rows keys = step->keys;
-    const struct whole_query *query[BLOCK_ROWS];
+    const struct integer_query *query[BLOCK_ROWS];
     UNROLL
     for (int r = 0; r < rows; r++)
-        query[r] = narrow_whole_query(tile, first + r);
+        query[r] = narrow_integer_query(tile, first + r);
     for (int j = 0, count = step->count; j < count; j += LANES) { /* a page has all its rows */
         __m256i sums[BLOCK_ROWS];
         UNROLL
@@ -116,7 +116,7 @@ INLINE void score_codes(attn_dtype dtype, int rows, const struct tile *tile, str
         NO_UNROLL
         for (ptrdiff_t at = 0; at < bytes_of(dtype, keys.width); at += RUN_BYTES) {
             __m256i bytes[4];
-            beat(pacer);
+            beat(prefetcher);
             transpose_run(keys.data + j * keys.stride + at, keys.stride, bytes);
             multiply_run(rows, query, (ptrdiff_t)((size_t)at / RUN_BYTES * WORDS), bytes, sums);
         }
@@ -137,7 +137,7 @@ INLINE float unit_of_weights(const vec weights[KEY_VECTORS])
                    unit_for(weights, KEY_VECTORS, INT8_MAX))[0];
 }
 
-INLINE void make_whole(const struct step *step, ptrdiff_t r, struct whole_weights *to)
+INLINE void quantise_lanes(const struct step *step, ptrdiff_t r, struct integer_weights *to)
 {
     const uvec twice = {0x02000200, 0x06040604, 0x0a080a08, 0x0e0c0e0c,
                         0x02000200, 0x06040604, 0x0a080a08, 0x0e0c0e0c};
@@ -150,7 +150,7 @@ INLINE void make_whole(const struct step *step, ptrdiff_t r, struct whole_weight
 
 /* Adds one row's sums, of the even and of the odd channels, to its output. The halves of a vector
  * lie RUN channels apart. */
-INLINE void add_to_output(const __m256i sums[2], const struct whole_weights *weights, float decay,
+INLINE void add_to_output(const __m256i sums[2], const struct integer_weights *weights, float decay,
                           float *output, ptrdiff_t room)
 {
     __m256i shift = _mm256_set1_epi16((int16_t)(SHIFT * (unsigned)weights->total));
@@ -171,8 +171,9 @@ INLINE void add_to_output(const __m256i sums[2], const struct whole_weights *wei
 
 /* Takes the low or the high eight bytes of the two runs from channel `d` on. */
 INLINE void accumulate_channels(int rows, bool high, struct tile *tile, struct step *step,
-                                ptrdiff_t first, ptrdiff_t d, const struct whole_weights weights[],
-                                struct pacer *pacer)
+                                ptrdiff_t first, ptrdiff_t d,
+                                const struct integer_weights weights[],
+                                struct prefetcher *prefetcher)
 {
     enum { PAIRS_PER_BEAT = BEAT_BYTES / sizeof(vec) };
     __m256i sums[BLOCK_ROWS][2] = {0};
@@ -180,7 +181,7 @@ INLINE void accumulate_channels(int rows, bool high, struct tile *tile, struct s
     const char *even = step->values.data + d / 2;
     NO_UNROLL
     for (ptrdiff_t pair = 0, count = step->count; 2 * pair < count; pair += PAIRS_PER_BEAT) {
-        beat(pacer);
+        beat(prefetcher);
         UNROLL
         for (int i = 0; i < PAIRS_PER_BEAT; i++, even += 2 * stride) {
             __m256i a = _mm256_loadu_si256((const void *)even),
@@ -202,19 +203,19 @@ INLINE void accumulate_channels(int rows, bool high, struct tile *tile, struct s
 }
 
 INLINE void accumulate_codes(attn_dtype dtype, int rows, struct tile *tile, struct step *step,
-                             ptrdiff_t first, struct pacer *pacer)
+                             ptrdiff_t first, struct prefetcher *prefetcher)
 {
     (void)dtype;
-    struct whole_weights weights[BLOCK_ROWS];
+    struct integer_weights weights[BLOCK_ROWS];
     NO_UNROLL
     for (int r = 0; r < rows; r++)
         weights[r].unit = unit_of_weights(scale_weights(step, first + r));
     NO_UNROLL
     for (int r = 0; r < rows; r++)
-        make_whole(step, first + r, &weights[r]);
+        quantise_lanes(step, first + r, &weights[r]);
     for (ptrdiff_t d = 0; d < tile->value_dim; d += 2L * RUN) {
-        accumulate_channels(rows, false, tile, step, first, d, weights, pacer);
-        accumulate_channels(rows, true, tile, step, first, d, weights, pacer);
+        accumulate_channels(rows, false, tile, step, first, d, weights, prefetcher);
+        accumulate_channels(rows, true, tile, step, first, d, weights, prefetcher);
     }
 }
 
@@ -224,11 +225,11 @@ static void step_int8(struct tile *tile, struct step *step)
         narrow_f32_avx2.step(tile, step);
         return;
     }
-    struct pacer pacer = narrow_pacer(tile, step);
-    BY_ROWS(score_codes, ATTN_I4, tile, step, &pacer);
+    struct prefetcher prefetcher = narrow_pacer(tile, step);
+    BY_ROWS(score_codes, ATTN_I4, tile, step, &prefetcher);
     apply_centre(tile, step);
-    narrow_softmax(tile, step, &pacer);
-    BY_ROWS(accumulate_codes, ATTN_I4, tile, step, &pacer);
+    narrow_softmax(tile, step, &prefetcher);
+    BY_ROWS(accumulate_codes, ATTN_I4, tile, step, &prefetcher);
 }
 
 static bool accepts(const struct work *work)

@@ -12,6 +12,6 @@ INLINE ivec total_dots(uvec sum)
     return (ivec)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1));
 }
 
-#include "core/kernels/generic/sketching.h"
+#include "core/kernels/generic/sketch_kernels.h"
 
 const struct sketch_ops sketch_ops_avx2 = SKETCH_OPS;

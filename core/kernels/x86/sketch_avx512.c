@@ -12,6 +12,6 @@ INLINE ivec total_dots(uvec sum)
     return (ivec)_mm512_madd_epi16((__m512i)sum, _mm512_set1_epi16(1));
 }
 
-#include "core/kernels/generic/sketching.h"
+#include "core/kernels/generic/sketch_kernels.h"
 
 const struct sketch_ops sketch_ops_avx512 = SKETCH_OPS;

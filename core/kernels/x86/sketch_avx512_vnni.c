@@ -12,6 +12,6 @@ INLINE ivec total_dots(uvec sum)
     return (ivec)sum;
 }
 
-#include "core/kernels/generic/sketching.h"
+#include "core/kernels/generic/sketch_kernels.h"
 
 const struct sketch_ops sketch_ops_avx512_vnni = SKETCH_OPS;

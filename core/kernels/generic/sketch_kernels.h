@@ -1,0 +1,242 @@
+/* The kernels that read sketches. Include an instruction set's header first, and define:
+ *
+ *   add_dots(sum, codes, query)   adds the products of each lane's four bytes to `sum`, in any
+ *                                 form that holds RUN_WORDS such steps
+ *   total_dots(sum)               that form as one whole number in each lane */
+#ifndef ATTN_SKETCH_KERNELS_H
+#define ATTN_SKETCH_KERNELS_H
+
+#include "core/kernels/sketch.h"
+#include "rows.h"
+
+enum {
+    TILE_VECTORS = KEY_TILE / LANES,
+    WORD_VECTORS = SKETCH_LANES / LANES,
+    BLOCK_ROWS = 4,
+    RUN_WORDS = 32,
+};
+
+typedef vec tile_scores[TILE_VECTORS];
+
+INLINE vec load_bf16_vector(const void *from, ptrdiff_t index)
+{
+    return vec_load_bf16((const uint16_t *)from + index * LANES);
+}
+
+/* Of the four pairs of bits in a byte, how many a pass takes to fill half the registers. */
+INLINE int pass_pairs(int count)
+{
+    return count * CODES_PER_BYTE <= REGISTERS / 2 ? CODES_PER_BYTE : CODES_PER_BYTE / 2;
+}
+
+/* Adds the products of one run of words, for one vector of the lanes and for the pairs from `low`
+ * on. All passes together prefetch the codes at `next`, each as many bytes for each word. */
+INLINE void multiply_codes(int count, const struct scan_row *rows, const uvec *codes, int first,
+                           int end, int part, int low, tile_scores scores[], const char **next)
+{
+    int pairs = pass_pairs(count);
+    uvec sums[BLOCK_ROWS][CODES_PER_BYTE] = {0};
+    NO_UNROLL
+    for (ptrdiff_t word = first; word < end; word++) {
+        uvec packed = codes[word * WORD_VECTORS + part], unpacked[CODES_PER_BYTE];
+        prefetch_line((uintptr_t)*next, TO_L2);
+        *next += sizeof(uvec) * (size_t)pairs / CODES_PER_BYTE;
+        UNROLL
+        for (int i = 0; i < pairs; i++)
+            unpacked[i] = packed >> 2 * (low + i) & 0x03030303;
+        UNROLL
+        for (int r = 0; r < count; r++) {
+            uint32_t query;
+            memcpy(&query, rows[r].rotated + 4 * word, sizeof query);
+            UNROLL
+            for (int i = 0; i < pairs; i++)
+                sums[r][i] = add_dots(sums[r][i], unpacked[i], (uvec){0} + query);
+        }
+    }
+    UNROLL
+    for (int r = 0; r < count; r++) {
+        UNROLL
+        for (int i = 0; i < pairs; i++) {
+            vec *score = &scores[r][(low + i) * WORD_VECTORS + part];
+            *score = __builtin_convertvector(total_dots(sums[r][i]), vec) +
+                     (first ? *score : vec_splat(-rows[r].middle));
+        }
+    }
+}
+
+/* The products of up to four queries with one row, which is padded with zeros. */
+INLINE quad multiply_row(attn_dtype dtype, int count, const struct scan_row *rows, const void *row,
+                         int width)
+{
+    vec sums[4] = {0};
+    for (ptrdiff_t i = 0; i < width; i += LANES) {
+        vec x = vec_load(dtype, (const char *)row + i * size_of(dtype));
+        UNROLL
+        for (int r = 0; r < count; r++)
+            sums[r] = vec_fma(vec_load(ATTN_F32, rows[r].query + i), x, sums[r]);
+    }
+    return vec_sum4(sums[0], sums[1], sums[2], sums[3]);
+}
+
+INLINE vec logits_of(const struct scan *scan, vec scores)
+{
+    scores *= scan->scale;
+    if (scan->softcap != 0)
+        scores = vec_tanh(scores / scan->softcap) * scan->softcap;
+    return scores;
+}
+
+/* Turns logits into weights, and adds them to the row's sums. */
+INLINE void absorb(struct scan_row *row, tile_scores logits)
+{
+    vec max = vec_splat(row->max), peak = logits[0], sum = *(vec *)row->sums,
+        squares = *(vec *)row->squares;
+    UNROLL
+    for (int v = 1; v < TILE_VECTORS; v++)
+        peak = vec_max(logits[v], peak);
+    if (any_sign((uvec)(max - peak))) {
+        vec raised = vec_largest(vec_max(peak, max)), decay = vec_decay(max, raised, 1);
+        sum *= decay;
+        squares *= decay * decay;
+        max = raised;
+        row->max = max[0];
+    }
+    UNROLL
+    for (int v = 0; v < TILE_VECTORS; v += 4)
+        vec_weights(logits + v, 4, max, 1, COARSE_DEGREE);
+    UNROLL
+    for (int v = 0; v < TILE_VECTORS; v++) {
+        sum += logits[v];
+        squares = vec_fma(logits[v], logits[v], squares);
+    }
+    *(vec *)row->sums = sum;
+    *(vec *)row->squares = squares;
+}
+
+INLINE void guess_block(int count, const struct scan *scan, struct scan_row *rows,
+                        const char *sketch, const char *next, struct guess guesses[])
+{
+    const struct sketch_layout *layout = &scan->layout;
+    tile_scores scores[BLOCK_ROWS];
+    int first = 0;
+    do {
+        int end = (int)min64(first + RUN_WORDS, layout->words);
+        NO_UNROLL
+        for (int part = 0; part < WORD_VECTORS; part++) {
+            const uvec *codes = (const uvec *)sketch;
+            multiply_codes(count, rows, codes, first, end, part, 0, scores, &next);
+            if (pass_pairs(count) < CODES_PER_BYTE)
+                multiply_codes(count, rows, codes, first, end, part, pass_pairs(count), scores,
+                               &next);
+        }
+        first = end;
+    } while (first < layout->words);
+    quad means = multiply_row(ATTN_BF16, count, rows, sketch + layout->means[0], layout->widths[0]);
+    ptrdiff_t share = ceil_div(layout->bytes - layout->scales, count);
+    for (int r = 0; r < count; r++) {
+        for (ptrdiff_t at = 0; at < share; at += CACHE_LINE)
+            prefetch_line((uintptr_t)(next + r * share + at), TO_L2);
+        UNROLL
+        for (int v = 0; v < TILE_VECTORS; v++) {
+            vec scales = load_bf16_vector(sketch + layout->scales, v) * rows[r].unit;
+            scores[r][v] = logits_of(scan, vec_fma(scores[r][v], scales, vec_splat(means[r])));
+        }
+        absorb(&rows[r], scores[r]);
+        guesses[r].max = rows[r].max;
+        UNROLL
+        for (ptrdiff_t v = 0; v < TILE_VECTORS; v++) {
+            half_vec halves =
+                __builtin_convertvector(((uvec)scores[r][v] + 0x8000) >> 16, half_vec);
+            memcpy(guesses[r].weights + v * LANES, &halves, sizeof halves);
+        }
+    }
+}
+
+static void sketch_guess(const struct scan *scan, const char *sketch, const char *next,
+                         struct guess guesses[])
+{
+    for (int r = 0, left; (left = scan->count - r) > 0; r += BLOCK_ROWS)
+        left >= BLOCK_ROWS
+            ? guess_block(BLOCK_ROWS, scan, scan->rows + r, sketch, next, guesses + r)
+        : left == 1 ? guess_block(1, scan, scan->rows + r, sketch, next, guesses + r)
+        : left == 2 ? guess_block(2, scan, scan->rows + r, sketch, next, guesses + r)
+                    : guess_block(3, scan, scan->rows + r, sketch, next, guesses + r);
+}
+
+static void sketch_weigh(const struct scan *scan, const struct rows *keys, const uint64_t visible[])
+{
+    _Alignas(CACHE_LINE) float key[ATTN_MAX_HEAD_DIM];
+    for (int first = 0; first < scan->count; first += 4) {
+        struct scan_row *rows = scan->rows + first;
+        tile_scores scores[4] = {0};
+        for (int j = 0; j < keys->count; j++) {
+            decode_row(key, keys, j);
+            quad products = multiply_row(ATTN_F32, 4, rows, key, keys->width);
+            UNROLL
+            for (int r = 0; r < 4; r++)
+                ((float *)scores[r])[j] = products[r];
+        }
+        for (int r = 0; r < 4 && first + r < scan->count; r++) {
+            for (int v = 0; v < TILE_VECTORS; v++)
+                scores[r][v] = vec_keep(logits_of(scan, scores[r][v]),
+                                        (uvec){0} + (uint32_t)(visible[first + r] >> v * LANES),
+                                        ((uvec){0} + 1) << lane_numbers());
+            absorb(&rows[r], scores[r]);
+        }
+    }
+}
+
+INLINE uint64_t bits_of(const ivec hits[TILE_VECTORS])
+{
+    uint64_t bits = 0;
+    UNROLL
+    for (int half = 0; half < 2; half++) {
+        uvec lanes = {0};
+        UNROLL
+        for (int v = 0; v < TILE_VECTORS / 2; v++)
+            lanes |= (uvec)hits[half * TILE_VECTORS / 2 + v] &
+                     ((uvec){0} + 1) << (lane_numbers() + (uint32_t)v * LANES);
+        UNROLL
+        for (int distance = LANES / 2; distance > 0; distance /= 2)
+            lanes |= (uvec)vec_exchange((vec)lanes, distance);
+        bits |= (uint64_t)lanes[0] << 32 * half;
+    }
+    return bits;
+}
+
+static uint64_t sketch_select(const uint16_t *mean, int width, const struct guess guesses[],
+                              struct scanner_row rows[], int count, int most)
+{
+    ivec hits[TILE_VECTORS] = {0};
+    for (int r = 0; r < count; r++) {
+        if (rows[r].known_max != guesses[r].max) {
+            rows[r].known_max = guesses[r].max;
+            rows[r].factor = expf(guesses[r].max - rows[r].max);
+        }
+        UNROLL
+        for (int v = 0; v < TILE_VECTORS; v++)
+            hits[v] |= load_bf16_vector(guesses[r].weights, v) * rows[r].factor >= rows[r].floor;
+    }
+    uint64_t chosen = bits_of(hits);
+    if (__builtin_popcountll(chosen) > most)
+        return UINT64_MAX;
+    int vectors = width / LANES;
+    for (int r = 0; r < count; r++) {
+        vec rest = {0}, *tail = (vec *)rows[r].tail;
+        UNROLL
+        for (int v = 0; v < TILE_VECTORS; v++)
+            rest += (vec)((ivec)load_bf16_vector(guesses[r].weights, v) & ~hits[v]);
+        rest = vec_total(rest) * rows[r].factor;
+        for (int v = 0; v < vectors; v++)
+            tail[v] = vec_fma(load_bf16_vector(mean, v), rest, tail[v]);
+        tail[vectors][0] += rest[0];
+    }
+    return chosen;
+}
+
+#define SKETCH_OPS                                                                                 \
+    {                                                                                              \
+        sketch_guess, sketch_weigh, sketch_select                                                  \
+    }
+
+#endif

@@ -1,0 +1,23 @@
+/* How a cache stores a row of keys or values. A format is one file here, and one row of the table
+ * in format.c. Kernels read it by its dtype. */
+#ifndef ATTN_FORMAT_H
+#define ATTN_FORMAT_H
+
+#include "core/problem/key_source.h"
+
+struct kv_format {
+    attn_dtype dtype; /* of the elements, in pages and in exports; it also names the format */
+    /* Stores one row, which is padded with zeros. False if what is stored may not be finite. */
+    bool (*encode)(const struct kv_format *format, const struct row_ops *ops, const float *row,
+                   int width, char *to, uint16_t *scale);
+    bool quantised; /* each row has a bf16 scale; keys are rotated, and may be centred */
+    const struct kv_format
+        *residual; /* if set, the first and the latest tokens are also kept in this */
+};
+
+extern const struct kv_format format_f32, format_f16, format_bf16, format_int8, format_int4;
+
+/* NULL, with an error that lists the formats, if there is none of that name. */
+const struct kv_format *format_find(const char *name, attn_error *error);
+
+#endif

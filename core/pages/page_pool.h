@@ -1,0 +1,93 @@
+/* The memory of all caches of an engine: pages, and the budget that bounds them. */
+#ifndef ATTN_PAGE_POOL_H
+#define ATTN_PAGE_POOL_H
+
+#include "core/runtime/control.h"
+
+#include <sys/queue.h>
+
+/* Where a copy of a page lies on disk. */
+struct place {
+    uint64_t segment; /* 0: nowhere */
+    int64_t offset;
+    uint64_t checksum;
+};
+
+struct page {
+    struct place place; /* first, as a key; the store's lock guards it */
+    atomic_bool placed;
+    atomic_int owners; /* a page with several is never written */
+    char *data;
+    int64_t returned; /* bytes of a free page that the system has been given back */
+    struct slab *slab;
+    struct page *next_free;
+};
+
+TAILQ_HEAD(sequence_queue, cached_sequence);
+
+/* What may leave memory when that is full. eviction.h has the rules. */
+struct residents {
+    pthread_mutex_t mutex;
+    struct sequence_queue by_use;  /* least recently used first */
+    struct sequence_queue unsaved; /* by their first change */
+    struct keeper *keeper;         /* or NULL */
+    atomic_int active, starved;    /* transactions, and those that wait for memory */
+    _Atomic int64_t matches, hits, hit_tokens, evictions;
+};
+
+struct page_pool {
+    pthread_mutex_t mutex;
+    int64_t limit;
+    _Atomic int64_t charged; /* bytes; it also counts free pages that the system has not got back */
+    _Atomic int64_t used;    /* the sum of the accounts */
+    _Atomic int64_t unplaced; /* bytes of live pages that have no copy on disk */
+    struct slab *slabs;       /* newest first */
+    void *by_place;           /* a tsearch tree of the others */
+    struct residents residents;
+};
+
+/* A cache's share of the store. */
+struct account {
+    struct page_pool *page_pool;
+    _Atomic int64_t bytes;
+};
+
+void page_pool_init(struct page_pool *page_pool, int64_t limit);
+
+/* Returns slabs without a live page to the system. */
+void page_pool_trim(struct page_pool *page_pool);
+
+/* Who pays for memory. A change that will free some when it commits may pass the limit by that. */
+struct allocator {
+    struct account *account;
+    int64_t credit;
+    struct control *control; /* for the time that making room takes */
+};
+
+#define UNLIMITED_CREDIT (INT64_C(1) << 60)
+
+/* Zeroed bookkeeping memory, within the budget. Free it with the same size. */
+attn_status account_alloc(struct allocator allocator, size_t bytes, void *pointer,
+                          attn_error *error);
+void account_free(struct account *account, void *memory, size_t bytes);
+
+/* A page with one owner and stale contents. */
+attn_status page_take(struct allocator allocator, size_t bytes, struct page **page,
+                      attn_error *error);
+
+/* Each page that is not NULL loses an owner, and is free once it has none. */
+void pages_release(struct account *account, struct page *const pages[], int64_t count);
+
+/* Whether the page may be written, which needs a sole owner. Its copy on disk is then forgotten. */
+bool page_open_for_writing(struct page_pool *page_pool, struct page *page);
+
+/* The page that mirrors this place, with one more owner; or NULL. */
+struct page *page_find(struct page_pool *page_pool, struct place place);
+
+/* For a page that the caller owns. */
+struct place page_place(struct page_pool *page_pool, const struct page *page);
+void page_set_place(struct page_pool *page_pool, struct page *page, struct place place);
+
+void page_pool_forget_segment(struct page_pool *page_pool, uint64_t segment);
+
+#endif

@@ -1,0 +1,12 @@
+/* Makes the sketches of a page. A sketch depends on the page's stored rows alone, so it is the same
+ * however they were written, rolled back or imported. It is read only while the page is full. */
+#ifndef ATTN_SKETCH_ENCODE_H
+#define ATTN_SKETCH_ENCODE_H
+
+#include "page_layout.h"
+
+/* Writes one side's part of a head's sketch, if the cache keeps sketches. */
+void page_summarise(const struct page_layout *layout, const struct page *page, int64_t head,
+                    enum side side);
+
+#endif

@@ -1,0 +1,25 @@
+/* An engine is a backend, the threads that run it, and the memory of its caches. */
+#ifndef ATTN_ENGINE_H
+#define ATTN_ENGINE_H
+
+#include "core/kernels/backend.h"
+#include "core/pages/page_pool.h"
+#include "core/runtime/pool.h"
+
+struct attn_engine {
+    struct backend backend;
+    struct pool *pool;
+    int threads;
+    struct page_pool page_pool;
+    int notice_count;
+    char notices[MOST_KERNELS + 2][160];
+};
+
+/* The same as attn_engine_create, with a backend that the caller has put together. */
+attn_status engine_create(const attn_engine_config *config, const struct backend *backend,
+                          attn_engine **engine, attn_error *error);
+
+void engine_add_notice(attn_engine *engine, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
+
+#endif

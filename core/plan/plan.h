@@ -1,0 +1,26 @@
+/* A plan is a request's way through the library. It validates and locks the cache; writes to it,
+ * summarises the mask and runs the passes; and commits. */
+#ifndef ATTN_PLAN_H
+#define ATTN_PLAN_H
+
+#include "core/cache/cached_call.h"
+#include "core/diagnose/diagnose.h"
+#include "core/problem/metrics.h"
+
+struct attn_plan {
+    attn_engine *engine;
+    struct request request;
+    struct control control;
+    struct problem problem;
+    struct cached_call cached;
+    attn_outputs outputs; /* with the memory that has been bound to them */
+    struct metrics metrics;
+    bool succeeded;
+    struct widening widening;
+    struct analysis *analysis; /* of the last diagnosis; owned */
+};
+
+attn_status plan_create(attn_engine *engine, const struct request *request, attn_plan **plan,
+                        attn_error *error);
+
+#endif
