@@ -17,7 +17,7 @@ DOWN, UP, STOPPING = "023"
 class Cluster(ExitStack):
     """Replica `n` listens on 127.0.0.`n`. All have one port, as they would on separate hosts."""
 
-    def __init__(self, folder, flags_of=lambda n: ()):
+    def __init__(self, folder, flags_of=lambda n: (), balancer_env=None):
         super().__init__()
         self._flags_of = flags_of
         self.replicas = {}
@@ -32,6 +32,7 @@ class Cluster(ExitStack):
             "LISTEN_ADDRESS": f"127.0.0.1:{free_port()}",
             "PEER_ADDRESS": f"127.0.0.1:{free_port()}",
             "REPLICAS": f"attnd.test:{self._port}",
+            **(balancer_env or {}),
         }
         self.url = f"http://{self._env['LISTEN_ADDRESS']}"
 

@@ -87,3 +87,12 @@ def test_metrics_pass_promtool_and_hold_what_the_alerts_read(client):
     subprocess.run(["promtool", "check", "metrics"], input=text, text=True, check=True)
     read = set(re.findall(r"attnd_\w+", (DEPLOY / "alerts.yml").read_text()))
     assert set() < read <= set(re.findall(r"^\w+", text, re.M))
+
+
+def test_the_image_is_given_the_sources_and_packages_that_the_server_needs():
+    plan = subprocess.check_output(["make", "-Bn", "build/attnd"], cwd=ROOT, text=True)
+    folders = set(re.findall(r" (\w+)/\S+\.c\b", plan))
+    assert set() < folders <= set(re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.M))
+    table = (ROOT / "scripts/packages").read_text()
+    packages = set(re.findall(r"^(?:build|engine) +(\S+)", table, re.M))
+    assert set() < packages <= set((ROOT / "Dockerfile").read_text().split())

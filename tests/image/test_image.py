@@ -57,6 +57,12 @@ def test_it_serves_as_its_variables_say_and_passes_its_health_check(image):
         assert client.info()["threads"] == 1
 
 
+def test_it_does_not_start_without_a_key(image):
+    run = subprocess.run(image.command(image.config["Entrypoint"]), capture_output=True, timeout=60)
+    assert run.returncode == 2
+    assert b"--allow-anonymous" in run.stderr
+
+
 def test_it_drains_on_stop(image):
     port = free_port()
     with serving(image, port, "ATTND_DRAIN_DELAY_S=5") as process:
