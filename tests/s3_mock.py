@@ -135,7 +135,9 @@ class Handler(BaseHTTPRequestHandler):
             )
         text += f"<IsTruncated>{str(page != keys).lower()}</IsTruncated>"
         if page != keys:
-            text += f"<NextContinuationToken>+/=&amp;{page[-1].encode().hex()}</NextContinuationToken>"
+            text += (
+                f"<NextContinuationToken>+/=&amp;{page[-1].encode().hex()}</NextContinuationToken>"
+            )
         namespace = "http://s3.amazonaws.com/doc/2006-03-01/"
         return 200, {}, f'<ListBucketResult xmlns="{namespace}">{text}</ListBucketResult>'.encode()
 

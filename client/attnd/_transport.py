@@ -2,6 +2,10 @@
 
 http.client alone takes longer over a reply's headers than the server takes over a decode step, and
 cannot place a body. This reads just what attnd sends, and leaves a proxy's other framings to it.
+
+A kept connection may have been closed at the other end, and a request that then fails looks just
+like one that was carried out and lost its reply. So an idempotent request takes a kept connection,
+and is sent again if that fails. Any other takes a new connection, and is sent once.
 """
 
 from __future__ import annotations
@@ -14,6 +18,7 @@ import random
 import re
 import socket
 import ssl
+import struct
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -25,10 +30,13 @@ from numpy.typing import NDArray
 
 from attnd import _tensors, errors
 from attnd._calls import copy_out, encode
+from attnd._idempotence import is_idempotent
 from attnd._link import Part, cancellation
 from attnd.results import Metrics, Result
 
 _JOINED_BYTES = 1 << 18  # a smaller request is copied together, to go out in one packet
+_TRUSTED_IDLE_S = 0.1  # a connection that has idled for longer is checked before it is used
+_BROKEN = (ConnectionError, ssl.SSLEOFError)
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)")
 _RETRY_AFTER = re.compile(rb"\r\nretry-after: *(\d+)")
 
@@ -51,7 +59,7 @@ class Transport:
         retries: int,
         ssl_context: ssl.SSLContext | None,
     ) -> None:
-        self._idle: list[socket.socket] = []
+        self._idle: list[tuple[socket.socket, float]] = []  # each with the time of its last reply
         self._arguments = (url, api_key, timeout, connect_timeout, retries, ssl_context)
         parts = urlsplit(url if "://" in url else f"http://{url}")
         local = parts.scheme == "unix" and parts.path and not parts.netloc
@@ -72,8 +80,9 @@ class Transport:
         self._process = os.getpid()
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
+        with suppress(IndexError):
+            while True:
+                self._idle.pop()[0].close()
 
     __del__ = close
 
@@ -111,27 +120,58 @@ class Transport:
             f"{self._headers}Accept: {accept}\r\nContent-Length: {size}\r\n\r\n"
         ).encode()
         parts = [b"".join((head, *body))] if size < _JOINED_BYTES else [head, *body]
-        reply = self._exchange(parts)
+        if self._process != os.getpid():  # a forked child must not share its parent's sockets
+            self.close()
+            self._process = os.getpid()
+        idempotent = is_idempotent(method, path, body)
+        exchange = self._exchange_idempotent if idempotent else self._exchange_once
+        reply = exchange(parts)
         for attempt in range(self._retries if retry else 0):
             if reply.status != 503:
                 break
+            # attnd's own 503 has changed nothing. One with no Retry-After is from a proxy, which
+            # may have passed the request on.
             asked = _RETRY_AFTER.search(reply.head)
+            if not asked and not idempotent:
+                break
             backoff = max(0.1 * 2**attempt, int(asked[1]) if asked else 0)
             time.sleep(min(backoff, 10) * random.uniform(1, 1.25))
-            reply = self._exchange(parts)
+            reply = exchange(parts)
         if reply.status != 200:
             raise errors.from_reply(reply.status, reply.body.tobytes())
         return reply.body.data
 
-    def _exchange(self, parts: Sequence[Part]) -> Reply:
-        if self._process != os.getpid():  # a forked child must not share its parent's sockets
-            self.close()
-            self._process = os.getpid()
+    def _exchange_idempotent(self, parts: Sequence[Part]) -> Reply:
+        if not (kept := self._take_idle()):
+            return self._exchange_on(self._connect(), parts)
         try:
-            return self._exchange_on(self._idle.pop(), parts)
-        except (IndexError, ConnectionError, ssl.SSLEOFError):  # none idle, or the server closed it
-            pass
-        return self._exchange_on(self._connect(), parts)
+            return self._exchange_on(kept, parts)
+        except _BROKEN as error:
+            reply = self._exchange_on(self._connect(), parts)
+            if reply.status == 409:  # a long write may have moved a window past its own position
+                refusal = errors.from_reply(reply.status, reply.body.tobytes())
+                raise _outcome_unknown(error) from refusal
+            return reply
+
+    def _exchange_once(self, parts: Sequence[Part]) -> Reply:
+        with suppress(IndexError):  # the new connection takes the place of the oldest
+            _abort(self._idle.pop(0)[0])
+        connection = self._connect()
+        try:
+            return self._exchange_on(connection, parts)
+        except _BROKEN as error:
+            raise _outcome_unknown(error) from error
+
+    def _take_idle(self) -> socket.socket | None:
+        try:
+            while True:
+                connection, since = self._idle.pop()
+                recent = time.monotonic() - since < _TRUSTED_IDLE_S
+                if recent or _is_open(connection, self._timeout):
+                    return connection
+                connection.close()
+        except IndexError:
+            return None
 
     def _connect(self) -> socket.socket:
         try:
@@ -161,7 +201,7 @@ class Transport:
         try:
             if watcher:
                 watcher.watch(connection)
-            with suppress(ConnectionError, ssl.SSLEOFError):  # a gateway may have answered early
+            with suppress(*_BROKEN):  # a gateway may have answered early
                 for part in parts:
                     connection.sendall(part)
             reply = _receive(connection)
@@ -171,9 +211,30 @@ class Transport:
             return reply
         finally:
             if reusable:
-                self._idle.append(connection)
+                self._idle.append((connection, time.monotonic()))
             else:
                 connection.close()
+
+
+def _is_open(connection: socket.socket, timeout: float | None) -> bool:
+    """An idle connection has nothing to read, unless it is its end or a proxy's 408."""
+    connection.setblocking(False)
+    try:
+        connection.recv(1)
+    except OSError as error:
+        connection.settimeout(timeout)
+        return isinstance(error, BlockingIOError | ssl.SSLWantReadError)
+    return False
+
+
+def _abort(connection: socket.socket) -> None:
+    """Closes by a reset. Otherwise TIME_WAIT would hold a port for a minute after each call."""
+    with connection, suppress(OSError):
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+def _outcome_unknown(error: Exception) -> ConnectionResetError:
+    return ConnectionResetError(f"the call may have taken effect, but its reply was lost: {error}")
 
 
 class _Rewound(io.RawIOBase):

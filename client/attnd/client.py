@@ -36,7 +36,8 @@ class Client:
 
     Tensors are NumPy arrays or PyTorch tensors, and come back like `q`, on its device.
     `timeout` bounds each wait on the socket, in seconds. A 503 is tried `retries` more times.
-    `api_key` is sent as a bearer token. An Engine may stand for the URL.
+    A call whose reply is lost is sent again only if that is harmless, and otherwise raises
+    ConnectionResetError. `api_key` is sent as a bearer token. An Engine may stand for the URL.
     """
 
     def __init__(

@@ -30,7 +30,7 @@ class Damaged(Conflict):
 
 
 class Unavailable(AttndError):
-    """503, still, after every retry."""
+    """503, still, after every retry that is safe."""
 
 
 class CacheFull(AttndError):
