@@ -44,8 +44,8 @@ PROTO  = $(call objects,proto)
 SERVICE = $(call objects,storage storage/* service) $(PROTO) $(CORE)
 SERVER = $(call objects,server server/*)
 
-# The interface only grows, so this name stays.
-SONAME = libattn.so.0.1
+# While this name stays, the interface only grows.
+SONAME = libattn.so.1
 
 .PHONY: all help run install test test-c test-e2e test-browser test-deploy test-image test-crashes test-bucket test-emulated test-models \
         test-wheel test-vllm vllm-plugin bench-vllm bench-engine bench-offload bench-diagnosis \
@@ -232,10 +232,11 @@ lint: $(VENV)/test.installed $(VENV)/lint.installed ## Check the layers and the 
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/mypy
 
-# The file describes the released library. Additions are allowed, and nothing else.
+# Additions are allowed, and nothing else. abidw wrote the file when SONAME was last raised.
+# The header is spelt as the debug information spells it, or its structs count as private.
 abi: $(BUILD)/$(SONAME)
-	abidiff --no-added-syms --no-architecture --drop-private-types --header-file2 core/attn.h \
-	    tests/fixtures/libattn-0.1.abi $<
+	abidiff --no-added-syms --no-architecture --drop-private-types --header-file2 ./core/attn.h \
+	    tests/fixtures/libattn-1.abi $<
 
 tidy/%:
 	clang-tidy --quiet $* -- $(LANGUAGE) $(WARNINGS) $(CPPFLAGS) $(call target_flags,$*) -Icore -fno-caret-diagnostics

@@ -27,12 +27,7 @@ extern "C" {
 
 #define ATTN_VERSION "0.1.0"
 
-enum {
-    ATTN_MAX_RANK = 4,
-    ATTN_MAX_HEAD_DIM = 1024,
-    ATTN_MAX_THREADS = 1024,
-    ATTN_MAX_STRIDE = 128
-};
+enum { ATTN_MAX_RANK = 4, ATTN_MAX_HEAD_DIM = 1024, ATTN_MAX_THREADS = 1024 };
 
 /* ---- Errors ---- */
 
@@ -84,7 +79,7 @@ typedef enum attn_dtype {
 } attn_dtype;
 
 /* Row-major, of any alignment, and dense unless given strides. A tensor whose dtype is
- * ATTN_NO_DTYPE is absent. The library never writes to a request's tensors. */
+ * ATTN_NO_DTYPE is absent. The library never writes to a call's inputs. */
 typedef struct attn_tensor {
     void *data;
     attn_dtype dtype;
@@ -107,12 +102,6 @@ void attn_store(void *data, attn_dtype dtype, size_t index, double value);
 
 typedef struct attn_engine attn_engine;
 
-typedef struct attn_engine_config {
-    int threads;          /* 0: attn_host_cpus() */
-    const char *backend;  /* NULL or "auto": the fastest that this CPU runs */
-    int64_t cache_memory; /* bytes for all caches together; 0: half of attn_host_memory() */
-} attn_engine_config;
-
 typedef struct attn_engine_info {
     const char *backend;
     const char *simd;        /* the instruction set of the vector code */
@@ -128,11 +117,13 @@ const char *attn_backend_name(int index);
 int64_t attn_host_cpus(void);
 int64_t attn_host_memory(void);
 
-/* Sets OpenBLAS to one thread for the whole process: the engine's threads call it. */
-attn_status attn_engine_create(const attn_engine_config *config, attn_engine **engine,
-                               attn_error *error);
-
-/* The same by keys: {"threads", "4", "backend", "avx2", NULL}. `settings` may be NULL. */
+/* Takes keys and values by turns: {"threads", "4", "backend", "avx2", NULL}. `settings` may be
+ * NULL.
+ *
+ *     threads        the default, 0, is attn_host_cpus()
+ *     backend        the default, auto, is the fastest that this CPU runs
+ *     cache_memory   bytes for all caches together; the default, 0, is half of attn_host_memory()
+ */
 attn_status attn_engine_open(const char *const settings[], attn_engine **engine, attn_error *error);
 attn_engine_info attn_engine_describe(const attn_engine *engine);
 
@@ -156,20 +147,11 @@ void attn_engine_destroy(attn_engine *engine);
 
 typedef struct attn_cache attn_cache;
 
-typedef struct attn_cache_geometry {
-    int64_t layers, kv_heads, head_dim, value_dim;
-    attn_dtype dtype; /* ATTN_F32, ATTN_F16, ATTN_BF16, ATTN_I8 or ATTN_I4 */
-} attn_cache_geometry;
-
-attn_status attn_cache_create(attn_engine *engine, const attn_cache_geometry *geometry,
-                              attn_cache **created, attn_error *error);
-
-/* The same by keys: {"layers", "32", "kv_heads", "8", "head_dim", "128", "dtype", "bf16", NULL}.
+/* For example {"layers", "32", "kv_heads", "8", "head_dim", "128", "dtype", "bf16", NULL}.
  * It takes every field but ttl_s. A list has commas between its entries: "window", "512,null". */
 attn_status attn_cache_open(attn_engine *engine, const char *const fields[], attn_cache **cache,
                             attn_error *error);
 void attn_cache_destroy(attn_cache *cache);
-attn_cache_geometry attn_cache_describe(const attn_cache *cache); /* by its first layer */
 int64_t attn_cache_bytes(const attn_cache *cache);
 
 /* Visits sequences in order of id, with each layer's length. `visit` must not use the cache. */
@@ -219,116 +201,7 @@ attn_status attn_cache_export(attn_cache *cache, int64_t id, attn_sequence_data 
 attn_status attn_cache_import(attn_cache *cache, int64_t id, const attn_sequence_data *data,
                               attn_error *error);
 
-/* ---- Requests as structs. Fill them by field name. ---- */
-
-typedef enum { ATTN_BHLD, ATTN_BLHD } attn_layout;
-typedef enum { ATTN_ALIGN_UNSET, ATTN_TOP_LEFT, ATTN_BOTTOM_RIGHT } attn_align;
-typedef enum { ATTN_ACCURATE, ATTN_FAST } attn_softmax;
-typedef enum { ATTN_DENSE, ATTN_XATTENTION, ATTN_SKETCH } attn_sparse;
-typedef enum { ATTN_VERIFY_DEFAULT, ATTN_SAMPLE, ATTN_FULL, ATTN_UNVERIFIED } attn_verify;
-
-#define ATTN_NO_POSITION INT64_MIN
-
-/* Start from attn_default_options(). */
-typedef struct attn_options {
-    attn_layout layout;
-    double scale; /* NaN: 1/sqrt(D) */
-    bool causal;
-    attn_align align;
-    int64_t window_left, window_right; /* -1: unlimited */
-    double softcap;                    /* 0: off */
-    attn_softmax softmax;
-    attn_dtype precision; /* ATTN_F64, ATTN_F32, ATTN_BF16, ATTN_I8, or ATTN_NO_DTYPE for auto */
-    int64_t block_size;
-    attn_verify verify;
-    attn_dtype out_dtype; /* ATTN_NO_DTYPE: q's */
-    bool return_lse, return_block_mask;
-    double timeout_ms;       /* from the start of attn_plan_create; 0: none */
-    int64_t layer, position; /* with a cache */
-    attn_sparse sparse;
-    double sparse_threshold;
-    int64_t sparse_stride;
-    double min_pcc, max_rel_l2; /* NaN: off */
-} attn_options;
-
-attn_options attn_default_options(void);
-
-/* Whether each option is within its range. attn_plan_create checks that too. */
-attn_status attn_options_check(const attn_options *options, attn_error *error);
-
-typedef struct attn_request {
-    attn_tensor q, k, v, mask, block_mask, q_lens, kv_lens, sinks, alibi_slopes;
-    attn_options options;
-    /* If set, polled about once a millisecond, from any thread. True stops the run. */
-    bool (*cancelled)(void *context);
-    void *context;
-    /* If set, k and v are written to it, and q attends over it. Either part may be absent. */
-    attn_cache *cache;
-    attn_tensor seq_ids, positions;
-    /* For attn_plan_diagnose: a device's output and, optionally, its softmax's input and output. */
-    attn_tensor candidate, scores, probs;
-} attn_request;
-
-typedef struct attn_outputs {
-    attn_tensor output, lse, block_mask;
-} attn_outputs;
-
-/* The output as returned, against the f64 reference. */
-typedef struct attn_accuracy {
-    int64_t rows_checked, rows_total;
-    double pcc; /* NaN where undefined */
-    double rel_l2, max_abs;
-    int64_t nonfinite; /* NaN and infinite values in the whole output */
-    bool budget_met;   /* true if there is none */
-    int retries;
-} attn_accuracy;
-
-typedef struct attn_metrics {
-    const char *backend;
-    attn_dtype precision; /* the narrowest arithmetic that ran */
-    attn_softmax softmax;
-    int threads;
-    double queue_ms, compute_ms, verify_ms;
-    int64_t tokens;
-    double flops;    /* 2 (D + Dv) for each visible query-key pair */
-    double kv_bytes; /* of the keys and values that lengths, causal and windows leave */
-    int64_t blocks_total, blocks_computed;
-    int64_t rows_redone; /* in f64, because f32 gave them no finite result */
-    bool verified;
-    attn_accuracy accuracy;
-    attn_sparse sparse; /* what ran */
-    double select_ms;   /* the part of compute_ms spent choosing blocks */
-} attn_metrics;
-
-/* ---- Plans: validated requests ---- */
-
-typedef struct attn_plan attn_plan;
-
-/* The request's tensor data must stay while the plan runs; the struct itself need not.
- * A plan holds its cache's sequences until it is destroyed, and others who need them wait. */
-attn_status attn_plan_create(attn_engine *engine, const attn_request *request, attn_plan **plan,
-                             attn_error *error);
-
-/* The dtype and shape of each output that the options ask for. The caller supplies `data`. */
-attn_outputs attn_plan_outputs(const attn_plan *plan);
-
-/* What running or diagnosing a plan may take at most, before masks and sparsity. */
-typedef struct attn_demand {
-    double flops; /* in the time of f32 products: exponentials and f64 count for what they cost */
-    double bytes; /* beyond its tensors and the engine's fixed scratch memory */
-} attn_demand;
-
-attn_demand attn_plan_demand(const attn_plan *plan);
-
-attn_status attn_plan_run(attn_plan *plan, const attn_outputs *outputs, attn_metrics *metrics,
-                          attn_error *error);
-
-/* After a run that succeeded, makes its writes part of the cache. It cannot fail, and the plan
- * cannot run again. Without it the cache stays as it was. */
-void attn_plan_commit(attn_plan *plan);
-void attn_plan_destroy(attn_plan *plan);
-
-/* ---- Requests by keys ---- */
+/* ---- Calls: tensors and options, by name ---- */
 
 typedef struct attn_call attn_call;
 
@@ -355,18 +228,40 @@ typedef void attn_team_runner(void (*work)(void *), void *context, unsigned thre
                               unsigned flags);
 void attn_call_set_team(attn_call *call, attn_team_runner *run, int threads);
 
-/* As the members of attn_request. */
+/* The call writes its k and v to the cache, and its q attends over it. Either part may be absent.
+ */
 void attn_call_set_cache(attn_call *call, attn_cache *cache);
+
+/* `cancelled` is polled about once a millisecond, from any thread. True stops the call. */
 void attn_call_set_cancel(attn_call *call, bool (*cancelled)(void *context), void *context);
 
-/* As attn_plan_create. The call may then be changed, used again or destroyed. */
+/* ---- Plans: validated calls ---- */
+
+typedef struct attn_plan attn_plan;
+
+/* The tensors' data must stay until the plan is destroyed; the call may be changed, used again or
+ * destroyed. A plan holds its cache's sequences until then too, and others who need them wait. The
+ * option timeout_ms counts from here. */
 attn_status attn_call_plan(attn_engine *engine, const attn_call *call, attn_plan **plan,
                            attn_error *error);
+void attn_plan_destroy(attn_plan *plan);
+
+/* What executing or diagnosing a plan may take at most, before masks and sparsity. */
+typedef struct attn_demand {
+    double flops; /* in the time of f32 products: exponentials and f64 count for what they cost */
+    double bytes; /* beyond its tensors and the engine's fixed scratch memory */
+} attn_demand;
+
+attn_demand attn_plan_demand(const attn_plan *plan);
 
 /* NULL if the options do not ask for that output. Set its `data`, and change nothing else. */
 attn_tensor *attn_plan_output(attn_plan *plan, const char *name);
 
 attn_status attn_plan_execute(attn_plan *plan, attn_error *error);
+
+/* After a run that succeeded, makes its writes part of the cache. It cannot fail, and the plan
+ * cannot run again. Without it the cache stays as it was. */
+void attn_plan_commit(attn_plan *plan);
 
 /* A metric of the last run, such as "accuracy.rel_l2" or "kernel". NaN or NULL if there is none. */
 double attn_plan_number(const attn_plan *plan, const char *name);
@@ -437,7 +332,7 @@ typedef struct attn_diagnosis {
     attn_head_report *heads;
 } attn_diagnosis;
 
-/* Judges the request's candidate. On success, free the diagnosis afterwards. attn_plan_text then
+/* Judges the call's candidate. On success, free the diagnosis afterwards. attn_plan_text then
  * gives "severity", "where" and "causes.0.family", and attn_plan_number "causes.0.confirmed". */
 attn_status attn_plan_diagnose(attn_plan *plan, attn_diagnosis *diagnosis, attn_error *error);
 void attn_diagnosis_free(attn_diagnosis *diagnosis);

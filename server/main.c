@@ -1,4 +1,5 @@
 /* attnd: starts the engine and the HTTP front, and keeps house until a signal ends it. */
+#include "core/plan/engine.h"
 #include "server/http/http.h"
 #include "server/routes/routes.h"
 

@@ -2,7 +2,7 @@
 #ifndef TESTS_TENSORS_H
 #define TESTS_TENSORS_H
 
-#include "core/base/base.h"
+#include "core/problem/view.h"
 #include "random.h"
 
 /* Gives a tensor memory. `slack` bytes between its end and the guard make it misaligned. */

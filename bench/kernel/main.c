@@ -117,13 +117,13 @@ static double median(double *values, int count)
 struct entry {
     const char *name;
     struct workload workload;
-    attn_metrics metrics; /* of a verified run */
+    struct metrics metrics; /* of a verified run */
     double ms[MOST_ROUNDS], limit[MOST_ROUNDS], verify_ms[VERIFY_ROUNDS];
 };
 
 static void run_round(struct entry *entry, int round)
 {
-    attn_metrics metrics;
+    struct metrics metrics;
     bool verify = round < VERIFY_ROUNDS;
     entry->ms[round] =
         workload_run(&entry->workload, verify ? ATTN_SAMPLE : ATTN_UNVERIFIED, &metrics);
@@ -136,7 +136,7 @@ static void run_round(struct entry *entry, int round)
                        : metrics.precision != ATTN_F32 && cpu_probe()->features & CPU_AVX512_BF16
                            ? LIMIT_BF16
                            : LIMIT_F32;
-    entry->limit[round] = limit_trial(limit, metrics.threads);
+    entry->limit[round] = limit_trial(limit, (int)metrics.threads);
 }
 
 /* Ratios are taken within a round. */
@@ -157,7 +157,7 @@ static void print_entry(const char *label, const struct entry *entry, const stru
     printf("%-28s %-18s %9.2f %6.2fx %7.1f %-7s %5.0f%% %6.1f%% %9.1e  %s\n", label, entry->name,
            ms, median(speeds, rounds), work / ms * 1e-6, memory ? "GB/s" : "GFLOP/s",
            100 * median(shares, rounds), 100 * median(verifying, VERIFY_ROUNDS),
-           entry->metrics.accuracy.rel_l2, entry->workload.kernel);
+           entry->metrics.accuracy.rel_l2, entry->metrics.kernel);
     if (entry->metrics.select_ms)
         printf("%-28s %-18s %9.2f\n", "", "  of it, choosing", entry->metrics.select_ms);
     fflush(stdout);

@@ -59,9 +59,9 @@ static attn_tensor random_blocks(struct random *random, const struct shape *shap
     return blocks;
 }
 
-static attn_options options_of(const struct shape *shape, const struct variant *variant)
+static struct options options_of(const struct shape *shape, const struct variant *variant)
 {
-    attn_options options = attn_default_options();
+    struct options options = options_default();
     options.layout = variant->layout;
     options.causal = shape->causal && !variant->mask;
     options.align = ATTN_BOTTOM_RIGHT;
@@ -86,12 +86,12 @@ void workload_create(struct workload *workload, const struct shape *shape, attn_
     size_t copies = memory_bound ? (BEYOND_CACHE_BYTES + kv_bytes - 1) / kv_bytes : 1;
 
     *workload = (struct workload){.memory_bound = memory_bound, .copies = copies};
-    attn_request *request = &workload->request;
+    struct request *request = &workload->request;
     request->options = options_of(shape, variant);
     request->q = normal_tensor(&random, dtype, variant->layout, q, 1);
     request->k = normal_tensor(&random, dtype, variant->layout, k, copies);
     request->v = normal_tensor(&random, dtype, variant->layout, v, copies);
-    workload->outputs.output = normal_tensor(&random, dtype, variant->layout, output, 1);
+    workload->output = normal_tensor(&random, dtype, variant->layout, output, 1).data;
     if (variant->mask)
         request->mask = causal_mask(shape, variant->mask == BOOL_MASK ? ATTN_BOOL : dtype);
     if (variant->density)
@@ -112,12 +112,12 @@ void workload_destroy(struct workload *workload)
     free(workload->request.v.data);
     free(workload->request.mask.data);
     free(workload->request.block_mask.data);
-    free(workload->outputs.output.data);
+    free(workload->output);
 }
 
-double workload_run(struct workload *workload, attn_verify verify, attn_metrics *metrics)
+double workload_run(struct workload *workload, attn_verify verify, struct metrics *metrics)
 {
-    attn_request request = workload->request;
+    struct request request = workload->request;
     size_t copy = workload->turn++ % workload->copies;
     request.k.data = (char *)request.k.data + copy * attn_tensor_bytes(&request.k);
     request.v.data = (char *)request.v.data + copy * attn_tensor_bytes(&request.v);
@@ -126,10 +126,12 @@ double workload_run(struct workload *workload, attn_verify verify, attn_metrics 
     attn_plan *plan;
     attn_error error;
     int64_t start = now_ns();
-    if (attn_plan_create(workload->engine, &request, &plan, &error) != ATTN_OK ||
-        attn_plan_run(plan, &workload->outputs, metrics, &error) != ATTN_OK)
+    if (plan_create(workload->engine, &request, &plan, &error) != ATTN_OK)
         errx(1, "%s", error.message);
-    workload->kernel = attn_plan_text(plan, "kernel");
+    plan->outputs.output.data = workload->output;
+    if (attn_plan_execute(plan, &error) != ATTN_OK)
+        errx(1, "%s", error.message);
+    *metrics = plan->metrics;
     attn_plan_destroy(plan);
     return ms_since(start) - metrics->verify_ms;
 }

@@ -2,7 +2,7 @@
 #ifndef BENCH_WORKLOAD_H
 #define BENCH_WORKLOAD_H
 
-#include "core/base/base.h"
+#include "core/plan/plan.h"
 
 struct shape {
     int64_t batch, q_heads, kv_heads, q_len, kv_len, head_dim, value_dim;
@@ -27,12 +27,11 @@ struct variant {
 
 struct workload {
     attn_engine *engine;
-    attn_request request;
-    attn_outputs outputs;
+    struct request request;
+    void *output;
     bool memory_bound;
     /* A memory-bound workload takes turns on enough copies of K and V that none stays cached. */
     size_t copies, turn;
-    const char *kernel; /* of the last run */
 };
 
 void workload_create(struct workload *workload, const struct shape *shape, attn_dtype dtype,
@@ -40,6 +39,6 @@ void workload_create(struct workload *workload, const struct shape *shape, attn_
 void workload_destroy(struct workload *workload);
 
 /* Runs it once. Returns the milliseconds of the whole call, less those of verification. */
-double workload_run(struct workload *workload, attn_verify verify, attn_metrics *metrics);
+double workload_run(struct workload *workload, attn_verify verify, struct metrics *metrics);
 
 #endif

@@ -1,5 +1,4 @@
-/* The interface by keys. Its handles are opaque, so it can gain keys without breaking anyone. */
-#include "core/plan/engine.h"
+/* Engines, calls and plans by key. The handles are opaque, so keys can be added in any release. */
 #include "core/plan/plan.h"
 
 #include <stdio.h>

@@ -1,40 +1,7 @@
-/* The cache functions of attn.h that need an engine, or that wait without a deadline. */
+/* The cache functions of attn.h that wait for a sequence, which they do without a deadline. */
 #include "core/cache/export.h"
 #include "core/cache/prefixes.h"
 #include "core/cache/sequences.h"
-#include "core/plan/engine.h"
-
-#include <inttypes.h>
-#include <stdio.h>
-#include <stdlib.h>
-
-attn_status attn_cache_open(attn_engine *engine, const char *const fields[], attn_cache **cache,
-                            attn_error *error)
-{
-    struct cache_config *config;
-    double sequence_ttl_s;
-    TRY(cache_config_read(fields, &config, &sequence_ttl_s, error));
-    attn_status status = cache_create(&engine->page_pool, config, cache, error);
-    free(config);
-    TRY(status);
-    (*cache)->sequence_ttl_s = sequence_ttl_s;
-    return ATTN_OK;
-}
-
-attn_status attn_cache_create(attn_engine *engine, const attn_cache_geometry *geometry,
-                              attn_cache **created, attn_error *error)
-{
-    const int64_t sizes[] = {geometry->layers, geometry->kv_heads, geometry->head_dim,
-                             geometry->value_dim};
-    char text[COUNT(sizes)][24];
-    for (size_t i = 0; i < COUNT(sizes); i++)
-        snprintf(text[i], sizeof text[i], "%" PRId64, sizes[i]);
-    const char *const fields[] = {
-        "layers", text[0],     "kv_heads", text[1], "head_dim",
-        text[2],  "value_dim", text[3],    "dtype", attn_dtype_name(geometry->dtype),
-        NULL};
-    return attn_cache_open(engine, fields, created, error);
-}
 
 attn_status attn_cache_begin(attn_cache *cache, int64_t *id, attn_error *error)
 {

@@ -28,6 +28,12 @@ static inline attn_status second(attn_status ignored, attn_status status)
 
 enum { CACHE_LINE = 64 };
 
+/* The sizes of a cache at one of its layers. */
+typedef struct attn_cache_geometry {
+    int64_t layers, kv_heads, head_dim, value_dim;
+    attn_dtype dtype;
+} attn_cache_geometry;
+
 static inline int64_t min64(int64_t a, int64_t b)
 {
     return a < b ? a : b;

@@ -7,7 +7,7 @@
 #include <string.h>
 #include <strings.h>
 
-_Static_assert(sizeof(attn_layout) == sizeof(int), "a choice is stored as an int");
+_Static_assert(sizeof(attn_dtype) == sizeof(int), "a choice is stored as an int");
 
 const struct option_field *option_find(const struct option_field *table, unsigned kinds,
                                        const char *name)

@@ -81,11 +81,6 @@ attn_cache_geometry cache_layer_geometry(const attn_cache *cache, int64_t layer)
                                  sizes[SIZE_VALUE_DIM], cache->config->format->dtype};
 }
 
-attn_cache_geometry attn_cache_describe(const attn_cache *cache)
-{
-    return cache_layer_geometry(cache, 0);
-}
-
 int64_t attn_cache_bytes(const attn_cache *cache)
 {
     return cache->account.bytes;

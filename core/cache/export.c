@@ -52,7 +52,7 @@ static attn_sequence_data shapes_for(const attn_cache *cache, bool version_2, st
             .lengths = {NULL, ATTN_I64, 2, {cache->track_count, 2}},
             .k = {NULL, ATTN_U8, 1, {totals.bytes}},
             .v = {NULL, ATTN_U8, 1, {(int64_t)strlen(cache_config_text_of_rows(cache->text))}}};
-    attn_cache_geometry geometry = attn_cache_describe(cache);
+    attn_cache_geometry geometry = cache_layer_geometry(cache, 0);
     attn_sequence_data data = {
         .lengths = {NULL, ATTN_I64, 1, {geometry.layers}},
         .k = {NULL, geometry.dtype, 3, {totals.tokens, geometry.kv_heads, geometry.head_dim}},

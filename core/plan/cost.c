@@ -1,7 +1,6 @@
 /* What a plan will take, as far as that is known before it runs. */
 #include "core/problem/run.h"
 #include "core/sparse/sketch_scan.h"
-#include "engine.h"
 #include "plan.h"
 
 attn_demand attn_plan_demand(const attn_plan *plan)

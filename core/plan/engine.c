@@ -1,5 +1,6 @@
 #include "engine.h"
 
+#include "core/cache/cache.h"
 #include "core/runtime/blas.h"
 #include "self_check.h"
 
@@ -109,6 +110,19 @@ attn_status attn_engine_revive(attn_engine *engine, attn_error *error)
                          engine->threads);
     pool_discard(engine->pool);
     engine->pool = pool;
+    return ATTN_OK;
+}
+
+attn_status attn_cache_open(attn_engine *engine, const char *const fields[], attn_cache **cache,
+                            attn_error *error)
+{
+    struct cache_config *config;
+    double sequence_ttl_s;
+    TRY(cache_config_read(fields, &config, &sequence_ttl_s, error));
+    attn_status status = cache_create(&engine->page_pool, config, cache, error);
+    free(config);
+    TRY(status);
+    (*cache)->sequence_ttl_s = sequence_ttl_s;
     return ATTN_OK;
 }
 

@@ -6,7 +6,6 @@
 #include "core/runtime/float_mode.h"
 #include "core/sparse/sketch_scan.h"
 #include "core/sparse/xattention_select.h"
-#include "engine.h"
 #include "passes.h"
 
 #include <stdlib.h>

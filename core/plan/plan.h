@@ -6,6 +6,7 @@
 #include "core/cache/cached_call.h"
 #include "core/diagnose/diagnose.h"
 #include "core/problem/metrics.h"
+#include "engine.h"
 
 struct attn_plan {
     attn_engine *engine;
@@ -20,6 +21,7 @@ struct attn_plan {
     struct analysis *analysis; /* of the last diagnosis; owned */
 };
 
+/* attn_call_plan, for a request as the library holds it. */
 attn_status plan_create(attn_engine *engine, const struct request *request, attn_plan **plan,
                         attn_error *error);
 

@@ -2,14 +2,17 @@
  * That catches a faulty unit, hypervisor or compiler in about a millisecond. */
 #include "self_check.h"
 
+#include "plan.h"
+
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 /* No size fills its tiles or vectors, and some key tiles are wholly visible. */
-enum { WIDE_ROWS = 41, FEW_ROWS = 5, KEYS = 4 * KEY_TILE - 9, WIDTH = 40 };
+enum { WIDE_ROWS = 41, FEW_ROWS = 5, KV_ROWS = 4 * KEY_TILE - 9, WIDTH = 40 };
 
 struct tensors {
-    uint16_t q[WIDE_ROWS * WIDTH], k[KEYS * WIDTH], v[KEYS * WIDTH]; /* bf16 */
+    uint16_t q[WIDE_ROWS * WIDTH], k[KV_ROWS * WIDTH], v[KV_ROWS * WIDTH]; /* bf16 */
     float output[WIDE_ROWS * WIDTH];
 };
 
@@ -22,14 +25,14 @@ static void fill(uint16_t *elements, size_t count, uint32_t *state)
     }
 }
 
-static attn_status attend(attn_engine *engine, const attn_request *request, float *output,
-                          attn_metrics *metrics, attn_error *error)
+static attn_status attend(attn_engine *engine, const struct request *request, float *output,
+                          struct metrics *metrics, attn_error *error)
 {
     attn_plan *plan;
-    TRY(attn_plan_create(engine, request, &plan, error));
-    attn_outputs outputs = attn_plan_outputs(plan);
-    outputs.output.data = output;
-    attn_status status = attn_plan_run(plan, &outputs, metrics, error);
+    TRY(plan_create(engine, request, &plan, error));
+    plan->outputs.output.data = output;
+    attn_status status = attn_plan_execute(plan, error);
+    *metrics = plan->metrics;
     attn_plan_commit(plan);
     attn_plan_destroy(plan);
     return status;
@@ -37,18 +40,20 @@ static attn_status attend(attn_engine *engine, const attn_request *request, floa
 
 /* Moves the request's k and v into a new cache. They are written first, because a call reads its
  * own new tokens in bf16. */
-static attn_status quantise(attn_engine *engine, attn_dtype dtype, attn_request *request,
+static attn_status quantise(attn_engine *engine, attn_dtype dtype, struct request *request,
                             attn_error *error)
 {
-    TRY(attn_cache_create(engine, &(attn_cache_geometry){1, 1, WIDTH, WIDTH, dtype},
-                          &request->cache, error));
-    attn_request write = {.k = request->k,
-                          .v = request->v,
-                          .options = attn_default_options(),
-                          .cache = request->cache};
+    char width[8];
+    snprintf(width, sizeof width, "%d", WIDTH);
+    const char *const fields[] = {"layers",      "1",     "kv_heads", "1",
+                                  "head_dim",    width,   "dtype",    attn_dtype_name(dtype),
+                                  "center_keys", "false", NULL};
+    TRY(attn_cache_open(engine, fields, &request->cache, error));
+    struct request write = {
+        .k = request->k, .v = request->v, .options = options_default(), .cache = request->cache};
     write.options.position = 0;
     request->k = request->v = (attn_tensor){0};
-    return attend(engine, &write, NULL, &(attn_metrics){0}, error);
+    return attend(engine, &write, NULL, &(struct metrics){0}, error);
 }
 
 /* Gives the relative L2 error of the first kernel of the engine's backend. */
@@ -58,10 +63,10 @@ static attn_status measure(attn_engine *engine, struct tensors *tensors, double 
     const struct kernel *kernel = engine->backend.kernels[0];
     struct work work = {WIDE_ROWS, WIDTH, WIDTH, ATTN_BF16, ATTN_BF16, kernel->precision, false};
     work.rows = kernel->accepts(&work) ? WIDE_ROWS : FEW_ROWS;
-    attn_request request = {.q = {tensors->q, ATTN_BF16, 2, {work.rows, WIDTH}},
-                            .k = {tensors->k, ATTN_BF16, 2, {KEYS, WIDTH}},
-                            .v = {tensors->v, ATTN_BF16, 2, {KEYS, WIDTH}},
-                            .options = attn_default_options()};
+    struct request request = {.q = {tensors->q, ATTN_BF16, 2, {work.rows, WIDTH}},
+                              .k = {tensors->k, ATTN_BF16, 2, {KV_ROWS, WIDTH}},
+                              .v = {tensors->v, ATTN_BF16, 2, {KV_ROWS, WIDTH}},
+                              .options = options_default()};
     request.options.causal = true;
     request.options.align = ATTN_BOTTOM_RIGHT;
     request.options.precision = kernel->precision;
@@ -72,7 +77,7 @@ static attn_status measure(attn_engine *engine, struct tensors *tensors, double 
         work.keys = work.values = ATTN_I8;
         status = quantise(engine, kernel->accepts(&work) ? ATTN_I8 : ATTN_I4, &request, error);
     }
-    attn_metrics metrics;
+    struct metrics metrics;
     if (status == ATTN_OK)
         status = attend(engine, &request, tensors->output, &metrics, error);
     attn_cache_destroy(request.cache);

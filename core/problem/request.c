@@ -1,6 +1,5 @@
 #include "request.h"
 
-#include <stdio.h>
 #include <string.h>
 
 #define TENSOR(name)  #name, offsetof(struct request, name)
@@ -91,25 +90,6 @@ struct options options_default(void)
                             .max_rel_l2 = NAN};
 }
 
-/* A C caller can put any number in an enum. Zero is each one's default. */
-static attn_status check_choices(const struct options *options, attn_error *error)
-{
-    for (const struct option_field *field = option_fields; field->name; field++) {
-        int value = 0;
-        if (field->choices)
-            memcpy(&value, (const char *)options + field->offset, sizeof value);
-        const struct choice *choice = field->choices;
-        while (value && choice->name && choice->value != value)
-            choice++;
-        if (value && !choice->name) {
-            char number[16];
-            snprintf(number, sizeof number, "%d", value);
-            return option_refuse(field, number, error);
-        }
-    }
-    return ATTN_OK;
-}
-
 attn_status options_check(const struct options *options, attn_error *error)
 {
     const struct {
@@ -140,7 +120,7 @@ attn_status options_check(const struct options *options, attn_error *error)
         if (!rules[i].holds)
             return attn_fail(error, ATTN_INVALID, rules[i].name, "%s is %.15g, but must be %s",
                              rules[i].name, rules[i].value, rules[i].rule);
-    return check_choices(options, error);
+    return ATTN_OK;
 }
 
 const struct tensor_field *tensor_find(unsigned kinds, const char *name, const char *hint,

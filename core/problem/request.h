@@ -13,6 +13,15 @@
 enum call_kind { CALL_ATTENTION = 1, CALL_CACHED = 2, CALL_DIAGNOSIS = 4 };
 enum { ANY_CALL = CALL_ATTENTION | CALL_CACHED | CALL_DIAGNOSIS };
 
+typedef enum { ATTN_ALIGN_UNSET, ATTN_TOP_LEFT, ATTN_BOTTOM_RIGHT } attn_align;
+typedef enum { ATTN_ACCURATE, ATTN_FAST } attn_softmax;
+typedef enum { ATTN_DENSE, ATTN_XATTENTION, ATTN_SKETCH } attn_sparse;
+typedef enum { ATTN_VERIFY_DEFAULT, ATTN_SAMPLE, ATTN_FULL, ATTN_UNVERIFIED } attn_verify;
+
+#define ATTN_NO_POSITION INT64_MIN
+enum { ATTN_MAX_STRIDE = 128 }; /* of sparse_stride */
+
+/* Start from options_default(). */
 struct options {
     attn_layout layout;
     attn_align align;
@@ -49,6 +58,10 @@ struct request {
     void *context;
     double most_flops; /* of all work, with reruns; 0: no limit */
 };
+
+typedef struct attn_outputs {
+    attn_tensor output, lse, block_mask;
+} attn_outputs;
 
 struct options options_default(void);
 attn_status options_check(const struct options *options, attn_error *error);

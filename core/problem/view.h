@@ -4,6 +4,8 @@
 
 #include "core/kernels/kernel.h"
 
+typedef enum { ATTN_BHLD, ATTN_BLHD } attn_layout;
+
 enum axis { BATCH, HEAD, ROW, COLUMN };
 
 struct extent {

@@ -2,20 +2,36 @@
 
 #include "core/pages/formats/int8.h"
 
+#include <inttypes.h>
+#include <stdio.h>
+
 const attn_dtype cache_dtypes[4] = {ATTN_F32, ATTN_F16, ATTN_BF16, ATTN_I8};
 
-attn_cache *cache_new(attn_engine *engine, attn_cache_geometry geometry)
+attn_cache *cache_with(attn_engine *engine, attn_cache_geometry geometry, const char *flag)
 {
+    const int64_t sizes[] = {geometry.layers, geometry.kv_heads, geometry.head_dim,
+                             geometry.value_dim};
+    char text[COUNT(sizes)][24];
+    for (size_t i = 0; i < COUNT(sizes); i++)
+        snprintf(text[i], sizeof text[i], "%" PRId64, sizes[i]);
+    const char *const fields[] = {
+        "layers",      text[0],     "kv_heads", text[1], "head_dim",
+        text[2],       "value_dim", text[3],    "dtype", attn_dtype_name(geometry.dtype),
+        "center_keys", "false",     flag,       "true",  NULL};
     attn_cache *cache;
     attn_error error;
-    ck_assert_msg(attn_cache_create(engine, &geometry, &cache, &error) == ATTN_OK, "%s",
-                  error.message);
+    ck_assert_msg(attn_cache_open(engine, fields, &cache, &error) == ATTN_OK, "%s", error.message);
     return cache;
 }
 
-attn_request write_of(attn_cache *cache, attn_tensor k, attn_tensor v, int64_t position)
+attn_cache *cache_new(attn_engine *engine, attn_cache_geometry geometry)
 {
-    attn_request request = {.cache = cache, .k = k, .v = v, .options = attn_default_options()};
+    return cache_with(engine, geometry, NULL);
+}
+
+struct request write_of(attn_cache *cache, attn_tensor k, attn_tensor v, int64_t position)
+{
+    struct request request = {.cache = cache, .k = k, .v = v, .options = options_default()};
     request.options.position = position;
     return request;
 }
@@ -67,9 +83,9 @@ attn_tensor as_dtype(attn_tensor tensor, attn_dtype dtype)
     return copy;
 }
 
-attn_request stateless_twin(attn_request request, attn_cache *cache)
+struct request stateless_twin(struct request request, attn_cache *cache)
 {
-    attn_dtype dtype = attn_cache_describe(cache).dtype,
+    attn_dtype dtype = cache_layer_geometry(cache, 0).dtype,
                exact = dtype == ATTN_I8 ? ATTN_F32 : dtype;
     attn_tensor k = as_dtype(request.k, exact), v = as_dtype(request.v, exact);
     request.k = as_dtype(request.k, exact);

@@ -72,14 +72,14 @@ static attn_tensor random_lengths(struct random *random, int64_t batch, int64_t 
     return lengths;
 }
 
-static attn_options random_options(struct random *random)
+static struct options random_options(struct random *random)
 {
     static const int64_t windows[] = {-1, -1, -1, -1, -1, 0, 1, 20, 64, 150},
                          blocks[] = {1, 7, 32, 64, 64, 100, 128};
     static const double scales[] = {NAN, NAN, NAN, NAN, 0.3, -0.1, 0};
     static const attn_dtype precisions[] = {0,        0,        0,         0,       0,
                                             ATTN_F64, ATTN_F32, ATTN_BF16, ATTN_I8, ATTN_I8};
-    attn_options options = attn_default_options();
+    struct options options = options_default();
     options.layout = random_chance(random, 0.3) ? ATTN_BLHD : ATTN_BHLD;
     options.scale = RANDOM_PICK(random, scales);
     options.causal = random_chance(random, 0.4);
@@ -95,10 +95,10 @@ static attn_options random_options(struct random *random)
     return options;
 }
 
-attn_request random_request(struct random *random)
+struct request random_request(struct random *random)
 {
     struct sizes s = random_sizes(random);
-    attn_request request = {.options = random_options(random)};
+    struct request request = {.options = random_options(random)};
     attn_layout layout = request.options.layout;
     attn_dtype dtype = RANDOM_PICK(random, floats);
     int64_t size = request.options.block_size;

@@ -15,7 +15,7 @@ static double *doubles_of(attn_tensor tensor)
     return values;
 }
 
-struct naive naive_of(const attn_request *request)
+struct naive naive_of(const struct request *request)
 {
     int head = request->options.layout == ATTN_BLHD ? 2 : 3, row = 5 - head;
     return (struct naive){.request = request,
@@ -53,7 +53,7 @@ static double mask_entry(attn_tensor mask, int64_t batch, int64_t head, int64_t 
 
 static int64_t position_of(const struct naive *naive, int64_t batch, int64_t index)
 {
-    const attn_request *request = naive->request;
+    const struct request *request = naive->request;
     if (request->options.align != ATTN_BOTTOM_RIGHT)
         return index;
     return index + (int64_t)(entry(request->kv_lens, batch, (double)naive->kv_rows) -
@@ -62,8 +62,8 @@ static int64_t position_of(const struct naive *naive, int64_t batch, int64_t ind
 
 bool naive_sees(const struct naive *naive, int64_t batch, int64_t head, int64_t index, int64_t key)
 {
-    const attn_request *request = naive->request;
-    const attn_options *options = &request->options;
+    const struct request *request = naive->request;
+    const struct options *options = &request->options;
     int64_t ahead = key - position_of(naive, batch, index), size = options->block_size;
     double hiding = attn_dtype_is_float(request->mask.dtype) ? -INFINITY : 0;
     return (double)index < entry(request->q_lens, batch, INFINITY) &&
@@ -77,8 +77,8 @@ bool naive_sees(const struct naive *naive, int64_t batch, int64_t head, int64_t 
 
 static double logit_of(const struct naive *naive, struct naive_row *row, int64_t key)
 {
-    const attn_request *request = naive->request;
-    const attn_options *options = &request->options;
+    const struct request *request = naive->request;
+    const struct options *options = &request->options;
     int64_t kv_head = row->head / (naive->q_heads / naive->kv_heads);
     const double *q =
         naive->q + tensor_index(request->q, options->layout, row->batch, row->head, row->index, 0);
@@ -104,7 +104,7 @@ static double logit_of(const struct naive *naive, struct naive_row *row, int64_t
 
 void naive_attend(const struct naive *naive, struct naive_row *row)
 {
-    const attn_request *request = naive->request;
+    const struct request *request = naive->request;
     int64_t kv_head = row->head / (naive->q_heads / naive->kv_heads);
     double sink = entry(request->sinks, row->head, -INFINITY), max = sink;
     row->keys = 0;

@@ -2,10 +2,10 @@
 #ifndef TESTS_NAIVE_H
 #define TESTS_NAIVE_H
 
-#include "core/base/base.h"
+#include "core/problem/request.h"
 
 struct naive {
-    const attn_request *request;
+    const struct request *request;
     int64_t batch, q_heads, kv_heads, q_rows, kv_rows, head_dim, value_dim;
     double *q, *k, *v, *logits;
 };
@@ -21,7 +21,7 @@ struct naive_row {
     double droppable, droppable_magnitude[ATTN_MAX_HEAD_DIM];
 };
 
-struct naive naive_of(const attn_request *request);
+struct naive naive_of(const struct request *request);
 void naive_free(struct naive *naive);
 
 bool naive_sees(const struct naive *naive, int64_t batch, int64_t head, int64_t index, int64_t key);

@@ -2,18 +2,18 @@
 #include "core/base/error_stats.h"
 #include "files.h"
 
-static attn_request normal_request(attn_dtype dtype, int64_t heads, int64_t queries, int64_t keys,
-                                   int64_t width)
+static struct request normal_request(attn_dtype dtype, int64_t heads, int64_t queries, int64_t keys,
+                                     int64_t width)
 {
     struct random random = random_seeded(7);
-    attn_request request = {.options = attn_default_options()};
+    struct request request = {.options = options_default()};
     request.q = normal(TENSOR(dtype, heads, queries, width), &random);
     request.k = normal(TENSOR(dtype, heads, keys, width), &random);
     request.v = normal(TENSOR(dtype, heads, keys, width), &random);
     return request;
 }
 
-static attn_tensor exact_output(attn_engine *engine, attn_request request)
+static attn_tensor exact_output(attn_engine *engine, struct request request)
 {
     request.options.precision = request.options.out_dtype = ATTN_F64;
     request.options.verify = ATTN_UNVERIFIED;
@@ -23,7 +23,7 @@ static attn_tensor exact_output(attn_engine *engine, attn_request request)
 START_TEST(f32_error_is_within_2e_6_at_a_long_context)
 {
     attn_engine *engine = engine_new(_i, 1);
-    attn_request request = normal_request(ATTN_F32, 1, 20, 32768, 32);
+    struct request request = normal_request(ATTN_F32, 1, 20, 32768, 32);
     request.options.verify = ATTN_FULL;
     ck_assert_double_le(run_request(engine, &request).metrics.accuracy.rel_l2, 2e-6);
     request.q.shape[1] = 2;
@@ -38,7 +38,7 @@ START_TEST(half_error_is_within_twice_that_of_rounding)
     for (int i = 0; i < 4; i++) {
         attn_dtype dtype = i % 2 ? ATTN_F16 : ATTN_BF16;
         int64_t queries = i / 2 ? 70 : 10;
-        attn_request request = normal_request(dtype, 1, queries, 1000, 64);
+        struct request request = normal_request(dtype, 1, queries, 1000, 64);
         attn_tensor exact = exact_output(engine, request), rounded = TENSOR(dtype, queries, 64);
         listed(rounded, exact.data);
         ck_assert_double_le(measure(run_request(engine, &request).outputs.output, exact).rel_l2,
@@ -51,7 +51,7 @@ END_TEST
 START_TEST(full_metrics_are_those_of_the_returned_output)
 {
     attn_engine *engine = engine_new(0, 2);
-    attn_request request = normal_request(ATTN_BF16, 3, 150, 300, 24);
+    struct request request = normal_request(ATTN_BF16, 3, 150, 300, 24);
     request.options.verify = ATTN_FULL;
     struct result result = run_request(engine, &request);
     attn_accuracy got = result.metrics.accuracy,
@@ -76,7 +76,7 @@ END_TEST
 START_TEST(the_sample_reaches_every_head_and_every_quarter)
 {
     enum { HEADS = 6, ROWS = 256 };
-    attn_request request = normal_request(ATTN_F16, HEADS, ROWS, 512, 8);
+    struct request request = normal_request(ATTN_F16, HEADS, ROWS, 512, 8);
     request.mask = TENSOR(ATTN_BOOL, HEADS, ROWS, 1);
     for (int i = 0; i < HEADS * ROWS; i++)
         tensor_set(request.mask, (size_t)i, i / ROWS == _i / 4 && i % ROWS / (ROWS / 4) == _i % 4);
@@ -101,7 +101,7 @@ END_TEST
 
 START_TEST(an_output_dtype_that_overflows_is_reported)
 {
-    attn_request request = request_of(COLUMN(0), COLUMN(0), COLUMN(1e5));
+    struct request request = request_of(COLUMN(0), COLUMN(0), COLUMN(1e5));
     request.options.out_dtype = ATTN_F16;
     attn_accuracy got = run_in_mode(0, request).metrics.accuracy;
     ck_assert_int_eq(got.nonfinite, 1);

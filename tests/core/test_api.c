@@ -1,4 +1,4 @@
-/* The C interface: keys, enums, plans that run twice, and the caller's floating-point mode. */
+/* The C interface: keys, plans that run twice, and the caller's floating-point mode. */
 #include "caches.h"
 #include "core/problem/problem.h"
 #include "files.h"
@@ -9,12 +9,12 @@ static attn_error error;
 
 #define assert_ok(call) ck_assert_msg((call) == ATTN_OK, "%s", error.message)
 
-START_TEST(keys_give_what_structs_give)
+START_TEST(a_call_by_keys_gives_what_its_request_gives)
 {
     struct random random = random_seeded(1);
-    attn_request request = request_of(normal(TENSOR(ATTN_F32, 70, 16), &random),
-                                      normal(TENSOR(ATTN_F32, 70, 16), &random),
-                                      normal(TENSOR(ATTN_F32, 70, 16), &random));
+    struct request request = request_of(normal(TENSOR(ATTN_F32, 70, 16), &random),
+                                        normal(TENSOR(ATTN_F32, 70, 16), &random),
+                                        normal(TENSOR(ATTN_F32, 70, 16), &random));
     request.options.causal = true;
     attn_engine *engine;
     attn_cache *cache;
@@ -57,27 +57,12 @@ START_TEST(keys_give_what_structs_give)
 }
 END_TEST
 
-START_TEST(an_enum_out_of_range_is_an_error)
-{
-    static const size_t enums[] = {
-        offsetof(attn_options, layout),  offsetof(attn_options, align),
-        offsetof(attn_options, softmax), offsetof(attn_options, precision),
-        offsetof(attn_options, verify),  offsetof(attn_options, out_dtype),
-        offsetof(attn_options, sparse)};
-    for (size_t i = 0; i < 2 * COUNT(enums); i++) {
-        attn_options options = attn_default_options();
-        memcpy((char *)&options + enums[i / 2], &(int){i % 2 ? -1 : 77}, sizeof(int));
-        ck_assert_int_eq(attn_options_check(&options, &error), ATTN_INVALID);
-    }
-}
-END_TEST
-
 START_TEST(the_callers_rounding_mode_changes_no_bit_and_comes_back)
 {
     attn_engine *engine = engine_new(0, 2);
     struct random random = random_seeded(2);
     attn_tensor rows = normal(TENSOR(ATTN_F32, 300, 24), &random);
-    attn_request request = request_of(rows, rows, rows);
+    struct request request = request_of(rows, rows, rows);
     request.options.scale = NAN;
     struct result nearest = run_request(engine, &request);
     fesetround(FE_UPWARD);
@@ -96,17 +81,16 @@ START_TEST(a_plan_run_again_reads_its_new_q_however_large)
     struct random random = random_seeded(3);
     attn_cache *cache = cache_new(engine, (attn_cache_geometry){1, 1, 128, 128, cache_dtypes[_i]});
     attn_tensor keys = normal(TENSOR(ATTN_F32, 9, 128), &random);
-    attn_request request = write_of(cache, keys, keys, 0);
+    struct request request = write_of(cache, keys, keys, 0);
     request.q = normal(TENSOR(ATTN_F32, 1, 128), &random);
-    attn_plan *plan;
-    assert_ok(attn_plan_create(engine, &request, &plan, &error));
-    attn_outputs outputs = {.output = TENSOR(ATTN_F32, 1, 128)};
-    assert_ok(attn_plan_run(plan, &outputs, &(attn_metrics){0}, &error));
+    attn_plan *plan = plan_of(engine, &request, &error);
+    assert_ok(attn_plan_execute(plan, &error));
     for (size_t d = 0; d < 128; d++) /* it picks key 4 alone */
         tensor_set(request.q, d, 5e37 * tensor_get(keys, 4 * 128 + d));
-    assert_ok(attn_plan_run(plan, &outputs, &(attn_metrics){0}, &error));
+    assert_ok(attn_plan_execute(plan, &error));
     for (size_t d = 0; d < 128; d++)
-        ck_assert_double_eq_tol(tensor_get(outputs.output, d), tensor_get(keys, 4 * 128 + d), 0.02);
+        ck_assert_double_eq_tol(tensor_get(plan->outputs.output, d), tensor_get(keys, 4 * 128 + d),
+                                0.02);
     attn_plan_destroy(plan);
     attn_cache_destroy(cache);
     attn_engine_destroy(engine);
@@ -118,7 +102,7 @@ START_TEST(a_nan_does_not_hide_a_number_that_the_cache_cannot_hold)
     attn_engine *engine = engine_new(0, 1);
     attn_cache *cache = cache_new(engine, (attn_cache_geometry){1, 1, 2, 2, cache_dtypes[_i]});
     attn_tensor row = listed(TENSOR(ATTN_F64, 1, 2), VALUES(1e39, NAN));
-    attn_request request = write_of(cache, row, row, 0);
+    struct request request = write_of(cache, row, row, 0);
     ck_assert_int_eq(try_request(engine, &request).error.status, ATTN_INVALID);
     tensor_set(row, 0, 1);
     run_request(engine, &request);
@@ -148,8 +132,7 @@ END_TEST
 
 void api_tests(TCase *tests)
 {
-    tcase_add_test(tests, keys_give_what_structs_give);
-    tcase_add_test(tests, an_enum_out_of_range_is_an_error);
+    tcase_add_test(tests, a_call_by_keys_gives_what_its_request_gives);
     tcase_add_test(tests, the_callers_rounding_mode_changes_no_bit_and_comes_back);
     tcase_add_loop_test(tests, a_plan_run_again_reads_its_new_q_however_large, 0,
                         COUNT(cache_dtypes));

@@ -30,7 +30,7 @@ static attn_tensor tail_of(attn_tensor tensor, attn_layout layout, attn_tensor p
 static void check_over_cache(attn_engine *engine, attn_dtype dtype, struct random *random,
                              const char *label)
 {
-    attn_request request = random_request(random);
+    struct request request = random_request(random);
     struct naive sizes = naive_of(&request);
     naive_free(&sizes);
     attn_cache *cache = cache_new(
@@ -42,7 +42,7 @@ static void check_over_cache(attn_engine *engine, attn_dtype dtype, struct rando
         request.kv_lens = filled(TENSOR(ATTN_I64, sizes.batch), (double)sizes.kv_rows);
     tensor_set(request.kv_lens, 0, (double)sizes.kv_rows); /* masks span the longest sequence */
 
-    attn_request first = write_of(cache, request.k, request.v, 0), second = request;
+    struct request first = write_of(cache, request.k, request.v, 0), second = request;
     first.options.layout = request.options.layout;
     first.options.layer = second.options.layer = 1;
     run_request(engine, &first);
@@ -92,7 +92,7 @@ START_TEST(int8_survives_large_channels)
     for (size_t i = 7; i < tensor_count(k); i += 20)
         tensor_set(k, i, tensor_get(k, i) + 20);
     for (int64_t queries = 4; queries < 100; queries *= 10) {
-        attn_request request = write_of(NULL, k, v, ATTN_NO_POSITION);
+        struct request request = write_of(NULL, k, v, ATTN_NO_POSITION);
         request.q = normal(TENSOR(ATTN_F32, queries, 80), &random);
         attn_tensor exact = run_request(engine, &request).outputs.output;
         request.cache = cache_new(engine, (attn_cache_geometry){1, 1, 80, 80, ATTN_I8});
@@ -126,14 +126,14 @@ START_TEST(an_int8_step_is_accurate_at_any_magnitude)
     for (size_t i = 0; i < COUNT(sizes) * COUNT(widths); i++) {
         int64_t width = widths[i % COUNT(widths)];
         size_t size = i / COUNT(widths);
-        attn_request request =
+        struct request request =
             write_of(cache_new(engine, (attn_cache_geometry){1, 1, width, width, ATTN_I8}),
                      scaled(normal(TENSOR(ATTN_F32, 201, width), &random), sizes[size].k),
                      scaled(normal(TENSOR(ATTN_F32, 201, width), &random), sizes[size].v), 0);
         request.q = scaled(normal(TENSOR(ATTN_F32, 7, width), &random), sizes[size].q);
         request.options.precision = ATTN_BF16;
         request.options.verify = ATTN_FULL;
-        attn_metrics metrics = run_request(engine, &request).metrics;
+        struct metrics metrics = run_request(engine, &request).metrics;
         ck_assert_double_le(metrics.accuracy.rel_l2, 0x1p-12);
         ck_assert_int_eq(metrics.rows_redone, 0);
         attn_cache_destroy(request.cache);
@@ -150,7 +150,7 @@ START_TEST(the_largest_integer_products_do_not_overflow)
         attn_tensor k = filled(TENSOR(ATTN_F32, KEY_TILE, width), 0);
         for (size_t j = 0; j < KEY_TILE; j++)
             tensor_set(k, j * (size_t)width, 127 * sqrt((double)width));
-        attn_request request =
+        struct request request =
             write_of(cache_new(engine, (attn_cache_geometry){1, 1, width, width, ATTN_I8}), k,
                      filled(TENSOR(ATTN_F32, KEY_TILE, width), 127 * 0x1.fep0), 0);
         request.q = filled(TENSOR(ATTN_F32, 1, width), 0);
@@ -172,7 +172,7 @@ START_TEST(nan_in_a_cache_shows_only_where_it_is_seen)
     attn_engine *engine = engine_new(_i / 4, 1);
     for (int victim = 0; victim < 16; victim++) {
         int64_t queries = victim & 2 ? 40 : 4;
-        attn_request request =
+        struct request request =
             write_of(cache_new(engine, (attn_cache_geometry){1, 1, 16, 16, cache_dtypes[_i % 4]}),
                      filled(TENSOR(ATTN_F32, 50, 16), 1), filled(TENSOR(ATTN_F32, 50, 16), 1), 0);
         tensor_set(victim % 2 ? request.k : request.v, 49 * 16 + 3, NAN);
@@ -209,7 +209,7 @@ START_TEST(a_failed_batch_changes_nothing)
     attn_cache *cache = cache_new(engine, (attn_cache_geometry){1, 1, 32, 32, ATTN_F16});
     struct random random = random_seeded(1);
     attn_tensor rows = normal(TENSOR(ATTN_F32, 2, 1, 100, 32), &random);
-    attn_request request = write_of(cache, rows, rows, 0);
+    struct request request = write_of(cache, rows, rows, 0);
     run_request(engine, &request);
     attn_sequence_data before[] = {exported(cache, 0), exported(cache, 1)};
     int64_t bytes = attn_cache_bytes(cache);
@@ -236,11 +236,11 @@ END_TEST
 START_TEST(a_call_that_waits_for_a_sequence_meets_its_deadline)
 {
     attn_engine *engine = engine_new(0, 1);
-    attn_request request = write_of(cache_new(engine, (attn_cache_geometry){1, 1, 1, 1, ATTN_F32}),
-                                    COLUMN(1), COLUMN(1), 0);
+    struct request request = write_of(
+        cache_new(engine, (attn_cache_geometry){1, 1, 1, 1, ATTN_F32}), COLUMN(1), COLUMN(1), 0);
     attn_plan *holder;
     attn_error error;
-    ck_assert_int_eq(attn_plan_create(engine, &request, &holder, &error), ATTN_OK);
+    ck_assert_int_eq(plan_create(engine, &request, &holder, &error), ATTN_OK);
     request.options.timeout_ms = 1;
     ck_assert_int_eq(try_request(engine, &request).error.status, ATTN_DEADLINE);
     attn_plan_destroy(holder);
@@ -266,7 +266,7 @@ START_TEST(memory_is_lean_shared_and_reused)
          heads--) { /* the second geometry needs the first's memory */
         rows.shape[0] = heads;
         rows.shape[1] = (int64_t)TOKENS * HEADS / heads;
-        attn_request request = write_of(
+        struct request request = write_of(
             cache_new(engine, (attn_cache_geometry){1, heads, WIDTH, WIDTH, dtype}), rows, rows, 0);
         run_request(engine, &request);
         double alone = (double)attn_cache_bytes(request.cache);

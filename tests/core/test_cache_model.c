@@ -3,6 +3,7 @@
  * With q = 0, a read gives the mean of a history's values, and its lse the history's length. Each
  * thread has sequences of its own, whose values the model knows. All threads also fight over a few
  * common sequences, in which token j always has the value j, and fork those into their own. */
+#include "caches.h"
 #include "files.h"
 
 #include <pthread.h>
@@ -30,10 +31,10 @@ static attn_status call(struct actor *actor, int64_t id, int layer, int position
                         int count, bool commit, int *length, float *mean)
 {
     float zero = 0, lse = 0;
-    attn_request request = {.cache = actor->cache,
-                            .q = {&zero, ATTN_F32, 2, {1, 1}},
-                            .seq_ids = {&id, ATTN_I64, 1, {1}},
-                            .options = attn_default_options()};
+    struct request request = {.cache = actor->cache,
+                              .q = {&zero, ATTN_F32, 2, {1, 1}},
+                              .seq_ids = {&id, ATTN_I64, 1, {1}},
+                              .options = options_default()};
     request.options.layer = layer;
     request.options.return_lse = true;
     if (count) {
@@ -41,13 +42,11 @@ static attn_status call(struct actor *actor, int64_t id, int layer, int position
         request.options.position = position;
     }
     attn_plan *plan;
-    attn_metrics metrics;
     attn_error error;
-    TRY(attn_plan_create(actor->engine, &request, &plan, &error));
-    attn_outputs outputs = attn_plan_outputs(plan);
-    outputs.output.data = mean;
-    outputs.lse.data = &lse;
-    attn_status status = attn_plan_run(plan, &outputs, &metrics, &error);
+    TRY(plan_create(actor->engine, &request, &plan, &error));
+    plan->outputs.output.data = mean;
+    plan->outputs.lse.data = &lse;
+    attn_status status = attn_plan_execute(plan, &error);
     if (commit)
         attn_plan_commit(plan);
     attn_plan_destroy(plan);
@@ -172,11 +171,7 @@ START_TEST(concurrent_operations_agree_with_the_model)
 {
     static struct actor actors[THREADS];
     attn_engine *engine = engine_new(0, 2);
-    attn_cache *cache;
-    attn_error error;
-    ck_assert_int_eq(attn_cache_create(engine, &(attn_cache_geometry){LAYERS, 1, 1, 1, ATTN_F32},
-                                       &cache, &error),
-                     ATTN_OK);
+    attn_cache *cache = cache_new(engine, (attn_cache_geometry){LAYERS, 1, 1, 1, ATTN_F32});
     for (int t = 0; t < THREADS; t++) {
         actors[t] = (struct actor){.engine = engine,
                                    .cache = cache,

@@ -7,7 +7,7 @@
 static const int64_t query_counts[] = {1, 70};
 
 /* Runs `request`, whose q is ignored, with queries that are all `q`. */
-static void expect(int mode, attn_request request, double q, double output, double lse)
+static void expect(int mode, struct request request, double q, double output, double lse)
 {
     double tolerance = mode % 2 ? 1e-4 : 1e-6;
     for (size_t i = 0; i < COUNT(query_counts); i++) {
@@ -23,14 +23,14 @@ static void expect(int mode, attn_request request, double q, double output, doub
     }
 }
 
-static attn_request keys_and_values(attn_tensor k, attn_tensor v)
+static struct request keys_and_values(attn_tensor k, attn_tensor v)
 {
     return request_of((attn_tensor){0}, k, v);
 }
 
 START_TEST(no_visible_key_gives_zero)
 {
-    attn_request request = keys_and_values(COLUMN(1, 2, 3), COLUMN(1, 2, 3));
+    struct request request = keys_and_values(COLUMN(1, 2, 3), COLUMN(1, 2, 3));
     request.mask = VECTOR(ATTN_BOOL, 0, 0, 0);
     expect(_i, request, 1, 0, -INFINITY);
     request.sinks = VECTOR(ATTN_F32, 2.5);
@@ -47,7 +47,7 @@ END_TEST
 START_TEST(no_finite_number_stands_in_for_minus_infinity)
 {
     expect(_i, keys_and_values(COLUMN(-60000, -60001), COLUMN(1, 3)), 1, 1.53788284, -59999.6867);
-    attn_request request = keys_and_values(COLUMN(0, 0), COLUMN(1, 3));
+    struct request request = keys_and_values(COLUMN(0, 0), COLUMN(1, 3));
     request.mask = VECTOR(ATTN_F32, -FLT_MAX, -FLT_MAX);
     expect(_i, request, 1, 2, -FLT_MAX);
     request.mask = VECTOR(ATTN_F64, -DBL_MAX, -DBL_MAX);
@@ -72,7 +72,7 @@ START_TEST(sums_of_values_may_overflow_f32_and_f64)
         _i,
         keys_and_values(filled(TENSOR(ATTN_F64, 2, 1), 0), filled(TENSOR(ATTN_F64, 2, 1), 1.5e308)),
         0, 1.5e308, M_LN2);
-    attn_request request = keys_and_values(COLUMN(0), COLUMN(FLT_MAX));
+    struct request request = keys_and_values(COLUMN(0), COLUMN(FLT_MAX));
     request.options.precision = ATTN_BF16; /* which rounds FLT_MAX to infinity */
     expect(_i, request, 0, FLT_MAX, 0);
 }
@@ -80,7 +80,7 @@ END_TEST
 
 START_TEST(a_sink_may_dwarf_the_keys)
 {
-    attn_request request = keys_and_values(COLUMN(0), COLUMN(1));
+    struct request request = keys_and_values(COLUMN(0), COLUMN(1));
     request.sinks = VECTOR(ATTN_F32, 1000);
     expect(_i, request, 0, 0, 1000);
 }
@@ -90,7 +90,7 @@ START_TEST(the_first_tile_may_be_hidden)
 {
     enum { SIZE = 640 };
     attn_tensor zeros = filled(TENSOR(ATTN_F32, SIZE, 1), 0);
-    attn_request request = request_of(zeros, zeros, counting(TENSOR(ATTN_F32, SIZE, 1)));
+    struct request request = request_of(zeros, zeros, counting(TENSOR(ATTN_F32, SIZE, 1)));
     request.mask = TENSOR(ATTN_BOOL, SIZE, SIZE);
     for (size_t i = 0; i < SIZE; i++)
         for (size_t j = 0; j < SIZE; j++)
@@ -104,7 +104,7 @@ END_TEST
 
 START_TEST(garbage_in_padding_stays_out)
 {
-    attn_request request = keys_and_values(COLUMN(0, NAN), COLUMN(0.5, NAN));
+    struct request request = keys_and_values(COLUMN(0, NAN), COLUMN(0.5, NAN));
     request.kv_lens = VECTOR(ATTN_I32, 1);
     expect(_i, request, 1, 0.5, 0);
 }
@@ -112,7 +112,7 @@ END_TEST
 
 START_TEST(garbage_in_a_skipped_block_stays_out)
 {
-    attn_request request = keys_and_values(TENSOR(ATTN_F32, 128, 1), TENSOR(ATTN_F32, 128, 1));
+    struct request request = keys_and_values(TENSOR(ATTN_F32, 128, 1), TENSOR(ATTN_F32, 128, 1));
     for (size_t j = 0; j < 64; j++) {
         tensor_set(request.k, j, 0);
         tensor_set(request.v, j, 1);
@@ -124,7 +124,7 @@ END_TEST
 
 START_TEST(the_last_block_may_be_partial)
 {
-    attn_request request =
+    struct request request =
         keys_and_values(counting(TENSOR(ATTN_F32, 129, 1)), filled(TENSOR(ATTN_F32, 129, 1), 1));
     request.block_mask = listed(TENSOR(ATTN_BOOL, 1, 2), VALUES(1, 1));
     request.options.block_size = 128;
@@ -152,7 +152,7 @@ END_TEST
 
 START_TEST(softcap_does_not_unhide_keys)
 {
-    attn_request request = keys_and_values(COLUMN(0, 0), COLUMN(1, 100));
+    struct request request = keys_and_values(COLUMN(0, 0), COLUMN(1, 100));
     request.options.softcap = 1;
     request.mask = VECTOR(ATTN_F32, 0, -INFINITY);
     expect(_i, request, 1, 1, 0);
@@ -161,7 +161,7 @@ END_TEST
 
 START_TEST(a_softcap_may_lie_outside_the_range_of_f32)
 {
-    attn_request request = keys_and_values(COLUMN(0, 1), COLUMN(0, 1));
+    struct request request = keys_and_values(COLUMN(0, 1), COLUMN(0, 1));
     request.options.softcap = 1e-300;
     expect(_i, request, 1, 0.5, M_LN2);
     request.options.softcap = 2e38;
@@ -171,7 +171,7 @@ END_TEST
 
 START_TEST(causal_alignment_is_as_asked)
 {
-    attn_request request =
+    struct request request =
         request_of(COLUMN(0, 0), COLUMN(0, 0, 0, 0, 0, 0), COLUMN(0, 1, 2, 3, 4, 5));
     request.options.causal = true;
     request.options.align = ATTN_BOTTOM_RIGHT;
@@ -183,7 +183,7 @@ END_TEST
 
 START_TEST(the_window_is_no_key_too_wide)
 {
-    attn_request request = request_of(COLUMN(0, 0, 0, 0), COLUMN(0, 0, 0, 0), COLUMN(0, 1, 2, 3));
+    struct request request = request_of(COLUMN(0, 0, 0, 0), COLUMN(0, 0, 0, 0), COLUMN(0, 1, 2, 3));
     request.options.causal = true;
     request.options.window_left = 1;
     ck_assert(same_bits(run_in_mode(_i, request).outputs.output, COLUMN(0, 0.5, 1.5, 2.5)));
@@ -200,7 +200,7 @@ END_TEST
 START_TEST(empty_splits_merge_to_empty)
 {
     attn_tensor garbage = TENSOR(ATTN_F32, 8192, 128);
-    attn_request request = request_of(filled(TENSOR(ATTN_F32, 1, 128), 1), garbage, garbage);
+    struct request request = request_of(filled(TENSOR(ATTN_F32, 1, 128), 1), garbage, garbage);
     request.mask = filled(TENSOR(ATTN_BOOL, 8192), false);
     attn_outputs got = run_in_mode(_i, request).outputs;
     ck_assert(same_bits(got.output, filled(TENSOR(ATTN_F32, 1, 128), 0)));

@@ -11,20 +11,19 @@ enum { CALLERS = 6, REPEATS = 8 };
 struct caller {
     pthread_t thread;
     attn_plan *plan;
-    attn_outputs expected, got;
+    attn_tensor expected;
     bool same;
 };
 
 static void *call_repeatedly(void *argument)
 {
     struct caller *caller = argument;
-    attn_metrics metrics;
     attn_error error;
     caller->same = true;
     for (int i = 0; i < REPEATS; i++) {
-        filled(caller->got.output, NAN);
-        caller->same &= attn_plan_run(caller->plan, &caller->got, &metrics, &error) == ATTN_OK &&
-                        same_bits(caller->got.output, caller->expected.output);
+        attn_tensor got = filled(caller->plan->outputs.output, NAN);
+        caller->same &=
+            attn_plan_execute(caller->plan, &error) == ATTN_OK && same_bits(got, caller->expected);
     }
     return NULL;
 }
@@ -37,11 +36,10 @@ START_TEST(concurrent_requests_give_the_bits_that_they_give_alone)
     struct caller callers[CALLERS];
     for (int64_t i = 0; i < CALLERS; i++) {
         attn_error error;
-        attn_request request =
+        struct request request =
             request_of(normal(TENSOR(ATTN_F32, 1 + i * i * 3, 32), &random), keys, keys);
-        callers[i].expected = run_request(engine, &request).outputs;
-        callers[i].got = run_request(engine, &request).outputs;
-        ck_assert_int_eq(attn_plan_create(engine, &request, &callers[i].plan, &error), ATTN_OK);
+        callers[i].expected = run_request(engine, &request).outputs.output;
+        callers[i].plan = plan_of(engine, &request, &error);
     }
     for (int i = 0; i < CALLERS; i++)
         pthread_create(&callers[i].thread, NULL, call_repeatedly, &callers[i]);
@@ -63,7 +61,7 @@ START_TEST(a_deadline_or_a_callback_stops_a_run)
 {
     attn_engine *engine = engine_new(0, 2);
     attn_tensor rows = filled(TENSOR(ATTN_F32, 1 << 20, 1), 0); /* a trillion pairs */
-    attn_request request = request_of(rows, rows, rows);
+    struct request request = request_of(rows, rows, rows);
     request.options.precision = _i ? ATTN_F64 : ATTN_F32;
     request.options.timeout_ms = 5;
     ck_assert_int_eq(try_request(engine, &request).error.status, ATTN_DEADLINE);
@@ -152,7 +150,7 @@ START_TEST(an_unknown_backend_is_refused_with_the_known_ones)
 {
     attn_engine *engine;
     attn_error error;
-    ck_assert_int_eq(attn_engine_create(&(attn_engine_config){.backend = "cuda"}, &engine, &error),
+    ck_assert_int_eq(attn_engine_open((const char *[]){"backend", "cuda", NULL}, &engine, &error),
                      ATTN_INVALID);
     assert_contains(error.message, "openblas");
 }

@@ -12,7 +12,7 @@ enum {
     SAPPHIRE_RAPIDS = ZEN_4 | CPU_AVX2_VNNI | CPU_AMX,
 };
 
-static const struct choice {
+static const struct dispatch {
     struct cpu cpu;
     int rows;
     attn_dtype stored, precision;
@@ -40,7 +40,7 @@ static const struct choice {
 
 START_TEST(each_cpu_gets_its_fastest_kernel)
 {
-    for (const struct choice *c = choices; c < choices + COUNT(choices); c++) {
+    for (const struct dispatch *c = choices; c < choices + COUNT(choices); c++) {
         struct backend backend;
         ck_assert(backend_find(&c->cpu, "auto", &backend));
         struct work work = {c->rows, 64, 64, c->stored, c->stored, c->precision, false};
@@ -51,13 +51,13 @@ END_TEST
 
 #endif
 
-static attn_request prefill(attn_dtype precision, int64_t queries, int64_t keys, int64_t width)
+static struct request prefill(attn_dtype precision, int64_t queries, int64_t keys, int64_t width)
 {
     struct random random = random_seeded((uint64_t)(queries + keys + width));
-    attn_request request = {.q = normal(TENSOR(ATTN_F32, queries, width), &random),
-                            .k = normal(TENSOR(ATTN_F32, keys, width), &random),
-                            .v = normal(TENSOR(ATTN_F32, keys, width), &random),
-                            .options = attn_default_options()};
+    struct request request = {.q = normal(TENSOR(ATTN_F32, queries, width), &random),
+                              .k = normal(TENSOR(ATTN_F32, keys, width), &random),
+                              .v = normal(TENSOR(ATTN_F32, keys, width), &random),
+                              .options = options_default()};
     request.options.precision = precision;
     request.options.verify = ATTN_FULL;
     return request;
@@ -82,8 +82,8 @@ START_TEST(a_kernel_that_fails_at_start_up_is_left_out)
     backend.kernels[0] = &broken;
     attn_engine *engine = engine_with(backend, 1);
     assert_contains(attn_engine_notice(engine, 0), "wide_broken is left out");
-    attn_request request = prefill(ATTN_F32, 40, 100, 16);
-    ck_assert_str_eq(run_request(engine, &request).kernel, sound_kernel->name);
+    struct request request = prefill(ATTN_F32, 40, 100, 16);
+    ck_assert_str_eq(run_request(engine, &request).metrics.kernel, sound_kernel->name);
     attn_engine_destroy(engine);
 
     attn_error error;
@@ -105,7 +105,7 @@ START_TEST(plain_instructions_give_what_the_hardware_gives)
         attn_engine *engines[] = {engine_with(plain, 2), engine_with(twin, 2)};
         for (long seed = 0; seed < seed_count(); seed++, tensors_release()) {
             struct random random = random_seeded((uint64_t)seed);
-            attn_request request = random_request(&random);
+            struct request request = random_request(&random);
             request.options.out_dtype = ATTN_F32;
             attn_tensor a = run_request(engines[0], &request).outputs.output,
                         b = run_request(engines[1], &request).outputs.output;
@@ -132,7 +132,7 @@ START_TEST(int8_error_on_normal_data_is_within_3_percent_whatever_the_keys_share
     static const int64_t shapes[][3] = {
         {17, 200, 16}, {33, 129, 17}, {70, 321, 80}, {20, 192, 200}};
     for (size_t i = 0; i < COUNT(shapes); i++) {
-        attn_request request = prefill(ATTN_I8, shapes[i][0], shapes[i][1], shapes[i][2]);
+        struct request request = prefill(ATTN_I8, shapes[i][0], shapes[i][1], shapes[i][2]);
         struct result result = run_in_mode(_i, request);
         ck_assert(has_int8(_i / 2) == (result.metrics.precision == ATTN_I8));
         ck_assert_double_le(result.metrics.accuracy.rel_l2, 0.03);
@@ -145,10 +145,10 @@ END_TEST
 
 START_TEST(int8_keeps_the_guarantees)
 {
-    enum { QUERIES = 40, KEYS = 200, WIDTH = 32, VICTIM = 100 * WIDTH + 3 };
+    enum { QUERIES = 40, KV_ROWS = 200, WIDTH = 32, VICTIM = 100 * WIDTH + 3 };
     static const double extremes[] = {1e30, 1e-30, 0};
     for (size_t i = 0; i < 3 * COUNT(extremes); i++) {
-        attn_request request = prefill(ATTN_I8, QUERIES, KEYS, WIDTH);
+        struct request request = prefill(ATTN_I8, QUERIES, KV_ROWS, WIDTH);
         attn_tensor operand = (attn_tensor[]){request.q, request.k, request.v}[i % 3];
         for (size_t at = 0; at < tensor_count(operand); at++)
             tensor_set(operand, at, tensor_get(operand, at) * extremes[i / 3]);
@@ -162,11 +162,11 @@ END_TEST
 
 START_TEST(a_missed_budget_climbs_from_int8_and_auto_never_chooses_it)
 {
-    attn_request request = prefill(ATTN_NO_DTYPE, 40, 300, 32);
+    struct request request = prefill(ATTN_NO_DTYPE, 40, 300, 32);
     ck_assert_int_eq(run_in_mode(2 * _i, request).metrics.precision, ATTN_F32);
     request.options.precision = ATTN_I8;
     request.options.max_rel_l2 = 1e-5;
-    attn_metrics metrics = run_in_mode(2 * _i, request).metrics;
+    struct metrics metrics = run_in_mode(2 * _i, request).metrics;
     ck_assert(metrics.accuracy.budget_met && metrics.precision == ATTN_F32);
     ck_assert_int_ge(metrics.accuracy.retries, has_int8(_i));
 }

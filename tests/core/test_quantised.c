@@ -38,8 +38,8 @@ START_TEST(every_kernel_reads_what_the_reference_reads)
                 keys = random_between(&random, 200, 400), heads = 2 * RANDOM_PICK(&random, groups);
         attn_cache *cache =
             quantised_cache(engine, seed % 3 ? "int4" : "int8", head_dim, value_dim);
-        attn_request write = write_of(cache, normal(TENSOR(ATTN_F32, 2, keys, head_dim), &random),
-                                      normal(TENSOR(ATTN_F32, 2, keys, value_dim), &random), 0);
+        struct request write = write_of(cache, normal(TENSOR(ATTN_F32, 2, keys, head_dim), &random),
+                                        normal(TENSOR(ATTN_F32, 2, keys, value_dim), &random), 0);
         for (size_t i = 0; i < tensor_count(write.k); i++)
             tensor_set(write.k, i, tensor_get(write.k, i) + 0.5);
         for (size_t i = 0; i < tensor_count(write.v); i++)
@@ -48,10 +48,10 @@ START_TEST(every_kernel_reads_what_the_reference_reads)
         tensor_set(write.v, (size_t)(100 * value_dim), NAN);
         run_request(engine, &write);
 
-        attn_request step = {
+        struct request step = {
             .q = normal(TENSOR(ATTN_F32, heads, RANDOM_PICK(&random, tokens), head_dim), &random),
             .mask = filled(TENSOR(ATTN_BOOL, keys), 1),
-            .options = attn_default_options(),
+            .options = options_default(),
             .cache = cache};
         tensor_set(step.mask, 100, 0);
         step.options.causal = true;
@@ -59,7 +59,7 @@ START_TEST(every_kernel_reads_what_the_reference_reads)
         step.options.verify = ATTN_FULL;
         for (size_t i = 0; i < COUNT(precisions); i++) {
             step.options.precision = precisions[i];
-            attn_metrics metrics = run_request(engine, &step).metrics;
+            struct metrics metrics = run_request(engine, &step).metrics;
             ck_assert_msg(metrics.accuracy.rel_l2 < allowed_error(metrics.precision) &&
                               !metrics.rows_redone && !metrics.accuracy.nonfinite,
                           "%s, seed %ld: %g", backend_label(_i), seed, metrics.accuracy.rel_l2);
@@ -77,22 +77,22 @@ END_TEST
 /* Equal rows get equal weights, so every product with a channel's code has the same sign. */
 START_TEST(integer_sums_do_not_overflow_where_all_tokens_agree)
 {
-    enum { KEYS = 400, WIDTH = ATTN_MAX_HEAD_DIM };
+    enum { KV_ROWS = 400, WIDTH = ATTN_MAX_HEAD_DIM };
     attn_engine *engine = engine_new(_i, 2);
     struct random random = random_seeded(1);
     attn_cache *cache = quantised_cache(engine, "int4", WIDTH, WIDTH);
-    attn_tensor rows = normal(TENSOR(ATTN_F32, 2, KEYS, WIDTH), &random);
+    attn_tensor rows = normal(TENSOR(ATTN_F32, 2, KV_ROWS, WIDTH), &random);
     for (size_t i = WIDTH; i < tensor_count(rows); i++)
         tensor_set(rows, i, tensor_get(rows, i % WIDTH));
-    attn_request write = write_of(cache, rows, rows, 0);
+    struct request write = write_of(cache, rows, rows, 0);
     run_request(engine, &write);
-    attn_request step = {.q = normal(TENSOR(ATTN_F32, 8, 1, WIDTH), &random),
-                         .options = attn_default_options(),
-                         .cache = cache};
+    struct request step = {.q = normal(TENSOR(ATTN_F32, 8, 1, WIDTH), &random),
+                           .options = options_default(),
+                           .cache = cache};
     step.options.verify = ATTN_FULL;
     for (size_t i = 1; i < COUNT(precisions); i++) {
         step.options.precision = precisions[i];
-        attn_metrics metrics = run_request(engine, &step).metrics;
+        struct metrics metrics = run_request(engine, &step).metrics;
         ck_assert_double_lt(metrics.accuracy.rel_l2, allowed_error(metrics.precision));
     }
     attn_cache_destroy(cache);

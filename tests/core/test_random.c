@@ -4,7 +4,7 @@
 
 #include <stdio.h>
 
-typedef void property(attn_engine *engine, attn_request *request, struct random *random,
+typedef void property(attn_engine *engine, struct request *request, struct random *random,
                       const char *label);
 
 /* Each backend gets seeds of its own. */
@@ -16,7 +16,7 @@ static void for_random_requests(int backend, property *holds)
         char label[96];
         snprintf(label, sizeof label, "%s, seed %ld", backend_label(backend), seed);
         struct random random = random_seeded((uint64_t)seed);
-        attn_request request = random_request(&random);
+        struct request request = random_request(&random);
         holds(engines[i % 3 != 0], &request, &random, label);
         tensors_release();
     }
@@ -24,7 +24,7 @@ static void for_random_requests(int backend, property *holds)
     attn_engine_destroy(engines[1]);
 }
 
-static void matches_naive(attn_engine *engine, attn_request *request, struct random *random,
+static void matches_naive(attn_engine *engine, struct request *request, struct random *random,
                           const char *label)
 {
     (void)random;
@@ -49,8 +49,8 @@ static bool anyone_sees(const struct naive *naive, int64_t batch, int64_t kv_hea
     return false;
 }
 
-static void hidden_has_no_effect(attn_engine *engine, attn_request *request, struct random *random,
-                                 const char *label)
+static void hidden_has_no_effect(attn_engine *engine, struct request *request,
+                                 struct random *random, const char *label)
 {
     static const double garbage[] = {NAN, INFINITY, -INFINITY, 1e4};
     struct result clean = run_request(engine, request);
@@ -76,7 +76,7 @@ static void hidden_has_no_effect(attn_engine *engine, attn_request *request, str
                   "%s: hidden garbage changed the result", label);
 }
 
-static void nan_reaches_who_sees_it(attn_engine *engine, attn_request *request,
+static void nan_reaches_who_sees_it(attn_engine *engine, struct request *request,
                                     struct random *random, const char *label)
 {
     attn_tensor operands[] = {request->q, request->k, request->v, request->v};
@@ -93,7 +93,7 @@ static void nan_reaches_who_sees_it(attn_engine *engine, attn_request *request,
     ck_assert_msg(result.metrics.accuracy.nonfinite == nans, "%s: miscounted NaN", label);
 }
 
-static void block_mask_round_trips(attn_engine *engine, attn_request *request,
+static void block_mask_round_trips(attn_engine *engine, struct request *request,
                                    struct random *random, const char *label)
 {
     (void)random;

@@ -4,7 +4,7 @@
 
 #include <stdio.h>
 
-enum { BATCH = 2, KV_HEADS = 2, KEYS = 1100, NEEDLES = 24 };
+enum { SEQUENCES = 2, KV_HEADS = 2, KV_ROWS = 1100, NEEDLES = 24 };
 
 static attn_cache *sketched_cache(attn_engine *engine, const char *dtype, int64_t width)
 {
@@ -20,7 +20,7 @@ static attn_cache *sketched_cache(attn_engine *engine, const char *dtype, int64_
 
 /* The queries of a sequence are alike, and a few keys, anywhere, get a logit of about 8 from them.
  * The others get about 0, and so hold 3% of the weight. */
-static void plant_needles(attn_request *request, struct random *random)
+static void plant_needles(struct request *request, struct random *random)
 {
     size_t width = (size_t)request->q.shape[3];
     attn_tensor direction = normal(TENSOR(ATTN_F32, (int64_t)width), random);
@@ -31,25 +31,25 @@ static void plant_needles(attn_request *request, struct random *random)
         for (size_t d = 0; d < width; d++)
             tensor_set(request->q, row + d,
                        0.05 * tensor_get(request->q, row + d) + tensor_get(direction, d));
-    for (size_t head = 0; head < BATCH * KV_HEADS; head++)
+    for (size_t head = 0; head < SEQUENCES * KV_HEADS; head++)
         for (int i = 0; i < NEEDLES; i++) {
-            size_t key = head * KEYS + (size_t)random_between(random, 0, KEYS - 1);
+            size_t key = head * KV_ROWS + (size_t)random_between(random, 0, KV_ROWS - 1);
             for (size_t d = 0; d < width; d++)
                 tensor_set(request->k, key * width + d,
                            tensor_get(direction, d) * 8 * sqrt((double)width) / squares);
         }
 }
 
-static attn_request random_step(struct random *random)
+static struct request random_step(struct random *random)
 {
     static const int64_t groups[] = {1, 3, 4, 7}, tokens[] = {1, 1, 5}, widths[] = {40, 64, 136};
     int64_t heads = KV_HEADS * RANDOM_PICK(random, groups), width = RANDOM_PICK(random, widths);
-    attn_request request = request_of(
-        normal(TENSOR(ATTN_BF16, BATCH, heads, RANDOM_PICK(random, tokens), width), random),
-        normal(TENSOR(ATTN_BF16, BATCH, KV_HEADS, KEYS, width), random),
-        normal(TENSOR(ATTN_BF16, BATCH, KV_HEADS, KEYS, width), random));
+    struct request request = request_of(
+        normal(TENSOR(ATTN_BF16, SEQUENCES, heads, RANDOM_PICK(random, tokens), width), random),
+        normal(TENSOR(ATTN_BF16, SEQUENCES, KV_HEADS, KV_ROWS, width), random),
+        normal(TENSOR(ATTN_BF16, SEQUENCES, KV_HEADS, KV_ROWS, width), random));
     plant_needles(&request, random);
-    request.kv_lens = VECTOR(ATTN_I64, KEYS, (double)random_between(random, 900, KEYS));
+    request.kv_lens = VECTOR(ATTN_I64, KV_ROWS, (double)random_between(random, 900, KV_ROWS));
     request.options.scale = NAN;
     request.options.position = 0;
     request.options.out_dtype = ATTN_F32;
@@ -59,7 +59,7 @@ static attn_request random_step(struct random *random)
     if (random_chance(random, 0.3))
         request.sinks = filled(TENSOR(ATTN_F32, heads), 9);
     if (random_chance(random, 0.3)) {
-        request.mask = filled(TENSOR(ATTN_BOOL, KEYS), 1);
+        request.mask = filled(TENSOR(ATTN_BOOL, KV_ROWS), 1);
         for (int64_t j = random_between(random, 0, 300); j < 400; j++)
             tensor_set(request.mask, (size_t)j, 0);
     }
@@ -87,7 +87,7 @@ START_TEST(every_needle_is_found_and_the_rest_is_estimated)
     attn_engine *engine = engine_new(_i, 2);
     for (long seed = 0; seed < seed_count() / 12; seed++, tensors_release()) {
         struct random random = random_seeded((uint64_t)(_i * 1000L + seed));
-        attn_request request = random_step(&random);
+        struct request request = random_step(&random);
         request.cache = sketched_cache(engine, dtypes[seed % COUNT(dtypes)], request.q.shape[3]);
         struct result dense = run_request(engine, &request);
         request.options.sparse = ATTN_SKETCH;

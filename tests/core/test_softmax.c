@@ -1,7 +1,7 @@
 /* The stated error bounds of both softmaxes, with f32 and with bf16 products. */
 #include "files.h"
 
-enum { QUERIES = 70, KEYS = 1500, FAR_KEY = 100 };
+enum { QUERIES = 70, KV_ROWS = 1500, FAR_KEY = 100 };
 
 /* With an identity matrix for V, the output is the weights themselves. */
 START_TEST(each_weight_is_within_its_bound)
@@ -9,7 +9,7 @@ START_TEST(each_weight_is_within_its_bound)
     enum { WIDTH = 64 };
     static const double bounds[2][2] = {{3e-7, 9e-5}, {0x1p-8 + 1e-5, 7.3e-3}}; /* [bf16][fast] */
     for (attn_dtype precision = ATTN_F32; precision <= ATTN_BF16; precision += 2) {
-        attn_request request =
+        struct request request =
             request_of(counting(TENSOR(ATTN_BF16, 256, 1)), counting(TENSOR(ATTN_BF16, WIDTH, 1)),
                        filled(TENSOR(ATTN_BF16, WIDTH, WIDTH), 0));
         for (size_t j = 0; j < WIDTH; j++)
@@ -31,12 +31,12 @@ START_TEST(each_weight_is_within_its_bound)
 END_TEST
 
 /* The last 64 keys have logit 0 and value 0; all others have this logit, and value 1. */
-static attn_request far_keys_at(attn_dtype dtype, double logit)
+static struct request far_keys_at(attn_dtype dtype, double logit)
 {
-    attn_request request =
-        request_of(filled(TENSOR(dtype, QUERIES, 1), 1), filled(TENSOR(dtype, KEYS, 1), logit),
-                   filled(TENSOR(dtype, KEYS, 1), 1));
-    for (size_t j = KEYS - 64; j < KEYS; j++) {
+    struct request request =
+        request_of(filled(TENSOR(dtype, QUERIES, 1), 1), filled(TENSOR(dtype, KV_ROWS, 1), logit),
+                   filled(TENSOR(dtype, KV_ROWS, 1), 1));
+    for (size_t j = KV_ROWS - 64; j < KV_ROWS; j++) {
         tensor_set(request.k, j, 0);
         tensor_set(request.v, j, 0);
     }
@@ -47,7 +47,7 @@ static attn_request far_keys_at(attn_dtype dtype, double logit)
 START_TEST(at_most_an_eighth_of_the_weight_is_dropped)
 {
     for (int quarters = 12; quarters < 32; quarters++) {
-        attn_request request = far_keys_at(quarters % 2 ? ATTN_F32 : ATTN_BF16, -quarters / 4.0);
+        struct request request = far_keys_at(quarters % 2 ? ATTN_F32 : ATTN_BF16, -quarters / 4.0);
         struct result result = run_in_mode(2 * _i + 1, request);
         ck_assert_double_le(result.metrics.accuracy.max_abs, 1.0 / 8);
         assert_matches_naive(&request, &result, backend_label(_i));
@@ -61,7 +61,7 @@ START_TEST(only_the_fast_softmax_drops_keys)
     for (attn_dtype dtype = ATTN_F32; dtype <= ATTN_BF16; dtype += 2) {
         struct work work = {QUERIES, 1, 1, dtype, dtype, dtype, false};
         bool drops = _i % 2 && backend_choose(&backend, &work)->drops_keys;
-        double far_weight = exp(-20) * (KEYS - 64) / 64;
+        double far_weight = exp(-20) * (KV_ROWS - 64) / 64;
         double got =
             tensor_get(run_in_mode(_i, far_keys_at(dtype, -20)).outputs.output, QUERIES - 1);
         ck_assert(drops ? got < far_weight / 10 : fabs(got / far_weight - 1) < 0.02);
@@ -71,8 +71,8 @@ END_TEST
 
 START_TEST(a_sink_token_does_not_raise_the_bar)
 {
-    attn_request request = far_keys_at(ATTN_F32, 0);
-    tensor_set(request.k, KEYS - 1, 20);
+    struct request request = far_keys_at(ATTN_F32, 0);
+    tensor_set(request.k, KV_ROWS - 1, 20);
     ck_assert_double_le(run_in_mode(_i, request).metrics.accuracy.rel_l2, 1e-4);
 }
 END_TEST
@@ -80,7 +80,7 @@ END_TEST
 START_TEST(nan_in_a_negligible_key_or_value_still_shows)
 {
     for (int victim = 0; victim < 4; victim++) {
-        attn_request request = far_keys_at(victim / 2 ? ATTN_F32 : ATTN_BF16, -50);
+        struct request request = far_keys_at(victim / 2 ? ATTN_F32 : ATTN_BF16, -50);
         tensor_set(victim % 2 ? request.k : request.v, FAR_KEY, NAN);
         ck_assert_int_eq(run_in_mode(_i, request).metrics.accuracy.nonfinite, QUERIES);
     }

@@ -17,12 +17,12 @@ static void poison_scratch(attn_engine *engine)
 }
 
 /* A random request on which the estimate pays, with logits that make some blocks stand out. */
-static attn_request sparse_request(struct random *random)
+static struct request sparse_request(struct random *random)
 {
     static const int64_t blockings[][2] = {{8, 1},  {8, 8},  {12, 3}, {16, 4},
                                            {32, 8}, {48, 8}, {16, 16}};
     for (;; tensors_release()) {
-        attn_request request = random_request(random);
+        struct request request = random_request(random);
         int rows = request.options.layout == ATTN_BLHD ? 1 : 2;
         const int64_t *blocking = RANDOM_PICK(random, blockings);
         if (request.q.shape[rows] < 64 || request.k.shape[rows] < 127 ||
@@ -51,7 +51,7 @@ START_TEST(the_output_is_attention_over_the_returned_blocks_whatever_scratch_hol
         char label[96];
         snprintf(label, sizeof label, "%s, seed %ld", backend_label(_i), _i * 1000L + i);
         struct random random = random_seeded((uint64_t)(_i * 1000L + i));
-        attn_request request = sparse_request(&random);
+        struct request request = sparse_request(&random);
         struct result first = run_request(engine, &request);
         poison_scratch(engine);
         struct result second = run_request(engine, &request);
@@ -82,7 +82,7 @@ START_TEST(with_a_full_check_a_budget_is_a_guarantee)
     int retries = 0;
     for (long i = 0; i < (retries ? seed_count() / 8 : MOST_TRIES); i++) {
         struct random random = random_seeded((uint64_t)(_i * 1000L + i));
-        attn_request request = sparse_request(&random), plain = request;
+        struct request request = sparse_request(&random), plain = request;
         plain.options.sparse = ATTN_DENSE;
         plain.options.precision = plain.options.out_dtype = request.options.out_dtype = ATTN_F64;
         request.options.verify = ATTN_FULL;

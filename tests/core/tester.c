@@ -1,6 +1,5 @@
 #include "tester.h"
 
-#include "core/plan/engine.h"
 #include "naive.h"
 #include "tests/plain/plain.h"
 
@@ -75,31 +74,40 @@ attn_engine *engine_new(int backend, int threads)
     return engine;
 }
 
-struct result try_request(attn_engine *engine, const attn_request *request)
+attn_plan *plan_of(attn_engine *engine, const struct request *request, attn_error *error)
+{
+    attn_plan *plan;
+    if (plan_create(engine, request, &plan, error) != ATTN_OK)
+        return NULL;
+    for (const struct output_field *field = output_fields; field->name; field++) {
+        attn_tensor *output = output_tensor(&plan->outputs, field);
+        *output = tensor_allocate(*output, 0);
+    }
+    return plan;
+}
+
+struct result try_request(attn_engine *engine, const struct request *request)
 {
     struct result result = {0};
-    attn_plan *plan;
-    if (attn_plan_create(engine, request, &plan, &result.error) != ATTN_OK)
+    attn_plan *plan = plan_of(engine, request, &result.error);
+    if (!plan)
         return result;
-    attn_outputs shapes = attn_plan_outputs(plan);
-    result.outputs =
-        (attn_outputs){tensor_allocate(shapes.output, 0), tensor_allocate(shapes.lse, 0),
-                       tensor_allocate(shapes.block_mask, 0)};
-    attn_plan_run(plan, &result.outputs, &result.metrics, &result.error);
-    result.kernel = attn_plan_text(plan, "kernel");
+    attn_plan_execute(plan, &result.error);
+    result.outputs = plan->outputs;
+    result.metrics = plan->metrics;
     attn_plan_commit(plan);
     attn_plan_destroy(plan);
     return result;
 }
 
-struct result run_request(attn_engine *engine, const attn_request *request)
+struct result run_request(attn_engine *engine, const struct request *request)
 {
     struct result result = try_request(engine, request);
     ck_assert_msg(result.error.status == ATTN_OK, "%s", result.error.message);
     return result;
 }
 
-struct result run_in_mode(int mode, attn_request request)
+struct result run_in_mode(int mode, struct request request)
 {
     attn_engine *engine = engine_new(mode / 2, 2);
     request.options.softmax = mode % 2 ? ATTN_FAST : ATTN_ACCURATE;
@@ -108,9 +116,9 @@ struct result run_in_mode(int mode, attn_request request)
     return result;
 }
 
-attn_request request_of(attn_tensor q, attn_tensor k, attn_tensor v)
+struct request request_of(attn_tensor q, attn_tensor k, attn_tensor v)
 {
-    attn_request request = {.q = q, .k = k, .v = v, .options = attn_default_options()};
+    struct request request = {.q = q, .k = k, .v = v, .options = options_default()};
     request.options.scale = 1;
     request.options.return_lse = true;
     return request;
@@ -134,7 +142,7 @@ struct tolerance {
     double step;    /* the same for whole numbers, relative to the largest value */
 };
 
-static struct tolerance tolerance_of(const attn_request *request, const attn_metrics *metrics)
+static struct tolerance tolerance_of(const struct request *request, const struct metrics *metrics)
 {
     bool int8 = metrics->precision == ATTN_I8; /* whose partner may be bf16 */
     bool bf16 = metrics->precision == ATTN_BF16 || int8, fast = metrics->softmax == ATTN_FAST;
@@ -165,7 +173,7 @@ static void assert_close(double got, double expected, double bound, const char *
                  (int)row->batch, (int)row->head, (int)row->index, got, expected, bound);
 }
 
-static void assert_row(const attn_request *request, const struct result *result,
+static void assert_row(const struct request *request, const struct result *result,
                        const struct naive_row *row, const char *label)
 {
     attn_tensor output = result->outputs.output, lse = result->outputs.lse;
@@ -192,7 +200,7 @@ static void assert_row(const attn_request *request, const struct result *result,
             label, "lse", row);
 }
 
-void assert_matches_naive(const attn_request *request, const struct result *result,
+void assert_matches_naive(const struct request *request, const struct result *result,
                           const char *label)
 {
     struct naive naive = naive_of(request);

@@ -2,7 +2,7 @@
 #ifndef TESTS_TESTER_H
 #define TESTS_TESTER_H
 
-#include "core/kernels/backend.h"
+#include "core/plan/plan.h"
 #include "tests/suite.h"
 #include "tests/tensors.h"
 
@@ -23,18 +23,20 @@ attn_engine *engine_with(struct backend backend, int threads);
 
 struct result {
     attn_outputs outputs;
-    attn_metrics metrics;
-    const char *kernel;
+    struct metrics metrics;
     attn_error error;
 };
 
-/* The outputs live until tensors_release. */
-struct result try_request(attn_engine *engine, const attn_request *request);
-struct result run_request(attn_engine *engine, const attn_request *request); /* must succeed */
-struct result run_in_mode(int mode, attn_request request);
+/* A plan whose outputs have memory until tensors_release, or NULL. */
+attn_plan *plan_of(attn_engine *engine, const struct request *request, attn_error *error);
+
+/* These plan, execute and commit. */
+struct result try_request(attn_engine *engine, const struct request *request);
+struct result run_request(attn_engine *engine, const struct request *request); /* must succeed */
+struct result run_in_mode(int mode, struct request request);
 
 /* With scale 1 and lse. */
-attn_request request_of(attn_tensor q, attn_tensor k, attn_tensor v);
+struct request request_of(attn_tensor q, attn_tensor k, attn_tensor v);
 
 /* PCC and errors straight from the textbook, to hold the library's against. */
 attn_accuracy measure(attn_tensor candidate, attn_tensor exact);
@@ -43,10 +45,10 @@ attn_accuracy measure(attn_tensor candidate, attn_tensor exact);
 long seed_count(void);
 
 /* A seeded mix of shapes, dtypes and options. */
-attn_request random_request(struct random *random);
+struct request random_request(struct random *random);
 
 /* Fails on the first element that is further from naive attention than rounding explains. */
-void assert_matches_naive(const attn_request *request, const struct result *result,
+void assert_matches_naive(const struct request *request, const struct result *result,
                           const char *label);
 
 #endif

@@ -38,10 +38,9 @@ def test_everything_lands_under_the_prefix_and_knows_no_destdir(stage, prefix):
     [
         ("examples/attend.c", "1.6605 2.6605"),
         ("examples/paged.c", "1.6605 2.6605 and 7.0000 8.0000"),
-        ("tests/fixtures/attend-0.1.c", "1.6605 2.6605"),
     ],
 )
-def test_todays_examples_and_the_released_one_build_against_the_library(
+def test_the_examples_build_against_the_library(
     stage, prefix, tmp_path, program, printed
 ):
     env = os.environ | {
