@@ -114,8 +114,8 @@ $(BUILD)/attn-bench: $(call objects,bench/kernel bench/kernel/limits) $(CORE)
 $(BUILD)/failing-%.so: tests/faults/failing_%.c
 	$(CC) $(LANGUAGE) $(WARNINGS) -O1 -shared -fPIC -o $@ $<
 
-$(BUILD)/fuzz-%: $(BUILD)/tests/fuzz/%.o $(BUILD)/tests/fuzz/harness.o $(PROTO) $(CORE)
-	$(LINK) -fsanitize=fuzzer $(call library_libs,$(PROTO_LIBRARIES))
+$(BUILD)/fuzz-%: $(BUILD)/tests/fuzz/%.o $(BUILD)/tests/fuzz/harness.o $(SERVICE)
+	$(LINK) -fsanitize=fuzzer $(call library_libs,$(SERVICE_LIBRARIES))
 
 # $(VENV)/NAME.installed stands for the Python packages of requirements/NAME.txt.
 $(VENV)/%.installed: requirements/%.txt
@@ -203,7 +203,15 @@ sanitize: ## Run the tests under ASan with UBSan, and under TSan
 	@scripts/packages install build test python
 	@$(SUBMAKE) -s BUILD=$(BUILD)/asan SANITIZE=address,undefined CFLAGS='-O1 -g' $(SANITIZED)
 	@$(SUBMAKE) -s BUILD=$(BUILD)/tsan SANITIZE=thread CFLAGS='-O1 -g' $(SANITIZED) ATTN_TEST_SEEDS=25
-SANITIZED = ATTN_TEST_NO_PLAIN=1 test-e2e test-c PYTEST_ARGS='-m "not native"'
+SANITIZED = ATTN_TEST_NO_PLAIN=1 test-e2e test-c sanitized-module PYTEST_ARGS='-m "not native"'
+
+# Python is not built with a sanitizer, so the runtime is preloaded. It frees little as it exits.
+.PHONY: sanitized-module
+sanitized-module: $(MODULE) $(BUILD)/attnd $(VENV)/test.installed
+	LD_PRELOAD=$$($(CC) -print-file-name=lib$(if $(filter thread,$(SANITIZE)),t,a)san.so) \
+	    ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS='halt_on_error=1 die_after_fork=0' \
+	    ATTND_BINARY=$(BUILD)/attnd $(VENV)/bin/pytest --capture=sys \
+	    -o 'pythonpath=. client tests tests/e2e $(BUILD)/python' tests/client/test_engine_host.py
 
 FUZZERS    = json safetensors v2 caches compute
 FUZZ_FLAGS ?= -seed=1 -runs=4000

@@ -4,7 +4,6 @@
 #include "values.h"
 
 #include <inttypes.h>
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -130,23 +129,20 @@ static attn_status read_cache(json_t *root, struct cache_fields *fields,
     return cache_config_read(fields->pairs, &request->config, &(double){0}, error);
 }
 
-attn_status decode_cache(struct bytes body, struct cache_request *request, attn_error *error)
+attn_status decode_cache(json_t *root, struct cache_request *request, attn_error *error)
 {
-    json_t *root;
-    TRY(parse_json(body.data, body.size, "the body", &root, error));
     struct cache_fields *fields = malloc(sizeof *fields);
     attn_status status = fields ? read_cache(root, fields, request, error) : out_of_memory(error);
     free(fields);
-    json_decref(root);
     return status;
 }
 
-static attn_status read_prompt(json_t *root, bool matching, struct prompt_request *request,
-                               attn_error *error)
+attn_status decode_prompt(json_t *root, struct prompt *prompt, bool *replace, struct call *owner,
+                          attn_error *error)
 {
-    const char *const keys[] = {"tokens", "salt", matching ? "replace" : NULL, NULL};
+    const char *const keys[] = {"tokens", "salt", replace ? "replace" : NULL, NULL};
     TRY(check_keys(root, keys, "the body", error));
-    TRY(read_switch(root, "replace", &request->replace, error));
+    TRY(replace ? read_switch(root, "replace", replace, error) : ATTN_OK);
     const char *salt;
     TRY(read_text(root, "salt", &salt, error));
     const json_t *list = json_member(root, "tokens");
@@ -161,8 +157,9 @@ static attn_status read_prompt(json_t *root, bool matching, struct prompt_reques
     int64_t *tokens = malloc(count * sizeof *tokens + salt_bytes + 1);
     if (!tokens)
         return out_of_memory(error);
-    request->prompt = (struct prompt){tokens, (int64_t)count,
-                                      salt ? memcpy(tokens + count, salt, salt_bytes) : NULL};
+    owner->owned[owner->owned_count++] = tokens;
+    *prompt = (struct prompt){tokens, (int64_t)count,
+                              salt ? memcpy(tokens + count, salt, salt_bytes) : NULL};
     for (size_t i = 0; i < count; i++) /* two larger numbers could be read as the same */
         if (!read_integer(json_array_get(list, i), &tokens[i]) || llabs(tokens[i]) >= INT64_C(1)
                                                                                           << 53)
@@ -172,23 +169,7 @@ static attn_status read_prompt(json_t *root, bool matching, struct prompt_reques
     return ATTN_OK;
 }
 
-attn_status decode_prompt(struct bytes body, bool matching, struct prompt_request *request,
-                          attn_error *error)
-{
-    json_t *root;
-    *request = (struct prompt_request){0};
-    TRY(parse_json(body.data, body.size, "the body", &root, error));
-    attn_status status = read_prompt(root, matching, request, error);
-    json_decref(root);
-    return status;
-}
-
-void prompt_request_free(struct prompt_request *request)
-{
-    free((void *)request->prompt.tokens);
-}
-
-static attn_status read_fork(json_t *root, attn_fork *fork, attn_error *error)
+attn_status decode_fork(json_t *root, attn_fork *fork, attn_error *error)
 {
     static const char *const keys[] = {"to", "length", "replace", NULL};
     TRY(check_keys(root, keys, "the body", error));
@@ -198,13 +179,22 @@ static attn_status read_fork(json_t *root, attn_fork *fork, attn_error *error)
     return read_member(root, "length", false, &fork->length, error);
 }
 
-attn_status decode_fork(struct bytes body, attn_fork *fork, attn_error *error)
+attn_status decode_save(json_t *root, bool *replace, attn_error *error)
 {
-    json_t *root;
-    TRY(parse_json(body.data, body.size, "the body", &root, error));
-    attn_status status = read_fork(root, fork, error);
-    json_decref(root);
-    return status;
+    TRY(root ? check_keys(root, (const char *[]){"replace", NULL}, "the body", error) : ATTN_OK);
+    return read_switch(root, "replace", replace, error);
+}
+
+attn_status decode_sequence_id(const char *text, const char *field, int64_t *id, attn_error *error)
+{
+    enum { MOST_DIGITS = 128 }; /* past which a router may have cut the text */
+    *id = strtoll(text, NULL, 10);
+    if (*text && !text[strspn(text, "0123456789")] && strlen(text) <= MOST_DIGITS)
+        return ATTN_OK;
+    return attn_fail(error, ATTN_INVALID, field,
+                     "%s is '%.64s', but a sequence id must be a whole number, not negative, of at "
+                     "most %d digits",
+                     field, text, MOST_DIGITS);
 }
 
 static void print_sizes(FILE *out, const struct cache_config *config, enum dimension dimension)
@@ -222,35 +212,22 @@ static void print_sizes(FILE *out, const struct cache_config *config, enum dimen
     fputs(uniform ? "" : "]", out);
 }
 
-static void print_ttl(FILE *out, const char *key, double ttl_s)
-{
-    fprintf(out, ",\"%s\":", key);
-    if (ttl_s)
-        fprintf(out, ttl_s == trunc(ttl_s) && ttl_s < 1e15 ? "%.1f" : "%.15g", ttl_s);
-    else
-        fputs("null", out);
-}
-
-static const char *json_bool(bool value)
-{
-    return value ? "true" : "false";
-}
-
 bool print_cache_start(FILE *out, const char *name, const attn_cache *cache, double ttl_s)
 {
     const struct cache_config *config = cache->config;
     fprintf(out, "{\"name\":\"%s\",\"layers\":%" PRId64, name, config->layers);
     for (enum dimension dimension = 0; dimension < DIMENSIONS; dimension++)
         print_sizes(out, config, dimension);
-    fprintf(out,
-            ",\"dtype\":\"%s\",\"center_keys\":%s,\"sketch\":%s,\"value_from_key\":%s,\"model\":",
-            arithmetic_name(config->format->dtype), json_bool(config->center_keys),
-            json_bool(config->sketch), json_bool(config->value_from_key));
-    json_t *model = *config->model ? json_client_text(config->model) : json_null();
-    bool printed = json_dumpf(model, out, JSON_ENCODE_ANY) == 0;
-    json_decref(model);
-    print_ttl(out, "ttl_s", ttl_s);
-    print_ttl(out, "sequence_ttl_s", cache->sequence_ttl_s);
+    double sequence_ttl_s = cache->sequence_ttl_s;
+    json_t *rest = json_pack(
+        "{ss sb sb sb so so so}", "dtype", arithmetic_name(config->format->dtype), "center_keys",
+        config->center_keys, "sketch", config->sketch, "value_from_key", config->value_from_key,
+        "model", *config->model ? json_client_text(config->model) : json_null(), "ttl_s",
+        ttl_s ? json_real(ttl_s) : json_null(), "sequence_ttl_s",
+        sequence_ttl_s ? json_real(sequence_ttl_s) : json_null());
+    fputc(',', out);
+    bool printed = json_dumpf(rest, out, REPORT_FORMAT | JSON_EMBED) == 0;
+    json_decref(rest);
     fprintf(out, ",\"bytes\":%" PRId64 ",\"sequences\":[", attn_cache_bytes(cache));
     return printed;
 }

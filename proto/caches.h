@@ -1,4 +1,4 @@
-/* The messages that manage caches. */
+/* The messages that manage caches. A `root` of NULL stands for an empty body. */
 #ifndef PROTO_CACHES_H
 #define PROTO_CACHES_H
 
@@ -10,20 +10,18 @@ struct cache_request {
     double ttl_s, sequence_ttl_s; /* 0: no expiry */
 };
 
-attn_status decode_cache(struct bytes body, struct cache_request *request, attn_error *error);
+attn_status decode_cache(json_t *root, struct cache_request *request, attn_error *error);
 
-struct prompt_request {
-    struct prompt prompt;
-    bool replace; /* only when `matching` */
-};
-
-/* Call prompt_request_free afterwards, whatever it returns. */
-attn_status decode_prompt(struct bytes body, bool matching, struct prompt_request *request,
+/* `replace` is NULL where the message has no such member. The tokens are freed with `owner`. */
+attn_status decode_prompt(json_t *root, struct prompt *prompt, bool *replace, struct call *owner,
                           attn_error *error);
-void prompt_request_free(struct prompt_request *request);
 
 /* Fills all of `fork` but `from`. */
-attn_status decode_fork(struct bytes body, attn_fork *fork, attn_error *error);
+attn_status decode_fork(json_t *root, attn_fork *fork, attn_error *error);
+attn_status decode_save(json_t *root, bool *replace, attn_error *error);
+
+/* An id that is too large for any sequence saturates, and is left for the cache to refuse. */
+attn_status decode_sequence_id(const char *text, const char *field, int64_t *id, attn_error *error);
 
 /* A description of a cache is printed in pieces, since it may list any number of sequences.
  * `next` is the id after which the listing goes on, or -1. The name needs no escaping. */

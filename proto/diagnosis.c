@@ -18,10 +18,7 @@ static json_t *with_comparison(json_t *object, const attn_comparison *accuracy)
         "{so so so so sI}", "pcc", number_or_null(accuracy->pcc), "rel_l2",
         json_any_number(accuracy->rel_l2), "max_abs", json_any_number(accuracy->max_abs), "gain",
         number_or_null(accuracy->gain), "nonfinite", (json_int_t)accuracy->nonfinite);
-    if (json_object_update_new(object, members) == 0)
-        return object;
-    json_decref(object);
-    return NULL;
+    return json_merged(object, members);
 }
 
 static json_t *encode_outliers(const attn_outliers *outliers)

@@ -1,71 +1,64 @@
-/* jansson 2.14's lexer ignores a failed allocation, and goes on with a token cut short. So while it
- * parses, its blocks are kept on a list, and a failure frees them all and jumps out. */
+/* jansson 2.14's lexer ignores a failed allocation, and goes on with a token cut short. So a parse
+ * first reserves all the memory that it could need, and is refused if there is not that much.
+ *
+ * Another thread could still take that memory. A program that owns its process rules that out: it
+ * installs an allocator that draws on the reserve when malloc fails. */
 #include "json_heap.h"
 
-#include <malloc.h>
-#include <setjmp.h>
+#include "core/base/base.h"
+
 #include <stdlib.h>
-#include <sys/queue.h>
 
-/* It lies at the end of a block. So blocks stay malloc's own, as other users of jansson in a host
- * process expect. */
-struct trailer {
-    LIST_ENTRY(trailer) link;
-    void *block;
-};
+static bool installed;
 
-static _Thread_local LIST_HEAD(, trailer) parsed;
-static _Thread_local jmp_buf *escape; /* set while this thread parses */
-
-static struct trailer *trailer_of(void *block)
-{
-    return (struct trailer *)((char *)block + malloc_usable_size(block)) - 1;
-}
+static _Thread_local struct reserve {
+    char *start;
+    size_t used, size;
+} reserve;
 
 static void *allocate(size_t size)
 {
-    if (!escape)
-        return malloc(size);
-    void *block = malloc((size + 7) / 8 * 8 + sizeof(struct trailer));
-    if (!block)
-        longjmp(*escape, 1);
-    struct trailer *trailer = trailer_of(block);
-    trailer->block = block;
-    LIST_INSERT_HEAD(&parsed, trailer, link);
-    return block;
+    void *block = malloc(size);
+    size = (size_t)round_up((int64_t)size, _Alignof(max_align_t));
+    if (block || size > reserve.size - reserve.used)
+        return block;
+    reserve.used += size;
+    return reserve.start + reserve.used - size;
 }
 
 static void release(void *block)
 {
-    if (escape) {
-        struct trailer *trailer = trailer_of(block);
-        LIST_REMOVE(trailer, link);
-    }
-    free(block);
+    if ((uintptr_t)block - (uintptr_t)reserve.start >= reserve.size)
+        free(block);
 }
 
-__attribute__((constructor)) static void install(void)
+void json_heap_install(void)
 {
     json_set_alloc_funcs(allocate, release);
+    installed = true;
 }
 
-json_t *json_load_guarded(const char *text, size_t size, size_t flags, json_error_t *failure)
+json_t *json_load_reserved(const char *text, size_t size, size_t flags, json_error_t *failure)
 {
-    jmp_buf here;
-    LIST_INIT(&parsed);
-    if (setjmp(here) == 0) {
-        escape = &here;
-        json_t *value = json_loadb(text, size, flags, failure);
-        escape = NULL;
-        return value;
-    }
-    escape = NULL;
-    for (struct trailer *trailer = LIST_FIRST(&parsed), *next; trailer; trailer = next) {
-        next = LIST_NEXT(trailer, link);
-        free(trailer->block);
-    }
+    /* The reserve reuses nothing, so it also holds the lexer's outgrown buffers. */
+    size_t needed = (size_t)json_heap_bound(text, size) + size;
+    char *volatile memory = malloc(needed); /* or a compiler could drop the trial */
     failure->text[0] = '\0';
-    return NULL;
+    if (!memory)
+        return NULL;
+    if (installed)
+        reserve = (struct reserve){memory, .size = needed};
+    else
+        free(memory);
+    json_t *value = json_loadb(text, size, flags, failure);
+    if (reserve.used) {
+        json_decref(value);
+        value = NULL;
+        failure->text[0] = '\0';
+    }
+    free(reserve.start);
+    reserve = (struct reserve){0};
+    return value;
 }
 
 double json_heap_bound(const char *text, size_t size)

@@ -80,8 +80,9 @@ struct bytes reply_finish(const struct reply *reply, char *buffer, const char *m
 {
     char *raw = buffer + reply->room;
     if (reply->encoding == ENCODING_SAFETENSORS) {
-        char *start = safetensors_seal(raw, reply->tensors, reply->count,
-                                       (const char *[]){"metrics", metrics, NULL}, reply->room);
+        char *start =
+            safetensors_write_header(raw, reply->tensors, reply->count,
+                                     (const char *[]){"metrics", metrics, NULL}, reply->room);
         return (struct bytes){start, (size_t)(raw - start) + reply->raw_size};
     }
     char *end =

@@ -82,6 +82,9 @@ static json_t *kernel_names(const attn_engine *engine)
 json_t *report_engine(const attn_engine *engine, json_t *limits)
 {
     attn_engine_info info = attn_engine_describe(engine);
+    limits = json_merged(limits,
+                         json_pack("{sI si si}", "cache_memory", (json_int_t)info.cache_memory,
+                                   "max_rank", ATTN_MAX_RANK, "max_head_dim", ATTN_MAX_HEAD_DIM));
     return json_pack("{ss ss so so ss ss si so}", "version", ATTN_VERSION, "backend", info.backend,
                      "backends", backend_names(), "kernels", kernel_names(engine), "simd",
                      info.simd, "openblas_kernel", info.blas_kernel, "threads", info.threads,

@@ -16,7 +16,7 @@ struct metrics_text {
 /* One line of ASCII, so it also serves as a header's value. */
 void report_metrics(struct metrics_text *out, const struct metrics *metrics, double parse_ms);
 
-/* Takes `limits`. NULL if memory ran out. */
+/* Takes `limits`, and adds the engine's own. NULL if memory ran out. */
 json_t *report_engine(const attn_engine *engine, json_t *limits);
 
 /* A JSON string of text that a client may have had a hand in, and so need not be UTF-8. */

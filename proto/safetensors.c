@@ -145,8 +145,8 @@ static char *write_entry(char *text, const struct named_tensor *named, size_t be
                           begin + attn_tensor_bytes(&named->tensor));
 }
 
-char *safetensors_seal(char *data, const struct named_tensor *tensors, int count,
-                       const char *const metadata[], size_t room)
+char *safetensors_write_header(char *data, const struct named_tensor *tensors, int count,
+                               const char *const metadata[], size_t room)
 {
     char *text = data - room, *end = stpcpy(text, "{\"__metadata__\":{");
     for (size_t i = 0; metadata[i]; i++)

@@ -41,7 +41,7 @@ const json_t *safetensors_metadata(const struct safetensors *file, const char *k
 /* Writes a header that ends at `data`, from where the tensors lie end to end.
  * There must be `room` bytes before it. `metadata` holds keys and values by turns, up to a NULL;
  * they are the server's own ASCII. Returns the file's start. */
-char *safetensors_seal(char *data, const struct named_tensor *tensors, int count,
-                       const char *const metadata[], size_t room);
+char *safetensors_write_header(char *data, const struct named_tensor *tensors, int count,
+                               const char *const metadata[], size_t room);
 
 #endif

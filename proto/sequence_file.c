@@ -50,8 +50,8 @@ struct bytes sequence_file_finish(const attn_sequence_data *data, char *buffer)
                 (struct named_tensor){parts[i].names[is_version_2(data)], *part(data, i)};
     const char *metadata[] = {"format", FORMAT, "format_version", is_version_2(data) ? "2" : "1",
                               NULL};
-    char *start =
-        safetensors_seal(buffer + REPLY_HEADER_ROOM, tensors, count, metadata, REPLY_HEADER_ROOM);
+    char *start = safetensors_write_header(buffer + REPLY_HEADER_ROOM, tensors, count, metadata,
+                                           REPLY_HEADER_ROOM);
     return (struct bytes){start, (size_t)(buffer + sequence_file_bytes(data) - start)};
 }
 

@@ -48,7 +48,7 @@ attn_status parse_json(const char *text, size_t size, const char *what, json_t *
         size -= 3;
     }
     json_error_t failure;
-    *value = json_load_guarded(
+    *value = json_load_reserved(
         text, size, JSON_REJECT_DUPLICATES | JSON_DECODE_INT_AS_REAL | JSON_DECODE_ANY, &failure);
     if (*value)
         return ATTN_OK;
@@ -162,5 +162,13 @@ json_t *json_appended(json_t *array, json_t *item)
     if (json_array_append_new(array, item) == 0)
         return array;
     json_decref(array);
+    return NULL;
+}
+
+json_t *json_merged(json_t *object, json_t *members)
+{
+    if (json_object_update_new(object, members) == 0)
+        return object;
+    json_decref(object);
     return NULL;
 }

@@ -43,6 +43,9 @@ char *write_shape(char *text, const attn_tensor *tensor);
 /* Returns the array with `item` added. On failure, or if either is NULL, releases both: NULL. */
 json_t *json_appended(json_t *array, json_t *item);
 
+/* The same for an object, and the members of another. */
+json_t *json_merged(json_t *object, json_t *members);
+
 /* "NaN", "Infinity" or "-Infinity". */
 const char *nonfinite_name(double value);
 

@@ -1,15 +1,12 @@
-/* An attention call on Python's own memory. */
+/* The attention operations on Python's own memory, with no body to decode and no reply to encode.
+ */
 #include "memory.h"
 
-#include "core/plan/plan.h"
 #include "core/problem/checks.h"
 #include "proto/values.h"
 
-struct attending {
+struct attention {
     struct session session;
-    struct call call;
-    struct named_cache *cache;
-    attn_plan *plan;
     int input_count;
     struct memory inputs[MAX_CALL_TENSORS], outputs[MAX_CALL_OUTPUTS];
 };
@@ -25,7 +22,8 @@ static json_t *json_of(PyObject *value)
     return json_any_number(PyFloat_AsDouble(value));
 }
 
-attn_status read_options(struct call *call, PyObject *options, attn_error *error)
+/* Sets options from a dict of None, bool, int, float and str. */
+static attn_status read_options(struct call *call, PyObject *options, attn_error *error)
 {
     json_t *object = json_object();
     int failed = !object;
@@ -39,17 +37,17 @@ attn_status read_options(struct call *call, PyObject *options, attn_error *error
     return status;
 }
 
-static attn_status read_tensors(struct attending *attending, PyObject *tensors, attn_error *error)
+static attn_status read_tensors(struct attention *attention, PyObject *tensors, attn_error *error)
 {
-    struct request *request = &attending->call.request;
+    struct call *call = &attention->session.invocation.call;
+    struct request *request = &call->request;
     PyObject *key, *description;
     for (Py_ssize_t at = 0; PyDict_Next(tensors, &at, &key, &description);) {
         const char *name = PyUnicode_AsUTF8(key);
-        const struct tensor_field *field =
-            name ? call_find_tensor(&attending->call, name, error) : NULL;
+        const struct tensor_field *field = name ? call_find_tensor(call, name, error) : NULL;
         if (!field)
             return ATTN_INVALID;
-        struct memory *memory = &attending->inputs[attending->input_count++];
+        struct memory *memory = &attention->inputs[attention->input_count++];
         *memory = (struct memory){0};
         TRY(memory_open(memory, description, name, false, error));
         attn_tensor *tensor = request_tensor(request, field);
@@ -62,17 +60,14 @@ static attn_status read_tensors(struct attending *attending, PyObject *tensors, 
 }
 
 /* Without the GIL. */
-static attn_status make_plan(struct attending *attending, const char *cache, attn_error *error)
+static attn_status make_plan(struct attention *attention)
 {
-    struct engine_object *owner = attending->session.owner;
-    struct request *request = &attending->call.request;
-    if (cache) {
-        TRY(registry_hold(&owner->registry, cache, &(struct control){0}, &attending->cache, error));
-        request->cache = attending->cache->cache;
-    }
-    for (int i = 0; i < attending->input_count; i++)
-        memory_fill_copy(&attending->inputs[i]);
-    return session_plan(&attending->session, request, &attending->plan);
+    struct invocation *invocation = &attention->session.invocation;
+    if (invocation->message.cache)
+        TRY(invocation_hold(invocation));
+    for (int i = 0; i < attention->input_count; i++)
+        memory_fill_copy(&attention->inputs[i]);
+    return invocation_plan(invocation);
 }
 
 static attn_status check_output(const struct memory *memory, const attn_tensor *wanted,
@@ -92,12 +87,12 @@ static attn_status check_output(const struct memory *memory, const attn_tensor *
 }
 
 /* `place(name, dtype, shape)` describes where the output is to go. */
-static attn_status place_output(struct attending *attending, const struct output_field *field,
+static attn_status place_output(struct attention *attention, const struct output_field *field,
                                 PyObject *place, attn_error *error)
 {
-    attn_plan *plan = attending->plan;
+    attn_plan *plan = attention->session.invocation.plan;
     attn_tensor *tensor = output_tensor(&plan->outputs, field);
-    struct memory *memory = &attending->outputs[field - output_fields];
+    struct memory *memory = &attention->outputs[field - output_fields];
     static const char formats[][ATTN_MAX_RANK + 5] = {"ss(LL)", "ss(LLL)", "ss(LLLL)"};
     const int64_t *shape = tensor->shape;
     PyObject *description = PyObject_CallFunction(
@@ -110,73 +105,68 @@ static attn_status place_output(struct attending *attending, const struct output
     TRY(status);
     TRY(check_output(memory, tensor, error));
     bool apart = false; /* inputs are still read after the first rows are written */
-    for (int i = 0; i < attending->input_count; i++)
-        apart |= memories_overlap(memory, &attending->inputs[i]);
+    for (int i = 0; i < attention->input_count; i++)
+        apart |= memories_overlap(memory, &attention->inputs[i]);
     struct strides *strides =
         tensor == &plan->outputs.output ? &plan->request.output_strides : NULL;
     return memory_lend(memory, apart, tensor, strides) ? ATTN_OK : out_of_memory(error);
 }
 
-/* Without the GIL. */
-static attn_status execute(struct attending *attending, attn_error *error)
+static attn_status place_outputs(struct attention *attention, PyObject *place, attn_error *error)
 {
-    TRY(attn_plan_execute(attending->plan, error));
-    for (int i = 0; i < MAX_CALL_OUTPUTS; i++)
-        memory_return_copy(&attending->outputs[i]);
-    attn_plan_commit(attending->plan);
+    for (const struct output_field *field = output_fields; field->name; field++)
+        if (output_tensor(&attention->session.invocation.plan->outputs, field)->dtype)
+            TRY(place_output(attention, field, place, error));
     return ATTN_OK;
 }
 
-enum argument { CACHE, TENSORS, OPTIONS, PLACE, TEAM, FLAG, ARGUMENTS };
-
-static attn_status attend(struct attending *attending, PyObject *const *arguments)
+/* Without the GIL, which it takes only to place the outputs. */
+static attn_status compute(struct attention *attention, PyObject *place, attn_error *error)
 {
-    struct session *session = &attending->session;
-    attn_error *error = &session->error;
-    const char *cache = arguments[CACHE] == Py_None ? NULL : PyUnicode_AsUTF8(arguments[CACHE]);
-    call_init(&attending->call, cache ? CALL_CACHED : CALL_ATTENTION);
-    attending->call.request.team = openmp_team((int)PyLong_AsLong(arguments[TEAM]));
-    TRY(PyErr_Occurred() ? ATTN_INVALID : read_tensors(attending, arguments[TENSORS], error));
-    TRY(read_options(&attending->call, arguments[OPTIONS], error));
-
-    session_leave(session);
-    attn_status status = make_plan(attending, cache, error);
-    session_return(session);
+    TRY(make_plan(attention));
+    session_return(&attention->session);
+    attn_status status = place_outputs(attention, place, error);
+    session_leave(&attention->session);
     TRY(status);
-    for (const struct output_field *field = output_fields; field->name; field++)
-        if (output_tensor(&attending->plan->outputs, field)->dtype)
-            TRY(place_output(attending, field, arguments[PLACE], error));
+    TRY(attn_plan_execute(attention->session.invocation.plan, error));
+    for (int i = 0; i < MAX_CALL_OUTPUTS; i++)
+        memory_return_copy(&attention->outputs[i]);
+    return ATTN_OK;
+}
 
+enum argument_index { CACHE, TENSORS, OPTIONS, PLACE, TEAM, FLAG, ARGUMENTS };
+
+static attn_status attend_in_place(struct attention *attention, PyObject *const *arguments)
+{
+    struct session *session = &attention->session;
+    struct call *call = &session->invocation.call;
+    attn_error *error = &session->error;
+    call_init(call, session->uses_caches ? CALL_CACHED : CALL_ATTENTION);
+    call->request.team = openmp_team((int)PyLong_AsLong(arguments[TEAM]));
+    if (PyErr_Occurred() || !PyArg_Parse(arguments[CACHE], "z", &session->invocation.message.cache))
+        return ATTN_INVALID;
+    TRY(read_tensors(attention, arguments[TENSORS], error));
+    TRY(read_options(call, arguments[OPTIONS], error));
     session_leave(session);
-    status = execute(attending, error);
-    session_return(session);
-    return status;
+    return session_finish(session, compute(attention, arguments[PLACE], error));
 }
 
 PyObject *engine_attend(PyObject *self, PyObject *const *arguments, Py_ssize_t count)
 {
     if (count != ARGUMENTS)
         return PyErr_Format(PyExc_TypeError, "attend takes %d arguments", ARGUMENTS);
-    struct attending attending; /* which is large, and so not zeroed whole */
-    attending.cache = NULL;
-    attending.plan = NULL;
-    attending.input_count = 0;
-    memset(attending.outputs, 0, sizeof attending.outputs);
-    if (!session_begin(&attending.session, self, arguments[FLAG]))
+    struct attention attention; /* which is large, and so not zeroed whole */
+    struct session *session = &attention.session;
+    attention.input_count = 0;
+    memset(attention.outputs, 0, sizeof attention.outputs);
+    if (!session_begin(session, self, arguments[CACHE] != Py_None, arguments[FLAG]))
         return NULL;
-    struct engine_object *owner = attending.session.owner;
     PyObject *metrics = NULL;
-    if (attend(&attending, arguments) == ATTN_OK) {
-        const struct metrics *measured = &attending.plan->metrics;
-        session_count(&attending.session, measured);
-        metrics = PyBytes_FromStringAndSize((const char *)measured, sizeof *measured);
-    }
-    attn_plan_destroy(attending.plan);
-    if (attending.cache)
-        registry_release(&owner->registry, attending.cache, true);
-    for (int i = 0; i < attending.input_count; i++)
-        memory_close(&attending.inputs[i]);
+    if (attend_in_place(&attention, arguments) == ATTN_OK)
+        metrics = PyBytes_FromStringAndSize((char *)&session->metrics, sizeof session->metrics);
+    for (int i = 0; i < attention.input_count; i++)
+        memory_close(&attention.inputs[i]);
     for (int i = 0; i < MAX_CALL_OUTPUTS; i++)
-        memory_close(&attending.outputs[i]);
-    return session_end(&attending.session, metrics);
+        memory_close(&attention.outputs[i]);
+    return session_end(session, metrics);
 }

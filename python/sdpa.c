@@ -3,14 +3,12 @@
  * Whatever is not plain, or fails, gives None and is left to that path. */
 #include "binding.h"
 
-#include "core/plan/plan.h"
-
 enum name { SHAPE, STRIDE, DATA_PTR, DTYPE, IS_CPU, IS_NEG, REQUIRES_GRAD, CPU, NAMES };
 enum member { TENSOR, EMPTY_LIKE, IS_AUTOCAST_ENABLED, GET_NUM_THREADS, F32, F16, BF16, MEMBERS };
 
 static PyObject *names[NAMES], *members[MEMBERS];
 
-static bool meet_pytorch(void)
+static bool import_pytorch(void)
 {
     static const char *const name_texts[NAMES] = {"shape",  "stride", "data_ptr",      "dtype",
                                                   "is_cpu", "is_neg", "requires_grad", "cpu"};
@@ -78,7 +76,7 @@ static bool read_operand(PyObject *object, attn_tensor *tensor, struct strides *
     return tensor->dtype && locate(object, tensor, strides);
 }
 
-enum argument { QUERY, KEY, VALUE, CAUSAL, FACTOR, GROUPED, ARGUMENTS };
+enum argument_index { QUERY, KEY, VALUE, CAUSAL, FACTOR, GROUPED, ARGUMENTS };
 
 static bool read_request(PyObject *const *arguments, struct request *r)
 {
@@ -98,50 +96,37 @@ static bool read_request(PyObject *const *arguments, struct request *r)
 }
 
 /* Without the GIL. */
-static attn_status compute(struct session *session, struct request *request, void *output,
-                           struct metrics *metrics)
+static attn_status compute(struct invocation *invocation, void *output)
 {
-    attn_plan *plan;
-    TRY(session_plan(session, request, &plan));
-    plan->outputs.output.data = output;
-    attn_status status = attn_plan_execute(plan, &session->error);
-    *metrics = plan->metrics;
-    attn_plan_destroy(plan);
-    return status;
+    TRY(invocation_plan(invocation));
+    invocation->plan->outputs.output.data = output;
+    return attn_plan_execute(invocation->plan, invocation->error);
 }
 
 PyObject *engine_sdpa(PyObject *self, PyObject *const *arguments, Py_ssize_t count)
 {
     if (count != ARGUMENTS)
         return PyErr_Format(PyExc_TypeError, "sdpa takes %d arguments", ARGUMENTS);
-    if (!members[MEMBERS - 1] && !meet_pytorch())
+    if (!members[MEMBERS - 1] && !import_pytorch())
         return NULL;
-    struct request request = {.options = options_default()};
+    struct session session;
+    if (!session_begin(&session, self, false, Py_None))
+        return NULL;
+    struct request *request = &session.invocation.call.request;
+    request->options = options_default();
     attn_tensor made = {0};
     /* As in PyTorch, the output's axes lie in the order of the query's. */
-    PyObject *output = read_request(arguments, &request)
+    PyObject *output = read_request(arguments, request)
                            ? PyObject_CallOneArg(members[EMPTY_LIKE], arguments[QUERY])
                            : NULL;
-    if (!output || !locate(output, &made, &request.output_strides)) {
-        Py_XDECREF(output);
-        if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))
-            return NULL;
+    if (output && locate(output, &made, &request->output_strides)) {
+        request->team = openmp_team((int)to_integer(PyObject_CallNoArgs(members[GET_NUM_THREADS])));
+        session_leave(&session);
+        if (session_finish(&session, compute(&session.invocation, made.data)) == ATTN_OK)
+            return session_end(&session, output);
+    } else if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception)) {
         PyErr_Clear();
-        Py_RETURN_NONE;
     }
-    request.team = openmp_team((int)to_integer(PyObject_CallNoArgs(members[GET_NUM_THREADS])));
-    struct session session;
-    struct metrics metrics;
-    if (!session_begin(&session, self, Py_None)) {
-        Py_DECREF(output);
-        return NULL;
-    }
-    session_leave(&session);
-    attn_status status = compute(&session, &request, made.data, &metrics);
-    session_return(&session);
-    if (status == ATTN_OK)
-        session_count(&session, &metrics);
-    else
-        Py_SETREF(output, Py_NewRef(Py_None));
-    return session_end(&session, output);
+    Py_XDECREF(output);
+    return session_end(&session, Py_NewRef(Py_None));
 }

@@ -1,68 +1,14 @@
-/* Life as a guest in a Python process: the GIL, signals, fork and PyTorch's threads. */
+/* One call from Python: the GIL, signals, cancellation and errors. */
 #include "binding.h"
 
-#include "core/plan/plan.h"
 #include "proto/statuses.h"
 
 #include <dlfcn.h>
 
-enum { SIGNAL_POLL_NS = 50000000, EXPIRY_NS = 1000000000 };
+/* Python can only be asked whether a signal has come, and only with the GIL. */
+enum { SIGNAL_POLL_NS = 50000000 };
 
-/* The GIL guards these. A fork waits until no call is under way, so a child inherits no lock. */
-static int64_t calls, forks_waiting, forks;
-static _Thread_local int own_calls; /* a finaliser may make one within another */
 static _Thread_local bool in_handler;
-
-static void yield_briefly(void)
-{
-    PyThreadState *state = PyEval_SaveThread();
-    nanosleep(&(struct timespec){.tv_nsec = POLL_NS}, NULL);
-    PyEval_RestoreThread(state);
-}
-
-static PyObject *before_fork(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(arguments))
-{
-    for (forks_waiting++; calls > own_calls;)
-        yield_briefly();
-    Py_RETURN_NONE;
-}
-
-static PyObject *in_parent(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(arguments))
-{
-    forks_waiting--;
-    Py_RETURN_NONE;
-}
-
-static PyObject *in_child(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(arguments))
-{
-    forks_waiting = 0;
-    forks++;
-    Py_RETURN_NONE;
-}
-
-bool session_watch_forks(void)
-{
-    static PyMethodDef hooks[] = {{"before", before_fork, METH_NOARGS, NULL},
-                                  {"after_in_parent", in_parent, METH_NOARGS, NULL},
-                                  {"after_in_child", in_child, METH_NOARGS, NULL}};
-    PyObject *os = PyImport_ImportModule("os");
-    PyObject *function = os ? PyObject_GetAttrString(os, "register_at_fork") : NULL;
-    PyObject *keywords = Py_BuildValue(
-        "{sN sN sN}", hooks[0].ml_name, PyCFunction_New(&hooks[0], NULL), hooks[1].ml_name,
-        PyCFunction_New(&hooks[1], NULL), hooks[2].ml_name, PyCFunction_New(&hooks[2], NULL));
-    PyObject *result =
-        function && keywords ? PyObject_VectorcallDict(function, NULL, 0, keywords) : NULL;
-    Py_XDECREF(os);
-    Py_XDECREF(function);
-    Py_XDECREF(keywords);
-    Py_XDECREF(result);
-    return result;
-}
-
-int64_t session_forks(void)
-{
-    return forks;
-}
 
 struct team openmp_team(int threads)
 {
@@ -70,45 +16,7 @@ struct team openmp_team(int threads)
     if (!run && threads > 1)
         *(void **)&run = dlsym(RTLD_DEFAULT, "GOMP_parallel");
     /* libgomp's threads do not survive a fork. */
-    return run && forks == 0 ? (struct team){run, threads} : (struct team){0};
-}
-
-void session_count(struct session *session, const struct metrics *metrics)
-{
-    session->owner->flops += metrics->flops;
-    session->owner->tokens += metrics->tokens;
-}
-
-static void expire(struct session *session, int64_t now)
-{
-    session->owner->next_expiry_ns = now + EXPIRY_NS;
-    session_leave(session);
-    registry_expire(&session->owner->registry);
-    session_return(session);
-}
-
-bool session_begin(struct session *session, PyObject *owner, PyObject *flag)
-{
-    if (in_handler) {
-        PyErr_SetString(PyExc_RuntimeError,
-                        "a signal handler cannot call the attnd that it interrupted");
-        return false;
-    }
-    while (forks_waiting && !own_calls)
-        yield_briefly();
-    calls++;
-    own_calls++;
-    int64_t now = now_ns();
-    struct engine_object *engine = (struct engine_object *)owner;
-    *session =
-        (struct session){engine, pthread_self(), .next_signal_ns = now + SIGNAL_POLL_NS,
-                         .abandoned = PyByteArray_Check(flag) ? PyByteArray_AsString(flag) : NULL};
-    if (engine->forks != forks && attn_engine_revive(engine->engine, &session->error) != ATTN_OK)
-        return session_end(session, NULL);
-    engine->forks = forks;
-    if (now >= engine->next_expiry_ns)
-        expire(session, now);
-    return true;
+    return run && process_forks == 0 ? (struct team){run, threads} : (struct team){0};
 }
 
 void session_leave(struct session *session)
@@ -121,13 +29,17 @@ void session_return(struct session *session)
     PyEval_RestoreThread(session->state);
 }
 
-/* Any of the engine's threads asks, but only the caller's can run Python's signal handlers. */
-bool session_cancelled(void *context)
+/* Any of the engine's threads asks, but only the main thread can run Python's signal handlers. No
+ * other takes the GIL in mid-call. */
+static bool is_cancelled(void *context)
 {
     struct session *session = context;
-    if (session->abandoned && *session->abandoned)
+    if ((session->abandoned && __atomic_load_n(session->abandoned, __ATOMIC_RELAXED)) ||
+        (session->uses_caches && session->owner->closing))
         return true;
-    if (!pthread_equal(session->caller, pthread_self()) || now_ns() < session->next_signal_ns)
+    if (!session->on_main_thread)
+        return process_exiting;
+    if (!pthread_equal(session->thread, pthread_self()) || now_ns() < session->next_signal_ns)
         return false;
     session_return(session);
     in_handler = true;
@@ -138,11 +50,62 @@ bool session_cancelled(void *context)
     return raised;
 }
 
-attn_status session_plan(struct session *session, struct request *request, attn_plan **plan)
+static char *allocate_reply(void *context, size_t size)
 {
-    request->cancelled = session_cancelled;
-    request->context = session;
-    return plan_create(session->owner->engine, request, plan, &session->error);
+    struct session *session = context;
+    free(session->reply);
+    session->reply = aligned_alloc(CACHE_LINE, (size_t)round_up((int64_t)size, CACHE_LINE));
+    return session->reply;
+}
+
+/* A forked child has none of its parent's threads. */
+static attn_status make_ready(struct engine_object *engine, bool uses_caches, attn_error *error)
+{
+    if (engine->threads_at != process_forks)
+        TRY(attn_engine_revive(engine->service.engine, error));
+    engine->threads_at = process_forks;
+    if (engine_has_caches(engine))
+        return service_start_expiry(&engine->service, error);
+    if (uses_caches)
+        return attn_fail(error, ATTN_CONFLICT, "data_dir",
+                         "this Engine cannot use the caches of its data directory: it is closed, "
+                         "or it is a copy that fork or pickle made");
+    return ATTN_OK;
+}
+
+bool session_begin(struct session *session, PyObject *owner, bool uses_caches, PyObject *flag)
+{
+    static const struct caller python = {is_cancelled, .allocate = allocate_reply};
+    if (in_handler) {
+        PyErr_SetString(PyExc_RuntimeError,
+                        "a signal handler cannot call the attnd that it interrupted");
+        return false;
+    }
+    if (!process_enter())
+        return false;
+    struct engine_object *engine = (struct engine_object *)owner;
+    *session =
+        (struct session){engine,
+                         .uses_caches = uses_caches,
+                         .on_main_thread = on_main_thread(),
+                         .thread = pthread_self(),
+                         .next_signal_ns = now_ns() + SIGNAL_POLL_NS,
+                         .abandoned = PyByteArray_Check(flag) ? PyByteArray_AsString(flag) : NULL};
+    invocation_init(&session->invocation, &engine->service, &python, session, &session->error);
+    engine->cache_calls += uses_caches;
+    return make_ready(engine, uses_caches, &session->error) == ATTN_OK ||
+           session_end(session, NULL);
+}
+
+attn_status session_finish(struct session *session, attn_status status)
+{
+    if (status == ATTN_OK && session->invocation.plan)
+        session->metrics = session->invocation.plan->metrics;
+    invocation_end(&session->invocation, status == ATTN_OK);
+    session_return(session);
+    session->owner->flops += session->metrics.flops;
+    session->owner->tokens += session->metrics.tokens;
+    return status;
 }
 
 static PyObject *lenient_text(const char *text)
@@ -166,10 +129,13 @@ void raise_error(const attn_error *error)
 
 PyObject *session_end(struct session *session, PyObject *result)
 {
-    calls--;
-    own_calls--;
+    free(session->reply);
+    session->owner->cache_calls -= session->uses_caches;
+    process_leave();
     if (PyErr_Occurred())
         Py_CLEAR(result);
+    else if (!result && !session->on_main_thread && process_exiting)
+        PyErr_SetNone(PyExc_SystemExit);
     else if (!result && session->error.status)
         raise_error(&session->error);
     else if (!result)

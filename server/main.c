@@ -1,5 +1,6 @@
-/* attnd: starts the engine and the HTTP front, and keeps house until a signal ends it. */
+/* attnd: starts the engine and the HTTP front, and serves until a signal ends it. */
 #include "core/plan/engine.h"
+#include "proto/json_heap.h"
 #include "server/http/http.h"
 #include "server/routes/routes.h"
 
@@ -29,32 +30,32 @@ static void catch_signals(void)
     sigaction(SIGPIPE, &(struct sigaction){.sa_handler = SIG_IGN}, NULL);
 }
 
-/* Waits a moment, and then does the chores. False if a signal came. */
-static bool keep_house(struct service *service, int64_t wait_ms)
+/* Waits, and then lets go of late connections and idle memory. False if a signal came. It must not
+ * touch the disk, or a signal would wait for that. */
+static bool wait_and_trim(struct server *server, int64_t wait_ms)
 {
     struct timespec until = timespec_in(wait_ms * 1000000);
     bool signalled = sem_clockwait(&stop_requested, CLOCK_MONOTONIC, &until) == 0;
-    connections_drop_late(&service->connections);
-    registry_expire(&service->registry);
-    attn_engine_trim(service->engine);
-    buffers_trim(&service->buffers, BUFFER_IDLE_S * INT64_C(1000000000));
+    connections_drop_late(&server->connections);
+    attn_engine_trim(server->service.engine);
+    buffers_trim(&server->buffers, BUFFER_IDLE_S * INT64_C(1000000000));
     return !signalled;
 }
 
 /* Fails readiness, then refuses new requests, and waits for the rest. Another signal cuts it short.
  */
-static void drain(struct service *service)
+static void drain(struct server *server)
 {
-    const struct settings *settings = service->settings;
+    const struct settings *settings = server->settings;
     int64_t start = now_ns();
     bool patient = true;
-    service->admission.state = UNREADY;
+    server->admission.state = UNREADY;
     while (patient && ms_since(start) < 1e3 * (double)settings->drain_delay_s)
-        patient = keep_house(service, 10);
-    service->admission.state = DRAINING;
-    while (patient && service->admission.in_flight &&
+        patient = wait_and_trim(server, 10);
+    server->admission.state = DRAINING;
+    while (patient && server->admission.in_flight &&
            ms_since(start) < 1e3 * (double)(settings->drain_delay_s + settings->drain_timeout_s))
-        patient = keep_house(service, 10);
+        patient = wait_and_trim(server, 10);
 }
 
 /* The usual soft limit, 1024, is below the connections that are allowed. */
@@ -76,62 +77,57 @@ static void greet(const struct http *http, const attn_engine *engine)
     fflush(stdout);
 }
 
-static attn_status open_caches(struct service *service, attn_error *error)
-{
-    const struct settings *settings = service->settings;
-    struct storage_settings folder = {settings->data_dir, settings->store_url,
-                                      settings->data_limit};
-    attn_status status = registry_open(&service->registry, service->engine, &folder, error);
-    service->storage = service->registry.storage;
-    return status;
-}
-
 int main(int argc, char **argv)
 {
     static struct settings settings;
     settings_read(&settings, argc, argv);
     catch_signals();
-
     raise_descriptor_limit();
+    json_heap_install();
+    routes_init();
 
     static struct log log; /* static, so that a failed start is no leak */
-    static struct service service;
-    service = (struct service){.settings = &settings,
-                               .routes = routes,
-                               .log = &log,
-                               .buffers =
-                                   BUFFERS_INIT(min64(settings.max_in_flight / 4, MOST_IDLE_BYTES)),
-                               .admission = ADMISSION_INIT(&settings),
-                               .connections = CONNECTIONS_INIT,
-                               .telemetry = TELEMETRY_INIT};
+    static struct server server;
+    server =
+        (struct server){.settings = &settings,
+                        .routes = routes,
+                        .log = &log,
+                        .buffers = BUFFERS_INIT(min64(settings.max_in_flight / 4, MOST_IDLE_BYTES)),
+                        .admission = ADMISSION_INIT(&settings),
+                        .connections = CONNECTIONS_INIT,
+                        .telemetry = TELEMETRY_INIT};
     attn_engine_config config = {.threads = (int)settings.threads,
                                  .backend = settings.backend,
                                  .cache_memory = settings.cache_memory};
+    struct service_limits limits = {settings.timeout_ms, settings.max_gflop, settings.max_reply};
+    struct storage_settings storage = {settings.data_dir, settings.store_url, settings.data_limit};
+    static attn_engine *engine;
     static struct http http;
     struct listener listener;
     attn_error error;
-    if (access_load(&service.access, &settings, &error) != ATTN_OK ||
+    if (access_load(&server.access, &settings, &error) != ATTN_OK ||
         listener_resolve(&listener, settings.host, (int)settings.port,
-                         service.access.has_key || settings.allow_anonymous, &error) != ATTN_OK ||
-        attn_engine_create(&config, &service.engine, &error) != ATTN_OK ||
-        open_caches(&service, &error) != ATTN_OK || log_start(&log, &error) != ATTN_OK ||
-        http_start(&http, &service, &listener, &error) != ATTN_OK)
+                         server.access.has_key || settings.allow_anonymous, &error) != ATTN_OK ||
+        attn_engine_create(&config, &engine, &error) != ATTN_OK ||
+        service_open(&server.service, engine, limits, &storage, &error) != ATTN_OK ||
+        log_start(&log, &error) != ATTN_OK ||
+        http_start(&http, &server, &listener, &error) != ATTN_OK)
         errx(error.status == ATTN_INVALID ? USAGE_ERROR : 1, "%s", error.message);
-    for (int i = 0; attn_engine_notice(service.engine, i); i++)
-        warnx("warning: %s", attn_engine_notice(service.engine, i));
-    greet(&http, service.engine);
+    for (int i = 0; attn_engine_notice(engine, i); i++)
+        warnx("warning: %s", attn_engine_notice(engine, i));
+    greet(&http, engine);
 
-    while (keep_house(&service, 250))
+    while (wait_and_trim(&server, 250))
         continue;
-    drain(&service);
+    drain(&server);
 
     http_stop(&http);
     log_stop(&log);
-    buffers_trim(&service.buffers, 0);
-    bool saved = registry_close(&service.registry, &error) == ATTN_OK;
+    buffers_trim(&server.buffers, 0);
+    bool saved = service_close(&server.service, &error) == ATTN_OK;
     if (!saved)
         warnx("some caches could not be saved: %s", error.message);
-    access_free(&service.access);
-    attn_engine_destroy(service.engine);
+    access_free(&server.access);
+    attn_engine_destroy(engine);
     return saved ? 0 : 1;
 }

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from attnd import _tensors
-from attnd._link import Link, Part
+from attnd._link import Link, Operation, Part
 from attnd.errors import InvalidRequest
 
 _TENSORS = {"q", "k", "v", "mask", "block_mask", "q_lens", "kv_lens", "sinks", "alibi_slopes"}
@@ -73,6 +73,6 @@ def copy_out(output: Any, out: Any) -> Any:
     return out
 
 
-def call_json(link: Link, method: str, path: str, message: object = None) -> Any:
+def call_json(link: Link, operation: Operation, message: object = None) -> Any:
     body = [] if message is None else [_tensors.to_json(message).encode()]
-    return json.loads(link.request(method, path, body).tobytes() or "{}")
+    return json.loads(bytes(link.call(operation, body)) or "{}")

@@ -7,26 +7,35 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from attnd.results import Result
 
 Part = bytes | memoryview
 
 
+class Operation(NamedTuple):
+    """A row of the table in service/operations.c, and what it acts on."""
+
+    verb: Literal["get", "put", "delete", "run"]
+    name: str = ""
+    cache: str | None = None
+    sequence: int | None = None
+
+
 class Link(Protocol):
     def attend(self, cache: str | None, arguments: dict[str, Any]) -> Result[Any]:
         """An attention call, on the cache of that name if there is one."""
 
-    def request(
-        self,
-        method: str,
-        path: str,
-        body: Sequence[Part] = (),
-        accept: str = "*/*",
-        retry: bool = True,
-    ) -> memoryview:
-        """Any other route of the HTTP API. Returns the body of a 200, and raises otherwise."""
+    def call(self, operation: Operation, body: Sequence[Part] = (), /, **options: object) -> Part:
+        """Returns the operation's reply, or raises its error."""
+
+    def info(self) -> Part:
+        """The version, the kernels and the limits, as JSON."""
+
+    def metrics(self) -> str: ...
+
+    def probe(self, name: Literal["healthz", "readyz"]) -> bool: ...
 
     def close(self) -> None: ...
 

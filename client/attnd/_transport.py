@@ -23,7 +23,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, unquote, urlencode, urlsplit
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,7 +31,7 @@ from numpy.typing import NDArray
 from attnd import _tensors, errors
 from attnd._calls import copy_out, encode
 from attnd._idempotence import is_idempotent
-from attnd._link import Part, cancellation
+from attnd._link import Operation, Part, cancellation
 from attnd.results import Metrics, Result
 
 _JOINED_BYTES = 1 << 18  # a smaller request is copied together, to go out in one packet
@@ -45,6 +45,11 @@ class Reply(NamedTuple):
     status: int
     head: bytes  # in lower case
     body: NDArray[np.uint8]
+
+
+def path_of(cache: str | None, sequence: int | None = None) -> str:
+    path = "/v1" if cache is None else f"/v1/caches/{quote(cache, safe='')}"
+    return path if sequence is None else f"{path}/sequences/{sequence}"
 
 
 class Transport:
@@ -95,8 +100,8 @@ class Transport:
 
     def attend(self, cache: str | None, arguments: dict[str, Any]) -> Result[Any]:
         out = arguments.pop("out", None)
-        place = "" if cache is None else f"/caches/{quote(cache, safe='')}"
-        body = self.request("POST", f"/v1{place}/attention", encode(arguments, cache is not None))
+        path = f"{path_of(cache)}/attention"
+        body = self.request("POST", path, encode(arguments, cache is not None))
         tensors, metadata = _tensors.read_file(body, arguments.get("q"))
         output: Any = tensors.get("output")
         return Result(
@@ -106,18 +111,32 @@ class Transport:
             tensors.get("block_mask"),
         )
 
+    def call(self, operation: Operation, body: Sequence[Part] = (), /, **options: object) -> Part:
+        verb, name, cache, sequence = operation
+        path = path_of(cache, sequence) + (f"/{name}" if name else "")
+        query = f"?{urlencode(options)}" if options else ""
+        return self.request("POST" if verb == "run" else verb.upper(), path + query, body)
+
+    def info(self) -> Part:
+        return self.request("GET", "/v1/info")
+
+    def metrics(self) -> str:
+        return self.request("GET", "/metrics").tobytes().decode()
+
+    def probe(self, name: str) -> bool:
+        try:
+            self.request("GET", f"/{name}", retry=False)
+        except (OSError, errors.Unavailable):
+            return False
+        return True
+
     def request(
-        self,
-        method: str,
-        path: str,
-        body: Sequence[Part] = (),
-        accept: str = "*/*",
-        retry: bool = True,
+        self, method: str, path: str, body: Sequence[Part] = (), retry: bool = True
     ) -> memoryview:
         size = sum(map(len, body))
         head = (
             f"{method} {self._prefix}{path} HTTP/1.1\r\n"
-            f"{self._headers}Accept: {accept}\r\nContent-Length: {size}\r\n\r\n"
+            f"{self._headers}Content-Length: {size}\r\n\r\n"
         ).encode()
         parts = [b"".join((head, *body))] if size < _JOINED_BYTES else [head, *body]
         if self._process != os.getpid():  # a forked child must not share its parent's sockets

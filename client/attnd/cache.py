@@ -5,10 +5,10 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import quote
 
 from attnd._calls import call_json
-from attnd._link import Link
+from attnd._link import Link, Operation
+from attnd._transport import path_of
 from attnd.errors import NotFound
 from attnd.results import Metrics, Result, Tensor, record
 
@@ -46,7 +46,7 @@ class Cache:
 
     def __init__(self, link: Link, name: str) -> None:
         self.name = name
-        self.path = f"/v1/caches/{quote(name, safe='')}"
+        self.path = path_of(name)  # on a server
         self._link = link
 
     def __enter__(self) -> Cache:
@@ -71,46 +71,45 @@ class Cache:
 
     def new_sequence(self) -> int:
         """Makes an empty sequence, and gives its id."""
-        return int(call_json(self._link, "POST", f"{self.path}/sequences")["id"])
+        return int(call_json(self._link, Operation("run", "sequences", self.name))["id"])
 
     def publish(self, sequence: int, tokens: Any, salt: str | None = None) -> None:
         """Offers the sequence's first `len(tokens)` tokens for reuse."""
-        message = {"tokens": _listed(tokens), "salt": salt}
-        call_json(self._link, "POST", f"{self._sequence(sequence)}/publish", message)
+        self._run("publish", sequence, tokens=_listed(tokens), salt=salt)
 
     def match(
         self, sequence: int, tokens: Any, salt: str | None = None, replace: bool = False
     ) -> int:
         """Starts the sequence from the longest published prefix, and gives that length."""
-        message = {"tokens": _listed(tokens), "salt": salt, "replace": replace}
-        return int(
-            call_json(self._link, "POST", f"{self._sequence(sequence)}/match", message)["length"]
-        )
+        reply = self._run("match", sequence, tokens=_listed(tokens), salt=salt, replace=replace)
+        return int(reply["length"])
 
-    def save(self, sequence: int) -> None:
-        """Returns once the sequence would survive a power cut."""
-        self._link.request("POST", f"{self._sequence(sequence)}/save")
+    def save(self, sequence: int, replace: bool = False) -> None:
+        """Returns once the sequence would survive a power cut.
+
+        With `replace`, it overrides a version that another server has saved meanwhile.
+        """
+        self._run("save", sequence, **{"replace": True} if replace else {})
 
     def fork(self, source: int, to: int, length: int | None = None, replace: bool = False) -> None:
         """Makes sequence `to` share the first `length` tokens of `source`, or all of them."""
-        message = {"to": to, "length": length, "replace": replace}
-        call_json(self._link, "POST", f"{self._sequence(source)}/fork", message)
+        self._run("fork", source, to=to, length=length, replace=replace)
 
     def export_sequence(self, sequence: int) -> bytes:
         """The sequence as a safetensors file."""
-        return self._link.request("GET", self._sequence(sequence)).tobytes()
+        return bytes(self._link.call(Operation("get", "", self.name, int(sequence))))
 
     def import_sequence(self, sequence: int, file: bytes) -> None:
-        self._link.request("PUT", self._sequence(sequence), [file])
+        self._link.call(Operation("put", "", self.name, int(sequence)), [file])
 
     def delete_sequence(self, sequence: int) -> None:
-        self._link.request("DELETE", self._sequence(sequence))
+        self._link.call(Operation("delete", "", self.name, int(sequence)))
 
     def info(self) -> CacheInfo:
-        return CacheInfo.parse(call_json(self._link, "GET", self.path))
+        return CacheInfo.parse(call_json(self._link, Operation("get", cache=self.name)))
 
     def delete(self) -> None:
-        self._link.request("DELETE", self.path)
+        self._link.call(Operation("delete", cache=self.name))
 
-    def _sequence(self, sequence: int) -> str:
-        return f"{self.path}/sequences/{int(sequence)}"
+    def _run(self, name: str, sequence: int, /, **message: object) -> Any:
+        return call_json(self._link, Operation("run", name, self.name, int(sequence)), message)

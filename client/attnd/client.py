@@ -9,16 +9,14 @@ import ssl
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlencode
 
 from attnd import conformance
 from attnd._calls import call_json, encode
-from attnd._link import Link, Part
+from attnd._link import Link, Operation, Part
 from attnd._tensors import dtype_name
 from attnd._transport import Transport
 from attnd.cache import Cache, CacheInfo
 from attnd.diagnosis import Diagnosis
-from attnd.errors import Unavailable
 from attnd.results import Result, Tensor
 
 if TYPE_CHECKING:
@@ -121,9 +119,8 @@ class Client:
         self, body: list[Part], options: dict[str, object], html: str | Path | None
     ) -> Diagnosis:
         options = options | {"return_html": True if html else None}
-        query = urlencode({name: value for name, value in options.items() if value is not None})
-        reply = self._link.request("POST", f"/v1/diagnose?{query}", body, "application/json")
-        report = json.loads(reply.tobytes())
+        given = {name: value for name, value in options.items() if value is not None}
+        report = json.loads(bytes(self._link.call(Operation("run", "diagnose"), body, **given)))
         if html:
             Path(html).write_text(report.pop("html"), "utf-8")
         return Diagnosis.parse(report)
@@ -161,7 +158,7 @@ class Client:
         fields |= {"layers": layers, "kv_heads": kv_heads, "head_dim": head_dim}
         fields |= {"value_dim": value_dim, "dtype": dtype_name(dtype), "ttl_s": ttl_s}
         given = {field: value for field, value in fields.items() if value is not None}
-        call_json(self._link, "PUT", cache.path, given)
+        call_json(self._link, Operation("put", cache=name), given)
         return cache
 
     def cache(self, name: str) -> Cache:
@@ -169,26 +166,18 @@ class Client:
         return Cache(self._link, name)
 
     def caches(self) -> list[CacheInfo]:
-        return [
-            CacheInfo.parse(each) for each in call_json(self._link, "GET", "/v1/caches")["caches"]
-        ]
+        listing = call_json(self._link, Operation("get", "caches"))
+        return [CacheInfo.parse(each) for each in listing["caches"]]
 
     def info(self) -> dict[str, Any]:
-        return dict(call_json(self._link, "GET", "/v1/info"))
+        return dict(json.loads(bytes(self._link.info())))
 
     def metrics(self) -> str:
         """The server's counters, as Prometheus text."""
-        return self._link.request("GET", "/metrics").tobytes().decode()
+        return self._link.metrics()
 
     def healthy(self) -> bool:
-        return self._probe("/healthz")
+        return self._link.probe("healthz")
 
     def ready(self) -> bool:
-        return self._probe("/readyz")
-
-    def _probe(self, path: str) -> bool:
-        try:
-            self._link.request("GET", path, retry=False)
-        except (OSError, Unavailable):
-            return False
-        return True
+        return self._link.probe("readyz")

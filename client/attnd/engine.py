@@ -8,18 +8,18 @@ import importlib.util
 import json
 import os
 import sys
-import warnings
 from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from urllib.parse import parse_qsl, unquote
 
 import numpy as np
 
 from attnd import _tensors
 from attnd._calls import copy_out, split
-from attnd._link import Part, cancellation
+from attnd._link import Operation, Part, cancellation
 from attnd.client import Client
 from attnd.conformance import Report
+from attnd.errors import InvalidRequest
 from attnd.results import Metrics, Result
 
 if TYPE_CHECKING:
@@ -30,7 +30,12 @@ _PACKAGES = {
     "libhwloc": "libhwloc15",
     "libjansson": "libjansson4",
     "libnettle": "libnettle8",
+    "libsqlite3": "libsqlite3-0",
+    "libxxhash": "libxxhash0",
+    "libcurl": "libcurl3-gnutls",
+    "libexpat": "libexpat1",
 }
+_LEAST_DATA_LIMIT = 1 << 20
 _DTYPE_NAMES = {code.lower(): name for code, name in _tensors.NAMES.items()}
 
 
@@ -62,6 +67,10 @@ def _is_in_memory(tensor: Any) -> bool:
     return bool(tensor.is_cpu and not tensor.is_nested and not tensor.is_neg())
 
 
+def _invalid(field: str, problem: str) -> InvalidRequest:
+    return InvalidRequest(f"{field} {problem}", 400, "invalid_request", field)
+
+
 def _flag() -> bytearray | None:
     watcher = cancellation.get()
     return watcher.asked if watcher else None
@@ -87,16 +96,19 @@ class _LazyResult(Result[Any]):
 
 
 class _InProcess:
-    """The link to libattn."""
+    """The link to the service in this process."""
 
-    def __init__(self, *settings: str) -> None:
-        self._settings = settings
-        self.native = _module().Engine(*settings)
-        for notice in self.native.notices():
-            warnings.warn(f"attnd: {notice}", RuntimeWarning, stacklevel=3)
+    def __init__(self, settings: tuple[str, ...], data_dir: bytes = b"", limit: int = 0) -> None:
+        self._settings, self.has_data_dir = settings, bool(data_dir)
+        self.native = _module().Engine(*settings, data_dir, limit)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _InProcess, self._settings
+        return _InProcess, (self._settings,), self.has_data_dir or None
+
+    def __setstate__(self, has_data_dir: bool) -> None:
+        """The directory stays the original's, and the copy must not seem to keep caches in it."""
+        self.has_data_dir = has_data_dir
+        self.native.close()
 
     def __deepcopy__(self, memo: object) -> _InProcess:
         return self  # as a client's copy reaches the same caches
@@ -133,47 +145,57 @@ class _InProcess:
             outputs["output"] = copy_out(outputs["output"], out)
         return _LazyResult(outputs, measured)
 
-    def request(
-        self,
-        method: str,
-        path: str,
-        body: Sequence[Part] = (),
-        accept: str = "*/*",
-        retry: bool = True,
-    ) -> memoryview:
-        return memoryview(self._serve(method, *path.partition("?")[::2], b"".join(body)))
+    def call(self, operation: Operation, body: Sequence[Part] = (), /, **options: object) -> Part:
+        verb, name, cache, sequence = operation
+        target = cache, None if sequence is None else str(sequence)
+        arguments = tuple((key, str(value)) for key, value in options.items())
+        reply: bytes = self.native.call(verb, name, *target, b"".join(body), arguments, _flag())
+        return reply
 
-    def _serve(self, method: str, path: str, query: str, body: bytes) -> Any:
-        match path.split("/")[1:]:
-            case ["v1", "caches", *words]:
-                name = unquote(words[0]) if words else ""
-                sequence = int(words[2]) if len(words) > 2 else 0
-                route = ["name", "sequences", "id", *words[3:]][: len(words)]
-                return self.native.manage(" ".join([method, *route]), name, sequence, body, _flag())
-            case ["v1", "diagnose"]:
-                return self.native.diagnose(body, dict(parse_qsl(query)), _flag())
-            case ["v1", "info"]:
-                return self.native.info()
-            case ["metrics"]:
-                counters = self.native.counters().items()
-                return "".join(f"attnd_{name} {value}\n" for name, value in counters).encode()
-        return b""  # the probes
+    def info(self) -> Part:
+        return bytes(self.native.info())
+
+    def metrics(self) -> str:
+        return "".join(f"attnd_{name} {value}\n" for name, value in self.native.counters().items())
+
+    def probe(self, name: str) -> bool:
+        return True
 
 
 class Engine(Client):
     """A Client that needs no server. It computes on the caller's memory, and threads may share it.
 
     `threads` defaults to the cores that the process may use, and `cache_memory`, in bytes, to half
-    of its memory. The caches live until the engine and all handles on them are gone.
+    of its memory. `data_dir` keeps the caches through restarts and beyond memory, as the server's
+    --data-dir does, in at most `data_limit` bytes. Without it, they end with the engine.
     """
 
     _link: _InProcess
 
     def __init__(
-        self, threads: int | None = None, cache_memory: int | None = None, backend: str = "auto"
+        self,
+        threads: int | None = None,
+        cache_memory: int | None = None,
+        backend: str = "auto",
+        *,
+        data_dir: str | os.PathLike[str] | None = None,
+        data_limit: int | None = None,
     ) -> None:
+        if data_dir == "":
+            raise _invalid("data_dir", "is empty, but must name a directory")
+        if data_limit is not None and data_dir is None:
+            raise _invalid("data_limit", "needs data_dir")
+        if data_limit is not None and (
+            isinstance(data_limit, str) or not _LEAST_DATA_LIMIT <= data_limit < 1 << 63
+        ):
+            rule = f"a number of bytes, at least {_LEAST_DATA_LIMIT}"
+            raise _invalid("data_limit", f"is {data_limit!r}, but must be {rule}")
         self.url = "attnd.Engine"
-        self._link = _InProcess(str(threads or 0), str(cache_memory or 0), backend)
+        self._link = _InProcess(
+            (str(threads or 0), str(cache_memory or 0), backend),
+            b"" if data_dir is None else os.fsencode(Path(data_dir).expanduser().absolute()),
+            int(data_limit or 0),
+        )
 
     def scaled_dot_product_attention(
         self,
@@ -197,7 +219,10 @@ class Engine(Client):
         )
 
     def close(self) -> None:
-        """Deletes every cache."""
+        """Saves the caches and lets go of the data directory. Without one, it deletes them."""
+        if self._link.has_data_dir:
+            self._link.native.close()
+            return
         for cache in self.caches():
             self.cache(cache.name).__exit__()
 

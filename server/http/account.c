@@ -34,18 +34,19 @@ static void log_exchange(const struct exchange *exchange)
     end += sprintf(end,
                    ",\"status\":%u,\"bytes_in\":%zu,\"bytes_out\":%zu,\"ms\":%.3f,\"queue_ms\":%."
                    "3f,\"compute_ms\":%.3f",
-                   statuses[error->status].http, exchange->in.body.size, exchange->out.body.size,
-                   record->ms[TOTAL], record->ms[QUEUE], record->ms[COMPUTE]);
+                   statuses[error->status].http, exchange->in.body.size,
+                   exchange->invocation.reply.body.size, record->ms[TOTAL], record->ms[QUEUE],
+                   record->ms[COMPUTE]);
     if (error->status)
         end = write_client_text(stpcpy(end, ",\"error\":"), error->message);
     end =
         stpcpy(end, record->changed && !record->delivered ? ",\"unacknowledged\":true}\n" : "}\n");
-    log_line(exchange->service->log, line, (size_t)(end - line));
+    log_line(exchange->server->log, line, (size_t)(end - line));
 }
 
 void account_for(struct exchange *exchange)
 {
-    struct service *service = exchange->service;
+    struct server *server = exchange->server;
     struct record *record = &exchange->record;
     if (record->changed) /* that stands, whatever became of the reply */
         exchange->error.status = ATTN_OK;
@@ -55,10 +56,10 @@ void account_for(struct exchange *exchange)
     record->ms[COMPUTE] = record->metrics.compute_ms;
     record->ms[VERIFY] = record->metrics.verify_ms;
     record->ms[TOTAL] = ms_since(record->start_ns);
-    telemetry_count(&service->telemetry, record,
-                    exchange->in.route ? (int)(exchange->in.route - service->routes) : MAX_ROUTES,
+    telemetry_count(&server->telemetry, record,
+                    exchange->in.route ? (int)(exchange->in.route - server->routes) : MAX_ROUTES,
                     exchange->error.status);
-    int64_t level = service->settings->log;
+    int64_t level = server->settings->log;
     if (level == LOG_ALL ||
         (level == LOG_ERRORS && (exchange->error.status != ATTN_OK || !record->delivered)))
         log_exchange(exchange);

@@ -20,7 +20,7 @@ size_t body_declared(const struct exchange *exchange)
 
 static attn_status check_size(struct exchange *exchange, size_t size)
 {
-    int64_t limit = exchange->service->settings->max_body;
+    int64_t limit = exchange->server->settings->max_body;
     if (size <= (size_t)limit)
         return ATTN_OK;
     return attn_fail(&exchange->error, ATTN_TOO_LARGE, NULL,
@@ -31,7 +31,7 @@ static attn_status check_size(struct exchange *exchange, size_t size)
 /* A safetensors header has a limit of its own. */
 static attn_status check_text(struct exchange *exchange, size_t size)
 {
-    int64_t limit = exchange->service->settings->max_json;
+    int64_t limit = exchange->server->settings->max_json;
     size_t text = exchange->in.framing.text_size < size ? exchange->in.framing.text_size : size;
     if (exchange->in.framing.encoding == ENCODING_SAFETENSORS || text <= (size_t)limit)
         return ATTN_OK;
@@ -54,14 +54,14 @@ attn_status body_begin(struct exchange *exchange)
         TRY(framing_of_v2(&exchange->in.framing, exchange_header(exchange, V2_LENGTH_HEADER),
                           &exchange->error));
     /* Only a trial: the body is charged as it comes, so that one that never comes holds nothing. */
-    return admission_charge(&exchange->service->admission, &exchange->pass, (double)declared, true,
+    return admission_charge(&exchange->server->admission, &exchange->permit, (double)declared, true,
                             &exchange->error);
 }
 
 /* Moves the body to a buffer for `size` bytes, placed so that its tensors start on a cache line. */
-static attn_status make_room(struct exchange *exchange, size_t size)
+static attn_status grow(struct exchange *exchange, size_t size)
 {
-    struct buffers *buffers = &exchange->service->buffers;
+    struct buffers *buffers = &exchange->server->buffers;
     struct buffer larger;
     TRY(buffers_take(buffers, size + CACHE_LINE, &larger, &exchange->error));
     char *body = larger.data + -exchange->in.framing.text_size % CACHE_LINE;
@@ -87,12 +87,12 @@ attn_status body_append(struct exchange *exchange, const char *data, size_t size
         detect(exchange, (struct bytes){(char *)data, size});
     TRY(check_size(exchange, needed));
     if (needed + CACHE_LINE > exchange->in.buffer.capacity)
-        TRY(make_room(exchange, declared ? declared : 2 * needed));
+        TRY(grow(exchange, declared ? declared : 2 * needed));
     /* A large buffer is touched a huge page at a time; a growing one is there twice as it moves. */
     int64_t touched =
         min64(round_up((int64_t)needed, 2 << 20), (int64_t)exchange->in.buffer.capacity);
     TRY(exchange_charge(exchange,
-                        (double)max64((declared ? 1 : 2) * touched - exchange->pass.bytes, 0)));
+                        (double)max64((declared ? 1 : 2) * touched - exchange->permit.bytes, 0)));
     memcpy(body->data + body->size, data, size);
     body->size = needed;
     detect(exchange, *body); /* again, in case the first piece was too short to tell */
@@ -103,9 +103,9 @@ attn_status body_append(struct exchange *exchange, const char *data, size_t size
 
 void body_drop(struct exchange *exchange)
 {
-    buffers_give(&exchange->service->buffers, &exchange->in.buffer);
-    admission_refund(&exchange->service->admission, &exchange->pass,
-                     (int64_t)exchange->out.buffer.capacity);
+    buffers_give(&exchange->server->buffers, &exchange->in.buffer);
+    admission_refund(&exchange->server->admission, &exchange->permit,
+                     (int64_t)exchange->reply_buffer.capacity);
 }
 
 void body_linger(const struct exchange *exchange)

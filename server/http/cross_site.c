@@ -51,7 +51,7 @@ static bool is_navigation(const struct exchange *exchange)
 
 attn_status cross_site_check(struct exchange *exchange)
 {
-    const struct access *access = &exchange->service->access;
+    const struct access *access = &exchange->server->access;
     attn_error *error = &exchange->error;
     struct provenance from = {0};
     MHD_get_connection_values(exchange->connection, MHD_HEADER_KIND, note_header, &from);
@@ -73,7 +73,7 @@ attn_status cross_site_check(struct exchange *exchange)
     struct authority host;
     bool has_host = from.host && authority_parse(&host, from.host);
     if (from.host && !(has_host && sites_has_host(&access->sites, &host)) &&
-        !exchange->service->settings->allow_anonymous && !came_by_unix_socket(exchange))
+        !exchange->server->settings->allow_anonymous && !came_by_unix_socket(exchange))
         return attn_fail(error, ATTN_FORBIDDEN, NULL,
                          "Host is '%.256s', but a server with no key answers only to its own "
                          "address and localhost; start it with a key, or with --allow-host",

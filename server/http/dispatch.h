@@ -10,7 +10,4 @@ attn_status dispatch_admit(struct exchange *exchange, const char *method, const 
 /* With the body: takes a place in the queue, if the route needs one, and runs its handler. */
 void dispatch_serve(struct exchange *exchange);
 
-/* Once the reply is queued: commits what the exchange wrote, unless it failed, and lets go. */
-void dispatch_conclude(struct exchange *exchange);
-
 #endif

@@ -2,13 +2,8 @@
 #ifndef SERVER_EXCHANGE_H
 #define SERVER_EXCHANGE_H
 
-#include "proto/decode.h"
-#include "proto/reply.h"
-#include "proto/report.h"
-#include "server/state/service.h"
-
-#define MEDIA_JSON        "application/json"
-#define MEDIA_SAFETENSORS "application/x-safetensors"
+#include "server/state/server.h"
+#include "service/operations.h"
 
 enum { MAX_PATH_PARTS = 2 };
 
@@ -28,74 +23,31 @@ struct inbound {
     bool unread;             /* the reply went out before the body came in */
 };
 
-/* What the handler holds until the reply is queued. The plan is then committed. */
-struct holdings {
-    struct named_cache *cache;
-    struct call call;
-    attn_plan *plan;
-};
-
-/* What goes out. */
-struct outbound {
-    struct bytes body; /* within `buffer` or `short_text`, or static */
-    struct buffer buffer;
-    char short_text[40];
-    const char *media_type;
-    char text_size[24];          /* for the length header of a binary v2 reply */
-    struct metrics_text metrics; /* for the Attnd-Metrics header, if not empty */
-    char allow[32];              /* for the Allow header of a 405 */
-};
-
 struct exchange {
-    struct service *service;
+    struct server *server;
     struct MHD_Connection *connection;
     struct peer *peer;
-    struct pass pass;
+    struct permit permit;
     struct inbound in;
-    struct holdings held;
-    struct outbound out;
-    attn_error error; /* the reply, if its status is not ATTN_OK */
+    struct invocation invocation;
+    struct buffer reply_buffer; /* which holds the invocation's reply, unless that is short */
+    char allow[32];             /* for the Allow header of a 405 */
+    attn_error error;           /* the reply, if its status is not ATTN_OK */
     struct record record;
 };
+
+/* How the service reaches an exchange, which is the context. */
+extern const struct caller exchange_caller;
 
 /* NULL if the request has no such header. */
 const char *exchange_header(const struct exchange *exchange, const char *name);
 
-/* Passes each argument of the query string to `take`, whose text may be NULL. */
-typedef attn_status argument_taker(void *context, const char *name, const char *text,
-                                   attn_error *error);
-attn_status exchange_query(struct exchange *exchange, argument_taker *take, void *context);
+/* Lists the arguments of the query string. */
+attn_status exchange_query(struct exchange *exchange, struct argument arguments[MAX_ARGUMENTS],
+                           int *count);
 
-/* Whether the Accept header rates media type `a` above `b`. Wildcards rate neither. */
-bool exchange_prefers(const struct exchange *exchange, const char *a, const char *b);
-
-/* Whether the client has closed its connection. Takes an exchange; any thread may call it. */
-bool exchange_abandoned(void *exchange);
-
-/* Charges the exchange for memory that it is about to use. */
-attn_status exchange_charge(struct exchange *exchange, double bytes);
-
-/* Gives the exchange a reply buffer of this size, if the limits allow. */
-attn_status exchange_reserve_reply(struct exchange *exchange, size_t size);
-
-/* Makes `value` the reply, and releases it. NULL stands for a failed allocation. */
-attn_status exchange_reply_json(struct exchange *exchange, json_t *value);
-
-/* Makes `text` the reply, and frees it. No data stands for a failed allocation. */
-attn_status exchange_reply_text(struct exchange *exchange, struct bytes text,
-                                const char *media_type);
-
-/* Replies {"status":"ok"}. It cannot fail, so it may follow a change. */
-attn_status exchange_reply_ok(struct exchange *exchange);
-
-/* The same after a change to a cache, which the log then knows of. */
-attn_status exchange_reply_changed(struct exchange *exchange);
-
-/* The request's own timeout, or if that is 0 the server's. */
-double exchange_timeout_ms(const struct exchange *exchange, double asked);
-
-/* Starts the clock of a request that is no attention call. `timeout_ms` may be 0 likewise. */
-void exchange_control(struct exchange *exchange, double timeout_ms, struct control *control);
+/* Charges an exchange for memory that it is about to use. */
+attn_status exchange_charge(void *context, double bytes);
 
 int exchange_socket(const struct exchange *exchange);
 

@@ -52,13 +52,13 @@ static void identify(struct exchange *exchange)
 static void reply_with_error(struct exchange *exchange)
 {
     const attn_error *error = &exchange->error;
-    exchange->out.metrics.text[0] = '\0';
+    exchange->invocation.reply.metrics.text[0] = '\0';
     json_t *report =
         exchange->in.v2 ? v2_error(error) : report_error(error, statuses[error->status].code);
-    if (exchange_reply_json(exchange, report) != ATTN_OK) {
+    if (reply_json(&exchange->invocation, report) != ATTN_OK) {
         char *text = exchange->in.v2 ? V2_NO_MEMORY : REPORT_NO_MEMORY;
-        exchange->out.body = (struct bytes){text, strlen(text)};
-        exchange->out.media_type = MEDIA_JSON;
+        exchange->invocation.reply.body = (struct bytes){text, strlen(text)};
+        exchange->invocation.reply.media_type = MEDIA_JSON;
     }
 }
 
@@ -69,23 +69,27 @@ static enum MHD_Result queue_reply(struct exchange *exchange)
     const char *origin = exchange->in.cors_origin;
     const char *asked =
         exchange->in.preflight ? exchange_header(exchange, "Access-Control-Request-Headers") : NULL;
+    char text_size[24] = "";
+    if (exchange->invocation.reply.text_size)
+        sprintf(text_size, "%zu", exchange->invocation.reply.text_size);
     const char *const headers[][2] = {
-        {"Content-Type", exchange->out.media_type},
+        {"Content-Type", exchange->invocation.reply.media_type},
         {"X-Request-Id", exchange->in.id},
-        {"Attnd-Metrics", exchange->out.metrics.text},
-        {V2_LENGTH_HEADER, exchange->out.text_size},
-        {"Allow", status == MHD_HTTP_METHOD_NOT_ALLOWED ? exchange->out.allow : ""},
+        {"Attnd-Metrics", exchange->invocation.reply.metrics.text},
+        {V2_LENGTH_HEADER, text_size},
+        {"Allow", status == MHD_HTTP_METHOD_NOT_ALLOWED ? exchange->allow : ""},
         {"Retry-After", status == MHD_HTTP_SERVICE_UNAVAILABLE ? RETRY_AFTER : ""},
         {"WWW-Authenticate", status == MHD_HTTP_UNAUTHORIZED ? "Bearer" : ""},
-        {"Vary", exchange->service->access.sites.origin_count ? "Origin" : ""},
+        {"Vary", exchange->server->access.sites.origin_count ? "Origin" : ""},
         {"Access-Control-Allow-Origin", origin ? origin : ""},
         {"Access-Control-Expose-Headers", origin ? "*" : ""},
         {"Access-Control-Allow-Methods", exchange->in.preflight ? "*" : ""},
         {"Access-Control-Allow-Headers", asked ? asked : ""},
-        {"Connection", exchange->service->admission.state != SERVING ? "close" : ""},
+        {"Connection", exchange->server->admission.state != SERVING ? "close" : ""},
     };
     struct MHD_Response *response = MHD_create_response_from_buffer(
-        exchange->out.body.size, exchange->out.body.data, MHD_RESPMEM_PERSISTENT);
+        exchange->invocation.reply.body.size, exchange->invocation.reply.body.data,
+        MHD_RESPMEM_PERSISTENT);
     if (!response)
         return MHD_NO;
     bool ready = true;
@@ -98,20 +102,27 @@ static enum MHD_Result queue_reply(struct exchange *exchange)
     return result;
 }
 
+/* What the request wrote to a cache is committed once its reply is queued. */
 static enum MHD_Result respond(struct exchange *exchange)
 {
-    struct service *service = exchange->service;
+    struct server *server = exchange->server;
     if (exchange->error.status != ATTN_OK)
         reply_with_error(exchange);
     if (exchange->error.status == ATTN_BUSY)
-        exchange->peer->invited_ns = now_ns() + RETRY_AFTER_S * INT64_C(1000000000);
+        exchange->peer->retry_after_ns = now_ns() + RETRY_AFTER_S * INT64_C(1000000000);
     enum MHD_Result result = queue_reply(exchange);
     if (result != MHD_YES)
         out_of_memory(&exchange->error);
-    dispatch_conclude(exchange);
+    struct invocation *invocation = &exchange->invocation;
+    if (invocation->plan)
+        exchange->record.metrics = invocation->plan->metrics;
+    invocation_end(invocation, exchange->error.status == ATTN_OK);
+    exchange->record.changed = invocation->changed;
+    exchange->record.ms[PARSE] = invocation->parse_ms;
     body_drop(exchange);
-    peer_await(exchange->peer, (double)service->settings->transfer_timeout_s +
-                                   (double)exchange->out.body.size / LEAST_BYTES_PER_S);
+    peer_await(exchange->peer,
+               (double)server->settings->transfer_timeout_s +
+                   (double)exchange->invocation.reply.body.size / LEAST_BYTES_PER_S);
     return result;
 }
 
@@ -122,7 +133,7 @@ static enum MHD_Result on_headers(struct exchange *exchange, const char *method,
     identify(exchange);
     exchange->peer->deadline_ns = NO_DEADLINE;
     attn_status status = dispatch_admit(exchange, method, path);
-    peer_await(exchange->peer, (double)exchange->service->settings->transfer_timeout_s);
+    peer_await(exchange->peer, (double)exchange->server->settings->transfer_timeout_s);
     if (status == ATTN_OK)
         return MHD_YES;
     if (body_declared(exchange) <= DRAINED_BYTES && !exchange_header(exchange, "Expect") &&
@@ -148,7 +159,8 @@ static void refuse_at_once(struct exchange *exchange)
             "Content-Length: %zu\r\n\r\n%.*s",
             status, MHD_get_reason_phrase_for(status), exchange->in.id,
             status == MHD_HTTP_SERVICE_UNAVAILABLE ? "Retry-After: " RETRY_AFTER "\r\n" : "",
-            exchange->out.body.size, (int)exchange->out.body.size, exchange->out.body.data);
+            exchange->invocation.reply.body.size, (int)exchange->invocation.reply.body.size,
+            exchange->invocation.reply.body.data);
     shutdown(exchange_socket(exchange), SHUT_WR);
     exchange->in.unread = true;
 }
@@ -157,7 +169,7 @@ static void refuse_at_once(struct exchange *exchange)
  * connection, and lose the reply. A probe's body is dropped too. */
 static void on_body(struct exchange *exchange, const char *data, size_t size)
 {
-    if (exchange->error.status != ATTN_OK || !exchange->pass.entered)
+    if (exchange->error.status != ATTN_OK || !exchange->permit.entered)
         return;
     exchange->peer->deadline_ns += (int64_t)(1e9 * (double)size / LEAST_BYTES_PER_S);
     if (body_append(exchange, data, size) == ATTN_OK)
@@ -166,9 +178,9 @@ static void on_body(struct exchange *exchange, const char *data, size_t size)
     refuse_at_once(exchange);
 }
 
-static enum MHD_Result on_request(void *service, struct MHD_Connection *connection,
-                                  const char *path, const char *method, const char *version,
-                                  const char *data, size_t *size, void **state)
+static enum MHD_Result on_request(void *server, struct MHD_Connection *connection, const char *path,
+                                  const char *method, const char *version, const char *data,
+                                  size_t *size, void **state)
 {
     (void)version;
     struct exchange *exchange = *state;
@@ -178,10 +190,10 @@ static enum MHD_Result on_request(void *service, struct MHD_Connection *connecti
         *state = exchange = peer ? malloc(sizeof *exchange) : NULL;
         if (!exchange)
             return MHD_NO;
-        *exchange = (struct exchange){.service = service,
-                                      .connection = connection,
-                                      .peer = peer,
-                                      .record.start_ns = now_ns()};
+        *exchange = (struct exchange){
+            .server = server, .connection = connection, .peer = peer, .record.start_ns = now_ns()};
+        invocation_init(&exchange->invocation, &exchange->server->service, &exchange_caller,
+                        exchange, &exchange->error);
         return on_headers(exchange, method, path);
     }
     if (*size) {
@@ -206,13 +218,13 @@ static void on_completed(void *unused, struct MHD_Connection *connection, void *
     struct exchange *exchange = *state;
     if (!exchange)
         return;
-    struct service *service = exchange->service;
+    struct server *server = exchange->server;
     exchange->record.delivered = how == MHD_REQUEST_TERMINATED_COMPLETED_OK;
-    buffers_give(&service->buffers, &exchange->in.buffer);
-    buffers_give(&service->buffers, &exchange->out.buffer);
+    buffers_give(&server->buffers, &exchange->in.buffer);
+    buffers_give(&server->buffers, &exchange->reply_buffer);
     account_for(exchange);
-    admission_leave(&service->admission, &exchange->pass);
-    peer_await(exchange->peer, (double)service->settings->idle_timeout_s);
+    admission_leave(&server->admission, &exchange->permit);
+    peer_await(exchange->peer, (double)server->settings->idle_timeout_s);
     if (exchange->in.unread && how == MHD_REQUEST_TERMINATED_COMPLETED_OK)
         body_linger(exchange);
     free(exchange);
@@ -222,16 +234,16 @@ static void on_completed(void *unused, struct MHD_Connection *connection, void *
 static void on_connection(void *context, struct MHD_Connection *connection, void **peer,
                           enum MHD_ConnectionNotificationCode event)
 {
-    struct service *service = context;
+    struct server *server = context;
     if (event == MHD_CONNECTION_NOTIFY_CLOSED) {
         if (*peer)
-            connections_remove(&service->connections, *peer);
+            connections_remove(&server->connections, *peer);
         return;
     }
     int socket = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
-    *peer = connections_add(&service->connections, socket, service->settings->max_connections);
+    *peer = connections_add(&server->connections, socket, server->settings->max_connections);
     if (*peer)
-        peer_await(*peer, (double)service->settings->idle_timeout_s);
+        peer_await(*peer, (double)server->settings->idle_timeout_s);
 }
 
 /* Decoding %2F or %00 would change what a path names. A text with either stays as it is, and its
@@ -243,11 +255,11 @@ static size_t unescape(void *unused, struct MHD_Connection *connection, char *te
     return strstr(text, "%00") || strcasestr(text, "%2f") ? strlen(text) : MHD_http_unescape(text);
 }
 
-static struct MHD_Daemon *start_daemon(struct service *service, int socket, bool secure)
+static struct MHD_Daemon *start_daemon(struct server *server, int socket, bool secure)
 {
     struct MHD_OptionItem tls[] = {
-        {secure ? MHD_OPTION_HTTPS_MEM_CERT : MHD_OPTION_END, 0, service->access.certificate},
-        {MHD_OPTION_HTTPS_MEM_KEY, 0, service->access.private_key},
+        {secure ? MHD_OPTION_HTTPS_MEM_CERT : MHD_OPTION_END, 0, server->access.certificate},
+        {MHD_OPTION_HTTPS_MEM_KEY, 0, server->access.private_key},
         {MHD_OPTION_HTTPS_PRIORITIES, 0, "NORMAL:-VERS-ALL:+VERS-TLS1.3:+VERS-TLS1.2"},
         {MHD_OPTION_END, 0, NULL},
     };
@@ -255,13 +267,13 @@ static struct MHD_Daemon *start_daemon(struct service *service, int socket, bool
     return MHD_start_daemon(
         MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC |
             (secure ? MHD_USE_TLS : 0),
-        0, NULL, NULL, on_request, service,
+        0, NULL, NULL, on_request, server,
         MHD_OPTION_LISTEN_SOCKET, socket,
         MHD_OPTION_NOTIFY_COMPLETED, on_completed, NULL,
-        MHD_OPTION_NOTIFY_CONNECTION, on_connection, service,
+        MHD_OPTION_NOTIFY_CONNECTION, on_connection, server,
         MHD_OPTION_UNESCAPE_CALLBACK, unescape, NULL,
         MHD_OPTION_CONNECTION_LIMIT,
-            (unsigned)service->settings->max_connections + SPARE_CONNECTIONS,
+            (unsigned)server->settings->max_connections + SPARE_CONNECTIONS,
         MHD_OPTION_CONNECTION_MEMORY_LIMIT, (size_t)CONNECTION_MEMORY,
         MHD_OPTION_THREAD_STACK_SIZE, (size_t)STACK_BYTES,
         MHD_OPTION_ARRAY, tls,
@@ -269,13 +281,13 @@ static struct MHD_Daemon *start_daemon(struct service *service, int socket, bool
     // clang-format on
 }
 
-attn_status http_start(struct http *http, struct service *service, struct listener *listener,
+attn_status http_start(struct http *http, struct server *server, struct listener *listener,
                        attn_error *error)
 {
-    const struct settings *settings = service->settings;
-    bool secure = service->access.certificate;
+    const struct settings *settings = server->settings;
+    bool secure = server->access.certificate;
     TRY(listener_open(listener, error));
-    *http = (struct http){.daemon = start_daemon(service, listener->socket, secure)};
+    *http = (struct http){.daemon = start_daemon(server, listener->socket, secure)};
     snprintf(http->url, sizeof http->url, "%s://%s", secure ? "https" : "http",
              listener->authority);
     if (!http->daemon)
@@ -286,7 +298,7 @@ attn_status http_start(struct http *http, struct service *service, struct listen
     struct listener local;
     TRY(listener_open_local(&local, settings->socket, error));
     http->socket_path = settings->socket;
-    http->local_daemon = start_daemon(service, local.socket, false);
+    http->local_daemon = start_daemon(server, local.socket, false);
     return http->local_daemon ? ATTN_OK : out_of_memory(error);
 }
 

@@ -13,7 +13,7 @@ struct http {
 };
 
 /* Opens `listener`, which has been resolved, and any Unix socket. */
-attn_status http_start(struct http *http, struct service *service, struct listener *listener,
+attn_status http_start(struct http *http, struct server *server, struct listener *listener,
                        attn_error *error);
 void http_stop(struct http *http);
 

@@ -32,7 +32,7 @@ attn_status router_match(struct exchange *exchange, const char *method, const ch
     struct name_list allowed = {0};
     bool slash_refused = false;
     exchange->in.v2 = strcmp(path, "/v2") == 0 || strncmp(path, "/v2/", 4) == 0;
-    for (const struct route *route = exchange->service->routes; route->method; route++) {
+    for (const struct route *route = exchange->server->routes; route->method; route++) {
         if (!matches(route->pattern, path, exchange))
             continue;
         slash_refused |= strcmp(route->method, wanted) == 0 && route->traits & EXACT &&
@@ -47,7 +47,7 @@ attn_status router_match(struct exchange *exchange, const char *method, const ch
         return attn_fail(&exchange->error, ATTN_NOT_FOUND, NULL,
                          "there is no route %.200s; attention is POST %s", path,
                          exchange->in.v2 ? "/v2/models/attention/infer" : "/v1/attention");
-    snprintf(exchange->out.allow, sizeof exchange->out.allow, "%.31s", allowed.text);
+    snprintf(exchange->allow, sizeof exchange->allow, "%.31s", allowed.text);
     return attn_fail(&exchange->error, ATTN_BAD_METHOD, NULL, "%.200s takes %s, not %.16s", path,
-                     exchange->out.allow, method);
+                     exchange->allow, method);
 }

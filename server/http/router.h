@@ -1,4 +1,4 @@
-/* Finds a request's route in the service's table. */
+/* Finds a request's route in the server's table. */
 #ifndef SERVER_ROUTER_H
 #define SERVER_ROUTER_H
 
@@ -8,18 +8,17 @@
 typedef attn_status handler(struct exchange *exchange);
 
 enum route_trait {
-    PROBE = 1,    /* needs no key, and no limit applies to it */
-    QUEUED = 2,   /* may take long, so it needs a place in the queue */
-    CACHED = 4,   /* uses the cache that the path's first placeholder names */
-    STRICT = 8,   /* refuses a query string, or a body, that it would not read */
-    QUERIED = 16, /* with STRICT: its handler reads the query string itself */
-    EXACT = 32,   /* a trailing slash does not match: it may be what is left of a missing id */
+    PROBE = 1,  /* needs no key, and no limit applies to it */
+    QUEUED = 2, /* may take long, so it needs a place in the queue */
+    EXACT = 4,  /* a trailing slash does not match: it may be what is left of a missing id */
 };
 
 struct route {
-    const char *method, *pattern;
+    const char *method;
+    char pattern[64];
     handler *handle;
     unsigned traits;
+    const struct operation *operation; /* which the handler runs, if any */
 };
 
 /* Sets the exchange's route, or its error. */

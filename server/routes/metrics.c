@@ -47,11 +47,11 @@ static void print_requests(FILE *out, const struct counters *counters)
                         statuses[status].code, counters->requests[route][status]);
 }
 
-static void print_storage(FILE *out, const struct service *service)
+static void print_storage(FILE *out, const struct server *server)
 {
     static const struct storage_counters none;
-    const struct residents *residents = &service->engine->page_pool.residents;
-    const struct storage *storage = service->storage;
+    const struct residents *residents = &server->service.engine->page_pool.residents;
+    const struct storage *storage = server->service.registry.storage;
     const struct storage_counters *kept = storage ? storage_counters(storage) : &none;
     const struct {
         const char *name;
@@ -80,7 +80,7 @@ static void print_storage(FILE *out, const struct service *service)
         print_value(out, all[i].name, (double)all[i].value, all[i].help);
 }
 
-static void print_metrics(FILE *out, struct service *service, const struct counters *counters)
+static void print_metrics(FILE *out, struct server *server, const struct counters *counters)
 {
     print_requests(out, counters);
     declare(out, "phase_seconds", "histogram",
@@ -92,7 +92,7 @@ static void print_metrics(FILE *out, struct service *service, const struct count
     }
     declare(out, "relative_error", "histogram", "Relative L2 error of each verified output.");
     print_histogram(out, "relative_error", "", &counters->error, bounds_of_errors);
-    attn_engine_info info = attn_engine_describe(service->engine);
+    attn_engine_info info = attn_engine_describe(server->service.engine);
     print_value(out, "flops_total", counters->flops,
                 "Floating-point operations on visible query-key pairs.");
     print_value(out, "tokens_total", (double)counters->tokens, "Query positions.");
@@ -100,30 +100,30 @@ static void print_metrics(FILE *out, struct service *service, const struct count
                 "Reruns for an accuracy budget.");
     print_value(out, "budget_misses_total", (double)counters->budget_misses,
                 "Replies that missed their accuracy budget.");
-    print_value(out, "queue_depth", (double)service->admission.queued,
+    print_value(out, "queue_depth", (double)server->admission.queued,
                 "Requests that wait for cores or use them.");
-    print_value(out, "in_flight_bytes", (double)service->admission.bytes,
+    print_value(out, "in_flight_bytes", (double)server->admission.bytes,
                 "Memory charged to requests.");
-    print_value(out, "connections", (double)service->connections.count, "Open connections.");
+    print_value(out, "connections", (double)server->connections.count, "Open connections.");
     print_value(out, "cache_bytes", (double)info.cache_bytes, "Memory that caches use.");
-    print_value(out, "cache_held_bytes", (double)service->engine->page_pool.charged,
+    print_value(out, "cache_held_bytes", (double)server->service.engine->page_pool.charged,
                 "Memory that caches use, or hold for reuse.");
     print_value(out, "unacknowledged_changes_total", (double)counters->unacknowledged,
                 "Changes to caches whose client left before the reply.");
-    print_value(out, "log_lines_dropped_total", (double)service->log->dropped,
+    print_value(out, "log_lines_dropped_total", (double)server->log->dropped,
                 "Log lines that were lost because nobody read them.");
     print_value(out, "cache_limit_bytes", (double)info.cache_memory, "Memory that caches may use.");
-    print_storage(out, service);
+    print_storage(out, server);
 }
 
 attn_status serve_metrics(struct exchange *exchange)
 {
-    struct counters counters = telemetry_read(&exchange->service->telemetry);
+    struct counters counters = telemetry_read(&exchange->server->telemetry);
     struct bytes text = {0};
     FILE *out = open_memstream(&text.data, &text.size);
     if (!out)
         return out_of_memory(&exchange->error);
-    print_metrics(out, exchange->service, &counters);
-    return exchange_reply_text(exchange, close_text(out, &text),
-                               "text/plain; version=0.0.4; charset=utf-8");
+    print_metrics(out, exchange->server, &counters);
+    return reply_text(&exchange->invocation, close_text(out, &text),
+                      "text/plain; version=0.0.4; charset=utf-8");
 }

@@ -1,41 +1,36 @@
 #include "routes.h"
 
-enum { ON_A_SEQUENCE = STRICT | QUERIED | QUEUED | CACHED };
+#include <assert.h>
+#include <string.h>
 
-const struct route routes[] = {
-    {"POST", "/v1/attention", serve_attention, QUEUED},
-    {"POST", "/v1/caches/{name}/attention", serve_attention, QUEUED | CACHED},
-    {"POST", "/v1/diagnose", serve_diagnosis, QUEUED},
-    {"GET", "/v1/caches", list_caches, STRICT | QUERIED},
-    {"PUT", "/v1/caches/{name}", create_cache, STRICT},
-    {"GET", "/v1/caches/{name}", show_cache, STRICT | QUERIED},
-    {"DELETE", "/v1/caches/{name}", delete_cache, STRICT | EXACT},
-    {"POST", "/v1/caches/{name}/sequences", begin_sequence, ON_A_SEQUENCE},
-    {"POST", "/v1/caches/{name}/sequences/{id}/publish", publish_prefix, ON_A_SEQUENCE},
-    {"POST", "/v1/caches/{name}/sequences/{id}/match", match_prefix, ON_A_SEQUENCE},
-    {"POST", "/v1/caches/{name}/sequences/{id}/save", save_sequence, ON_A_SEQUENCE},
-    {"POST", "/v1/caches/{name}/sequences/{id}/fork", fork_sequence, ON_A_SEQUENCE},
-    {"GET", "/v1/caches/{name}/sequences/{id}", export_sequence, ON_A_SEQUENCE},
-    {"PUT", "/v1/caches/{name}/sequences/{id}", import_sequence, ON_A_SEQUENCE},
-    {"DELETE", "/v1/caches/{name}/sequences/{id}", delete_sequence, ON_A_SEQUENCE},
-    {"GET", "/v1/info", serve_info, 0},
-    {"GET", "/healthz", exchange_reply_ok, PROBE},
-    {"GET", "/readyz", serve_readiness, PROBE},
-    {"GET", "/metrics", serve_metrics, 0},
-    {"GET", "/openapi.json", serve_openapi, 0},
-    {"GET", "/v2", serve_v2_server, 0},
-    {"GET", "/v2/health/live", serve_v2_live, PROBE},
-    {"GET", "/v2/health/ready", serve_v2_ready, PROBE},
-    {"GET", "/v2/models/{model}", serve_model_metadata, 0},
-    {"GET", "/v2/models/{model}/ready", serve_model_ready, 0},
-    {"GET", "/v2/models/{model}/config", serve_model_config, 0},
-    {"POST", "/v2/models/{model}/infer", serve_inference, QUEUED},
-    {"GET", "/v2/models/{model}/versions/{version}", serve_model_metadata, 0},
-    {"GET", "/v2/models/{model}/versions/{version}/ready", serve_model_ready, 0},
-    {"GET", "/v2/models/{model}/versions/{version}/config", serve_model_config, 0},
-    {"POST", "/v2/models/{model}/versions/{version}/infer", serve_inference, QUEUED},
-    {"GET", "/", serve_index, 0},
-    {0},
+static const struct route own_routes[] = {
+    {"GET", "/v1/info", serve_info, .traits = 0},
+    {"GET", "/healthz", serve_health, .traits = PROBE},
+    {"GET", "/readyz", serve_readiness, .traits = PROBE},
+    {"GET", "/metrics", serve_metrics, .traits = 0},
+    {"GET", "/openapi.json", serve_openapi, .traits = 0},
+    {"GET", "/v2", serve_v2_server, .traits = 0},
+    {"GET", "/v2/health/live", serve_v2_live, .traits = PROBE},
+    {"GET", "/v2/health/ready", serve_v2_ready, .traits = PROBE},
+    {"GET", "/v2/models/{model}", serve_model_metadata, .traits = 0},
+    {"GET", "/v2/models/{model}/ready", serve_model_ready, .traits = 0},
+    {"GET", "/v2/models/{model}/config", serve_model_config, .traits = 0},
+    {"POST", "/v2/models/{model}/infer", serve_inference, .traits = QUEUED},
+    {"GET", "/v2/models/{model}/versions/{version}", serve_model_metadata, .traits = 0},
+    {"GET", "/v2/models/{model}/versions/{version}/ready", serve_model_ready, .traits = 0},
+    {"GET", "/v2/models/{model}/versions/{version}/config", serve_model_config, .traits = 0},
+    {"POST", "/v2/models/{model}/versions/{version}/infer", serve_inference, .traits = QUEUED},
+    {"GET", "/", serve_index, .traits = 0},
 };
 
-_Static_assert(COUNT(routes) <= MAX_ROUTES, "each route has counters");
+struct route routes[MAX_ROUTES + 1];
+
+void routes_init(void)
+{
+    struct route *route = routes;
+    for (const struct operation *operation = operations; operation->name; operation++) {
+        assert(route + COUNT(own_routes) < routes + MAX_ROUTES);
+        *route++ = route_to(operation);
+    }
+    memcpy(route, own_routes, sizeof own_routes);
+}

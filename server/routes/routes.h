@@ -4,16 +4,17 @@
 
 #include "server/http/router.h"
 
-extern const struct route routes[];
+/* One for each of the service's operations, and then the server's own. */
+extern struct route routes[];
+void routes_init(void);
+
+/* operations.c */
+struct route route_to(const struct operation *operation);
+attn_status run_operation(struct exchange *exchange, const struct operation *operation);
 
 /* Each line's are in one file. */
-handler serve_index, serve_info, serve_readiness, serve_openapi;
+handler serve_index, serve_info, serve_health, serve_readiness, serve_openapi;
 handler serve_metrics;
-handler serve_attention, attend; /* the second is for a route that has begun the call itself */
-handler serve_diagnosis;
-handler list_caches, create_cache, show_cache, delete_cache;
-handler begin_sequence, save_sequence, publish_prefix, match_prefix, fork_sequence, export_sequence,
-    import_sequence, delete_sequence;
 handler serve_v2_server, serve_v2_live, serve_v2_ready, serve_model_metadata, serve_model_ready,
     serve_model_config, serve_inference;
 

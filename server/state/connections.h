@@ -13,7 +13,7 @@
 #define NO_DEADLINE INT64_MAX
 
 struct peer {
-    int64_t invited_ns; /* when its last Retry-After ends */
+    int64_t retry_after_ns; /* when its last Retry-After ends */
     int socket;
     _Atomic int64_t deadline_ns; /* NO_DEADLINE while it is the server's turn */
     _Atomic int64_t since_ns;    /* when the client last began something */

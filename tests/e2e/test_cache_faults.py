@@ -1,6 +1,7 @@
 """Caches under abandoned calls, odd names, long listings and full memory."""
 
 import json
+import subprocess
 from contextlib import contextmanager
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from loopback import until
 from wire import Cache, endless, pack, post_head, raw, send
 
-from bench.launch import Server
+from bench.launch import ROOT, Server
 
 ONE = {"layers": 1, "kv_heads": 1, "head_dim": 1}
 
@@ -159,3 +160,20 @@ def test_freed_pages_serve_another_geometry(width):
         fill(Cache(server, "second", **ONE | {"head_dim": 96}), 640, 96)
         assert server.gauge("cache_bytes") > 0.85 * (32 << 20)
         assert first.attend({"q": ones[:, :, :1]}).output.eq(1).all()
+
+
+@pytest.mark.native
+def test_sigterm_is_heard_while_expiry_waits_for_the_disk(tmp_path):
+    library, stall = tmp_path / "stalled.so", tmp_path / "stall"
+    source = ROOT / "tests/faults/stalled_disk.c"
+    subprocess.check_call(["cc", "-shared", "-fPIC", "-o", library, source])
+    environment = {"LD_PRELOAD": str(library), "DISK_STALL": str(stall)}
+    with Server(f"--data-dir={tmp_path}/kv", "--drain-delay-s=600", env=environment) as server:
+        Cache(server, "brief", ttl_s=1)
+        stall.touch()
+        try:
+            until(lambda: "stalled" in server.log())
+            server.process.terminate()
+            until(lambda: send(server, "GET", "/readyz").status == 503)
+        finally:
+            stall.unlink()

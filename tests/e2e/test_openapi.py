@@ -19,9 +19,7 @@ def test_it_lists_every_route(server):
         for path, item in reply.json["paths"].items()
         for method in item.keys() - {"parameters"}
     }
-    assert listed == set(
-        re.findall(r'\{"([A-Z]+)", "(/.*?)"', (ROOT / "server/routes/routes.c").read_text())
-    )
+    assert listed == {tuple(route.split()) for route in send(server, "GET", "/").json["routes"]}
 
 
 def test_schemathesis(tmp_path):

@@ -1,0 +1,81 @@
+#include "service.h"
+
+#include <math.h>
+
+/* A pass visits every cache, so what falls due this soon after one waits for the next. */
+enum { LEAST_PAUSE_NS = 100000000 };
+
+static void *expire_when_due(void *context)
+{
+    struct service *service = context;
+    struct expiry *expiry = &service->expiry;
+    pthread_mutex_lock(&expiry->lock);
+    for (int64_t earliest_ns = 0; expiry->running;) {
+        int64_t wait_ns = max64(expiry->due_ns, earliest_ns) - now_ns();
+        if (wait_ns > 0) {
+            struct timespec until = timespec_in(min64(wait_ns, INT64_C(1) << 62));
+            pthread_cond_clockwait(&expiry->changed, &expiry->lock, CLOCK_MONOTONIC, &until);
+            continue;
+        }
+        expiry->due_ns = INT64_MAX; /* so that what is asked for during the pass is kept */
+        pthread_mutex_unlock(&expiry->lock);
+        int64_t next_ns = registry_expire(&service->registry);
+        earliest_ns = now_ns() + LEAST_PAUSE_NS;
+        pthread_mutex_lock(&expiry->lock);
+        expiry->due_ns = min64(expiry->due_ns, next_ns);
+    }
+    pthread_mutex_unlock(&expiry->lock);
+    return NULL;
+}
+
+void service_expire_within(struct service *service, double seconds)
+{
+    struct expiry *expiry = &service->expiry;
+    int64_t due_ns = now_ns() + (int64_t)fmin(seconds * 1e9, 0x1p62);
+    if (due_ns >= expiry->due_ns)
+        return;
+    pthread_mutex_lock(&expiry->lock);
+    expiry->due_ns = min64(expiry->due_ns, due_ns);
+    pthread_cond_signal(&expiry->changed);
+    pthread_mutex_unlock(&expiry->lock);
+}
+
+attn_status service_start_expiry(struct service *service, attn_error *error)
+{
+    struct expiry *expiry = &service->expiry;
+    if (expiry->running)
+        return ATTN_OK;
+    expiry->running = true;
+    if (pthread_create(&expiry->thread, NULL, expire_when_due, service) == 0)
+        return ATTN_OK;
+    expiry->running = false;
+    return attn_fail(error, ATTN_NO_MEMORY, NULL, "could not start the thread that expires caches");
+}
+
+void service_stop_expiry(struct service *service)
+{
+    struct expiry *expiry = &service->expiry;
+    if (!expiry->running)
+        return;
+    pthread_mutex_lock(&expiry->lock);
+    expiry->running = false;
+    pthread_cond_signal(&expiry->changed);
+    pthread_mutex_unlock(&expiry->lock);
+    pthread_join(expiry->thread, NULL);
+}
+
+attn_status service_open(struct service *service, attn_engine *engine, struct service_limits limits,
+                         const struct storage_settings *storage, attn_error *error)
+{
+    *service = (struct service){
+        engine, limits,
+        .expiry = {.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER}};
+    TRY(registry_open(&service->registry, engine, storage, error));
+    return service_start_expiry(service, error);
+}
+
+attn_status service_close(struct service *service, attn_error *error)
+{
+    service_stop_expiry(service);
+    return registry_close(&service->registry, error);
+}
