@@ -108,7 +108,7 @@ $(BUILD)/check-core: $(call objects,tests tests/core tests/plain) $(CORE) $(PLAI
 $(BUILD)/check-proto: $(call objects,tests tests/proto) $(PROTO) $(CORE)
 	$(LINK) $(call library_libs,$(PROTO_LIBRARIES) check)
 
-$(BUILD)/attn-bench: $(call objects,bench/kernel bench/kernel/limits) $(CORE)
+$(BUILD)/attn-bench: $(call objects,bench/kernel bench/kernel/limits) $(BUILD)/server/openblas.o $(CORE)
 	$(LINK) $(call library_libs,$(CORE_LIBRARIES))
 
 $(BUILD)/failing-%.so: tests/faults/failing_%.c

@@ -1,4 +1,4 @@
-/* The only door to OpenBLAS. */
+/* Every call of OpenBLAS goes through here. It is used as the host program has set it up. */
 #ifndef ATTN_BLAS_H
 #define ATTN_BLAS_H
 
