@@ -10,8 +10,10 @@
  * the same keys, and helps the other nodes when it is done.
  *
  * Jobs are served in order of arrival, but those that are not light take turns. Between tiles, a
- * task lends its thread to more urgent jobs. A decode step so waits for a tile, and not
- * for a prefill. */
+ * task yields its thread to more urgent jobs. A decode step so waits for a tile, and not for a
+ * prefill.
+ *
+ * The pool's lock is a leaf: no task and no `cancelled` function runs under it. */
 #include "pool.h"
 
 #include "float_mode.h"
@@ -25,10 +27,11 @@
 enum urgency { LIGHT, STEP, HEAVY, URGENCIES }; /* most urgent first */
 
 enum {
-    LIGHT_COST_NS = 30000000, /* a job up to this cost is light */
-    CLAIM_NS = 10000,         /* shorter tasks are claimed several at a time */
-    LOAN_NS = 8000000,        /* a loan takes on no further job after this long */
-    WORKER_SCRATCH_BYTES = URGENCIES * TASK_SCRATCH_BYTES, /* a task, and those that it hosts */
+    LIGHT_COST_NS = 30000000,      /* a job up to this cost is light */
+    CLAIM_NS = 10000,              /* shorter tasks are claimed several at a time */
+    YIELD_NS = 8000000,            /* a task that yields runs no further job after this long */
+    QUEUED_POLL_NS = 10 * POLL_NS, /* between calls of `cancelled` for a job that waits */
+    WORKER_SCRATCH_BYTES = URGENCIES * TASK_SCRATCH_BYTES, /* a task, and those that it yields to */
 };
 
 struct cursor {
@@ -36,8 +39,9 @@ struct cursor {
     int64_t end;
 };
 
-/* A job in progress. It lives on its caller's stack. The pool's lock guards what is not atomic. */
-struct ticket {
+/* A job from its submission to its end. It lives on its caller's stack. The pool's lock guards what
+ * is not atomic. */
+struct submission {
     struct cursor cursors[MOST_NODES];
     struct pool *pool;
     const struct job *job;
@@ -48,7 +52,7 @@ struct ticket {
     bool queued;
     int serving; /* threads */
     pthread_cond_t finished;
-    TAILQ_ENTRY(ticket) link;
+    TAILQ_ENTRY(submission) link;
 };
 
 struct worker {
@@ -56,16 +60,16 @@ struct worker {
     int node;
     char *scratch;
     size_t scratch_used;
-    struct ticket *ticket; /* whose task is running */
-    int64_t next_loan_ns[URGENCIES];
+    struct submission *submission; /* whose task is running */
+    int64_t next_yield_ns[URGENCIES];
     SLIST_ENTRY(worker) link;
 };
 
 struct pool {
     pthread_mutex_t lock;
     pthread_cond_t work;
-    TAILQ_HEAD(, ticket) queue;    /* tickets that may have unclaimed tasks */
-    atomic_int waiting[URGENCIES]; /* those that are at least this urgent */
+    TAILQ_HEAD(, submission) queue; /* submissions that may have unclaimed tasks */
+    atomic_int waiting[URGENCIES];  /* those that are at least this urgent */
     SLIST_HEAD(, worker) idle_workers;
     bool stopping;
     int threads, started;
@@ -74,32 +78,32 @@ struct pool {
     char *scratch;
 };
 
-static void set_queued(struct pool *pool, struct ticket *ticket, bool queued)
+static void set_queued(struct pool *pool, struct submission *submission, bool queued)
 {
-    if (ticket->queued == queued)
+    if (submission->queued == queued)
         return;
-    ticket->queued = queued;
+    submission->queued = queued;
     if (queued)
-        TAILQ_INSERT_TAIL(&pool->queue, ticket, link);
+        TAILQ_INSERT_TAIL(&pool->queue, submission, link);
     else
-        TAILQ_REMOVE(&pool->queue, ticket, link);
-    for (enum urgency urgency = ticket->urgency; urgency < URGENCIES; urgency++)
+        TAILQ_REMOVE(&pool->queue, submission, link);
+    for (enum urgency urgency = submission->urgency; urgency < URGENCIES; urgency++)
         pool->waiting[urgency] += queued ? 1 : -1;
 }
 
 /* Runs the next few tasks. False if there are none, or the request has stopped. */
-static bool run_claim(struct worker *worker, struct ticket *ticket)
+static bool run_claim(struct worker *worker, struct submission *submission)
 {
-    for (int i = 0; i < ticket->nodes; i++) {
-        struct cursor *cursor = &ticket->cursors[(worker->node + i) % ticket->nodes];
+    for (int i = 0; i < submission->nodes; i++) {
+        struct cursor *cursor = &submission->cursors[(worker->node + i) % submission->nodes];
         if (cursor->next >= cursor->end)
             continue;
-        int64_t task = atomic_fetch_add(&cursor->next, ticket->tasks_per_claim);
-        int64_t end = min64(task + ticket->tasks_per_claim, cursor->end);
-        if (!control_proceed(ticket->control, now_ns()))
+        int64_t task = atomic_fetch_add(&cursor->next, submission->tasks_per_claim);
+        int64_t end = min64(task + submission->tasks_per_claim, cursor->end);
+        if (!control_proceed(submission->control, now_ns()))
             return false;
         for (size_t scratch_used = worker->scratch_used; task < end; task++) {
-            ticket->job->run(ticket->job->context, task, worker);
+            submission->job->run(submission->job->context, task, worker);
             worker->scratch_used = scratch_used;
         }
         return true;
@@ -107,34 +111,34 @@ static bool run_claim(struct worker *worker, struct ticket *ticket)
     return false;
 }
 
-/* Runs the ticket's tasks until it is done, or until it is another's turn. Holds the pool's lock
- * on entry and on return. */
-static void serve(struct worker *worker, struct ticket *ticket)
+/* Runs the submission's tasks until it is done, or until it is another's turn. Holds the pool's
+ * lock on entry and on return. */
+static void serve(struct worker *worker, struct submission *submission)
 {
     struct pool *pool = worker->pool;
-    if (ticket->urgency != LIGHT) {
-        TAILQ_REMOVE(&pool->queue, ticket, link);
-        TAILQ_INSERT_TAIL(&pool->queue, ticket, link);
+    if (submission->urgency != LIGHT) {
+        TAILQ_REMOVE(&pool->queue, submission, link);
+        TAILQ_INSERT_TAIL(&pool->queue, submission, link);
     }
-    if (!ticket->started_ns)
-        ticket->started_ns = now_ns();
-    ticket->serving++;
+    if (!submission->started_ns)
+        submission->started_ns = now_ns();
+    submission->serving++;
     pthread_mutex_unlock(&pool->lock);
 
     OWN_FLOAT_MODE(true);
-    struct ticket *host = worker->ticket;
-    worker->ticket = ticket;
+    struct submission *interrupted = worker->submission;
+    worker->submission = submission;
     bool more;
     do
-        more = run_claim(worker, ticket);
-    while (more && (ticket->urgency == LIGHT || pool->waiting[ticket->urgency] <= 1));
-    worker->ticket = host;
+        more = run_claim(worker, submission);
+    while (more && (submission->urgency == LIGHT || pool->waiting[submission->urgency] <= 1));
+    worker->submission = interrupted;
 
     pthread_mutex_lock(&pool->lock);
     if (!more)
-        set_queued(pool, ticket, false);
-    if (--ticket->serving == 0 && !ticket->queued)
-        pthread_cond_signal(&ticket->finished);
+        set_queued(pool, submission, false);
+    if (--submission->serving == 0 && !submission->queued)
+        pthread_cond_signal(&submission->finished);
 }
 
 /* One on this node, if there is any, for the sake of its scratch memory. */
@@ -182,40 +186,59 @@ static void wake_threads(struct pool *pool, int64_t count)
             pthread_cond_signal(&pool->work);
 }
 
-/* Waits for the ticket's last task, and withdraws the ticket if its request stops in the queue. */
-static void await(struct pool *pool, struct ticket *ticket)
+/* When a request that waits must next ask whether it has stopped. */
+static int64_t next_check_ns(const struct control *control)
 {
-    while (ticket->queued) {
-        nap(&ticket->finished, &pool->lock);
-        if (ticket->queued && !control_proceed(ticket->control, now_ns()))
-            set_queued(pool, ticket, false);
+    int64_t deadline = control->deadline_ns ? control->deadline_ns : INT64_MAX;
+    return control->cancelled ? min64(deadline, now_ns() + QUEUED_POLL_NS) : deadline;
+}
+
+/* Waits for the submission's last task, and withdraws the submission if its request stops in the
+ * queue. Holds the pool's lock on entry and on return. */
+static void await(struct pool *pool, struct submission *submission)
+{
+    while (submission->queued) {
+        int64_t check_ns = next_check_ns(submission->control);
+        if (check_ns == INT64_MAX) {
+            pthread_cond_wait(&submission->finished, &pool->lock);
+            continue;
+        }
+        struct timespec until = timespec_in(check_ns - now_ns());
+        pthread_cond_clockwait(&submission->finished, &pool->lock, CLOCK_MONOTONIC, &until);
+        if (!submission->queued)
+            break;
+        pthread_mutex_unlock(&pool->lock); /* `cancelled` may block, or use the pool */
+        bool proceed = control_proceed(submission->control, now_ns());
+        pthread_mutex_lock(&pool->lock);
+        if (!proceed)
+            set_queued(pool, submission, false);
     }
-    while (ticket->serving)
-        pthread_cond_wait(&ticket->finished, &pool->lock);
+    while (submission->serving)
+        pthread_cond_wait(&submission->finished, &pool->lock);
 }
 
 /* A thread that is not the pool's serves only its own job, and leaves when it is another's turn.
  * Holds the pool's lock on entry and on return. */
-static void take_part(struct ticket *ticket, int64_t helpers)
+static void join_job(struct submission *submission, int64_t helpers)
 {
-    struct pool *pool = ticket->pool;
+    struct pool *pool = submission->pool;
     struct worker *worker = take_worker(pool, numa_here());
     if (!worker)
         return;
     wake_threads(pool, helpers);
-    while (TAILQ_FIRST(&pool->queue) == ticket)
-        serve(worker, ticket);
+    while (TAILQ_FIRST(&pool->queue) == submission)
+        serve(worker, submission);
     SLIST_INSERT_HEAD(&pool->idle_workers, worker, link);
     if (!TAILQ_EMPTY(&pool->queue))
         wake_threads(pool, 1);
 }
 
-static void take_part_in_team(void *context)
+static void join_job_from_team(void *context)
 {
-    struct ticket *ticket = context;
-    pthread_mutex_lock(&ticket->pool->lock);
-    take_part(ticket, 0);
-    pthread_mutex_unlock(&ticket->pool->lock);
+    struct submission *submission = context;
+    pthread_mutex_lock(&submission->pool->lock);
+    join_job(submission, 0);
+    pthread_mutex_unlock(&submission->pool->lock);
 }
 
 attn_status pool_run(struct pool *pool, const struct job *job, struct control *control)
@@ -227,79 +250,81 @@ attn_status pool_run(struct pool *pool, const struct job *job, struct control *c
     int64_t claims = worthwhile ? (int64_t)(job->cost_ns / CLAIM_NS) : 1;
     int64_t wanted = min64(min64(claims, job->tasks), pool->threads);
     int64_t submitted_ns = now_ns();
-    struct ticket ticket = {.pool = pool,
-                            .job = job,
-                            .control = control,
-                            .urgency = job->cost_ns <= LIGHT_COST_NS ? LIGHT
-                                       : control->step               ? STEP
-                                                                     : HEAVY,
-                            .nodes = claims > 1 ? numa_nodes() : 1,
-                            .tasks_per_claim = ceil_div(job->tasks, claims),
-                            .finished = PTHREAD_COND_INITIALIZER};
-    for (int node = 0; node < ticket.nodes; node++) {
-        atomic_init(&ticket.cursors[node].next, job->tasks * node / ticket.nodes);
-        ticket.cursors[node].end = job->tasks * (node + 1) / ticket.nodes;
+    struct submission submission = {.pool = pool,
+                                    .job = job,
+                                    .control = control,
+                                    .urgency = job->cost_ns <= LIGHT_COST_NS ? LIGHT
+                                               : control->step               ? STEP
+                                                                             : HEAVY,
+                                    .nodes = claims > 1 ? numa_nodes() : 1,
+                                    .tasks_per_claim = ceil_div(job->tasks, claims),
+                                    .finished = PTHREAD_COND_INITIALIZER};
+    for (int node = 0; node < submission.nodes; node++) {
+        atomic_init(&submission.cursors[node].next, job->tasks * node / submission.nodes);
+        submission.cursors[node].end = job->tasks * (node + 1) / submission.nodes;
     }
 
     pthread_mutex_lock(&pool->lock);
-    set_queued(pool, &ticket, true);
+    set_queued(pool, &submission, true);
     if (wanted > 1 && team->threads > 1) {
         wake_threads(pool, wanted - team->threads);
         pthread_mutex_unlock(&pool->lock);
         /* Always the whole team, since OpenMP ends the threads that a smaller one leaves out. */
-        team->run(take_part_in_team, &ticket, (unsigned)team->threads, 0);
+        team->run(join_job_from_team, &submission, (unsigned)team->threads, 0);
         pthread_mutex_lock(&pool->lock);
     } else {
-        take_part(&ticket, wanted - 1);
+        join_job(&submission, wanted - 1);
     }
-    await(pool, &ticket);
+    await(pool, &submission);
     pthread_mutex_unlock(&pool->lock);
 
-    pthread_cond_destroy(&ticket.finished);
-    control->queued_ns += (ticket.started_ns ? ticket.started_ns : now_ns()) - submitted_ns;
+    pthread_cond_destroy(&submission.finished);
+    control->queued_ns += (submission.started_ns ? submission.started_ns : now_ns()) - submitted_ns;
     return control->status;
 }
 
-/* The first queued ticket that is more urgent than `urgency`, or NULL. */
-static struct ticket *first_before(struct pool *pool, enum urgency urgency)
+/* The first queued submission that is more urgent than `urgency`, or NULL. */
+static struct submission *first_before(struct pool *pool, enum urgency urgency)
 {
-    struct ticket *ticket = TAILQ_FIRST(&pool->queue);
-    while (ticket && ticket->urgency >= urgency)
-        ticket = TAILQ_NEXT(ticket, link);
-    return ticket;
+    struct submission *submission = TAILQ_FIRST(&pool->queue);
+    while (submission && submission->urgency >= urgency)
+        submission = TAILQ_NEXT(submission, link);
+    return submission;
 }
 
-/* So that it cannot starve, a task keeps its thread for a while after each loan: for a quarter of
- * a short loan's time, and for a sixteenth of a long one's. */
-static void lend(struct worker *worker, int64_t start)
+/* So that it cannot starve, a task keeps its thread for a while after it has yielded: for a quarter
+ * of the time that it gave up, or for a sixteenth if that was long. */
+static void yield_to_urgent(struct worker *worker, int64_t start)
 {
     struct pool *pool = worker->pool;
-    enum urgency urgency = worker->ticket->urgency;
-    int64_t lent = 0;
+    enum urgency urgency = worker->submission->urgency;
+    int64_t yielded_ns = 0;
     pthread_mutex_lock(&pool->lock);
-    for (struct ticket *ticket; lent < LOAN_NS && (ticket = first_before(pool, urgency));) {
-        serve(worker, ticket);
-        lent = now_ns() - start;
+    for (struct submission *submission;
+         yielded_ns < YIELD_NS && (submission = first_before(pool, urgency));) {
+        serve(worker, submission);
+        yielded_ns = now_ns() - start;
     }
     pthread_mutex_unlock(&pool->lock);
-    worker->next_loan_ns[urgency] = start + lent + max64(min64(lent, LOAN_NS) / 4, lent / 16);
+    worker->next_yield_ns[urgency] =
+        start + yielded_ns + max64(min64(yielded_ns, YIELD_NS) / 4, yielded_ns / 16);
 }
 
 bool worker_proceed(struct worker *worker)
 {
     int64_t now = now_ns();
-    enum urgency urgency = worker->ticket->urgency;
+    enum urgency urgency = worker->submission->urgency;
     if (urgency > LIGHT && worker->pool->waiting[urgency - 1] &&
-        now >= worker->next_loan_ns[urgency])
-        lend(worker, now);
-    return control_proceed(worker->ticket->control, now);
+        now >= worker->next_yield_ns[urgency])
+        yield_to_urgent(worker, now);
+    return control_proceed(worker->submission->control, now);
 }
 
 void *worker_scratch(struct worker *worker, size_t bytes)
 {
     void *scratch = worker->scratch + worker->scratch_used;
     worker->scratch_used += (size_t)round_up((int64_t)bytes, CACHE_LINE);
-    assert(worker->scratch_used <= (URGENCIES - worker->ticket->urgency) * TASK_SCRATCH_BYTES);
+    assert(worker->scratch_used <= (URGENCIES - worker->submission->urgency) * TASK_SCRATCH_BYTES);
     return scratch;
 }
 
