@@ -1,5 +1,5 @@
 /* Causes are looked for in three ways, each less sure than the one before: by replaying named
- * faults, by reading wrong rows for what they hold, and by the look of the error. */
+ * faults, by analysing what wrong rows hold, and by the look of the error. */
 #include "diagnose.h"
 
 #include "lse.h"
@@ -10,10 +10,10 @@
 
 #include <stdlib.h>
 
-struct inquiry {
+struct diagnoser {
     struct probing probing;
     struct survey survey;
-    struct damage damage;
+    struct error_pattern pattern;
     struct explanation explanation;
     bool quantised;
 };
@@ -27,15 +27,15 @@ static bool is_convincing(const struct explanation *explanation)
 }
 
 /* Reads the rows as they are, and failing that, what the named faults leave of them. */
-static attn_status read_remainder(struct inquiry *inquiry, bool *explained)
+static attn_status analyse_remainder(struct diagnoser *diagnoser, bool *explained)
 {
-    const struct probing *probing = &inquiry->probing;
-    struct explanation *explanation = &inquiry->explanation;
+    const struct probing *probing = &diagnoser->probing;
+    struct explanation *explanation = &diagnoser->explanation;
     struct finding_list *list = &explanation->findings;
     struct finding alone, beside = {0};
-    TRY(read_rows(probing, &(struct flaws){.inputs = probing->honest.inputs}, &alone));
+    TRY(analyse_rows(probing, &(struct flaws){.inputs = probing->allowed.inputs}, &alone));
     if (explanation->together && !alone.confirmed)
-        TRY(read_rows(probing, &explanation->flaws, &beside));
+        TRY(analyse_rows(probing, &explanation->flaws, &beside));
     /* Rounding weighs rows and runs wrongly too, and what its replay misses does so again. */
     bool rounds = is_convincing(explanation) && list->at->family == ROUNDING;
     alone = rounds && alone.family == NORMALISATION ? (struct finding){0} : alone;
@@ -65,23 +65,23 @@ static attn_status read_remainder(struct inquiry *inquiry, bool *explained)
     return ATTN_OK;
 }
 
-static attn_status find_causes(struct inquiry *inquiry, const attn_diagnosis *diagnosis,
+static attn_status find_causes(struct diagnoser *diagnoser, const attn_diagnosis *diagnosis,
                                const struct analysis *analysis)
 {
-    struct explanation *explanation = &inquiry->explanation;
-    TRY(search_faults(&inquiry->probing, diagnosis, explanation));
+    struct explanation *explanation = &diagnoser->explanation;
+    TRY(search_faults(&diagnoser->probing, diagnosis, explanation));
     if (explanation->complete)
         return ATTN_OK;
-    struct symptoms symptoms = {&inquiry->probing,      &inquiry->survey,    &inquiry->damage,
+    struct symptoms symptoms = {&diagnoser->probing,    &diagnoser->survey,  &diagnoser->pattern,
                                 diagnosis->noise_floor, explanation->biased, analysis->lse_passed,
-                                inquiry->quantised};
+                                diagnoser->quantised};
     struct finding finding;
-    if (!symptoms_trace(&symptoms, &finding)) {
+    if (!symptoms_find_misplaced(&symptoms, &finding)) {
         bool explained;
-        TRY(read_remainder(inquiry, &explained));
+        TRY(analyse_remainder(diagnoser, &explained));
         if (explained)
             return ATTN_OK;
-        TRY(symptoms_read(&symptoms, &finding));
+        TRY(symptoms_classify(&symptoms, &finding));
     }
     findings_insert(&explanation->findings, 0, finding);
     explanation->together = 1;
@@ -101,28 +101,28 @@ static void report(const struct explanation *explanation, attn_diagnosis *diagno
         analysis->families[i] = list->at[i].family;
         analysis->confirmed[i] = list->at[i].confirmed;
         if (i < explanation->together &&
-            (list->at[i].family != ROUNDING || list->at[i].far_fetched))
+            (list->at[i].family != ROUNDING || list->at[i].implausible))
             analysis->severity = SEVERITY_FAULT;
     }
 }
 
-static attn_status inquire(struct inquiry *inquiry, const struct evidence *evidence,
+static attn_status inquire(struct diagnoser *diagnoser, const struct evidence *evidence,
                            const struct options *options, attn_diagnosis *diagnosis,
                            struct analysis *analysis)
 {
-    struct probing *probing = &inquiry->probing;
-    struct survey *survey = &inquiry->survey;
-    struct explanation *explanation = &inquiry->explanation;
+    struct probing *probing = &diagnoser->probing;
+    struct survey *survey = &diagnoser->survey;
+    struct explanation *explanation = &diagnoser->explanation;
     struct finding lse = {0};
     TRY(survey_run(probing->run, survey, diagnosis));
-    probing->honest = honest_flaws(probing->run->problem, survey, evidence->widening);
+    probing->allowed = allowed_flaws(probing->run->problem, survey, evidence->widening);
     TRY(probing_begin(probing, survey));
     judge(probing, survey, options, diagnosis);
     if (evidence->lse.data)
         lse_judge(probing, survey, &evidence->lse, analysis, &lse);
     if (!diagnosis->passed && probing->count) {
-        TRY(views_fill(probing, survey, diagnosis->noise_floor, analysis, &inquiry->damage));
-        TRY(find_causes(inquiry, diagnosis, analysis));
+        TRY(localise_error(probing, survey, diagnosis->noise_floor, analysis, &diagnoser->pattern));
+        TRY(find_causes(diagnoser, diagnosis, analysis));
     } else if (lse.cause.name) { /* beside a wrong output, it has the same cause */
         diagnosis->passed = false;
         findings_insert(&explanation->findings, explanation->together++, lse);
@@ -135,16 +135,16 @@ attn_status diagnose_run(const struct run *run, const struct evidence *evidence,
                          const struct options *options, attn_diagnosis *diagnosis,
                          struct analysis *analysis)
 {
-    struct inquiry *inquiry = calloc(1, sizeof *inquiry);
-    if (!inquiry)
+    struct diagnoser *diagnoser = calloc(1, sizeof *diagnoser);
+    if (!diagnoser)
         return ATTN_NO_MEMORY;
-    inquiry->quantised = evidence->widening->bytes > 0;
-    inquiry->probing.run = run;
-    inquiry->probing.given[ATTN_STAGE_SCORES] = evidence->scores;
-    inquiry->probing.given[ATTN_STAGE_SOFTMAX] = evidence->probs;
-    attn_status status = inquire(inquiry, evidence, options, diagnosis, analysis);
-    survey_free(&inquiry->survey);
-    free(inquiry);
+    diagnoser->quantised = evidence->widening->bytes > 0;
+    diagnoser->probing.run = run;
+    diagnoser->probing.given[ATTN_STAGE_SCORES] = evidence->scores;
+    diagnoser->probing.given[ATTN_STAGE_SOFTMAX] = evidence->probs;
+    attn_status status = inquire(diagnoser, evidence, options, diagnosis, analysis);
+    survey_free(&diagnoser->survey);
+    free(diagnoser);
     return status;
 }
 

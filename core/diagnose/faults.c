@@ -376,7 +376,7 @@ static void zero_keys_attended(struct proposal *p)
 static void hidden_memory_leaks(struct proposal *p)
 {
     static const int tiles[] = {16, 32, 64, 128, 256, 1 << 30};
-    for (size_t i = 0; p->spoilt && i < COUNT(tiles); i++) {
+    for (size_t i = 0; p->nonfinite && i < COUNT(tiles); i++) {
         add(p, (struct flaws){.values_multiplied = tiles[i]},
             "Values that are hidden or unused are multiplied by 0, so a NaN or Inf there spreads.");
         add(p, (struct flaws){.keys_added = tiles[i], .values_multiplied = tiles[i]},

@@ -22,7 +22,7 @@ struct proposal {
     const struct problem *problem;
     const struct fault *fault;
     bool biased;     /* the mask does more than hide keys */
-    bool spoilt;     /* some of the candidate is not finite */
+    bool nonfinite;  /* some of the candidate is not finite */
     double roundoff; /* of the working dtype */
     double setting;  /* of the fault's parameter */
     struct variant *variants;
@@ -36,8 +36,8 @@ struct fault {
     /* Adds no variant if the problem gives the fault no chance. */
     void (*propose)(struct proposal *proposal);
     const char *fix;
-    struct parameter
-        parameter; /* if it has a range, the fault is proposed with each setting that a row fits */
+    /* If it has a range, the fault is proposed with each value that fits a row. */
+    struct parameter parameter;
 };
 
 /* Ends with an entry whose name is NULL. Of two that explain as much, the earlier is named first.

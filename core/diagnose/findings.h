@@ -1,4 +1,4 @@
-/* What a diagnosis finds beyond the members of attn_diagnosis, which cannot grow. */
+/* What a diagnosis finds beyond attn_diagnosis. The C interface gives it by key, so it can grow. */
 #ifndef ATTN_FINDINGS_H
 #define ATTN_FINDINGS_H
 
@@ -57,7 +57,7 @@ struct finding {
     attn_cause cause;
     enum family family;
     bool confirmed;
-    bool far_fetched; /* as rounding: nothing in the request is so narrow */
+    bool implausible; /* as rounding: nothing in the request is so narrow */
 };
 
 struct finding_list {

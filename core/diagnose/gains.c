@@ -13,12 +13,12 @@ struct basis {
 bool key_sums_init(struct key_sums *sums, struct trial *trial, const struct flaws *flaws)
 {
     enum { MOST_LIFT = 12 }; /* of a hidden logit, or it would drown the sums after it */
-    struct bench *bench = &trial->bench;
-    const struct problem *problem = bench->problem;
-    size_t places = (size_t)bench->count + 1, width = (size_t)problem->value_dim;
-    *sums = (struct key_sums){bench->count,
+    struct row_replay *replay = &trial->replay;
+    const struct problem *problem = replay->problem;
+    size_t places = (size_t)replay->count + 1, width = (size_t)problem->value_dim;
+    *sums = (struct key_sums){replay->count,
                               problem->value_dim,
-                              {bench->count, 0},
+                              {replay->count, 0},
                               1,
                               calloc(places * (width + 1), sizeof(double)),
                               .candidate = trial->candidate,
@@ -29,23 +29,23 @@ bool key_sums_init(struct key_sums *sums, struct trial *trial, const struct flaw
 
     trial_replay(trial, ATTN_STAGE_SCORES, flaws);
     double lse = INFINITY, most = 0;
-    for (int64_t j = 0; j < bench->count; j++) {
-        if (bench->logits[j] != -INFINITY)
+    for (int64_t j = 0; j < replay->count; j++) {
+        if (replay->logits[j] != -INFINITY)
             sums->seen = (struct span){min64(sums->seen.first, j), j + 1};
-        if (bench->probs[j] > most)
-            lse = bench->logits[j] - log(most = bench->probs[j]);
-        sums->idle -= bench->probs[j];
+        if (replay->probs[j] > most)
+            lse = replay->logits[j] - log(most = replay->probs[j]);
+        sums->idle -= replay->probs[j];
     }
     struct flaws unbounded = *flaws;
     unbounded.causal_ignored = unbounded.lengths_ignored = true;
     unbounded.left = UNLIMITED;
-    stage_scores(bench, &unbounded);
+    stage_scores(replay, &unbounded);
     for (size_t j = 0; j + 1 < places; j++) {
-        double weight = exp(bench->logits[j] - lse), *next = sums->outputs + (j + 1) * width;
+        double weight = exp(replay->logits[j] - lse), *next = sums->outputs + (j + 1) * width;
         weight = weight < exp(MOST_LIFT) ? weight : 0;
         sums->weights[j + 1] = sums->weights[j] + weight;
         for (size_t d = 0; d < width; d++) {
-            double term = weight * bench->values[j * width + d];
+            double term = weight * replay->values[j * width + d];
             next[d] = (next - width)[d] + (isfinite(term) ? term : 0);
         }
     }

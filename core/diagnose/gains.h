@@ -1,4 +1,4 @@
-/* Reads a wrong row as the right values with wrong weights: one gain for each run of keys.
+/* Models a wrong row as the right values with wrong weights: one gain for each run of keys.
  *
  * The output is linear in those gains. Sums over the keys up to each place make any run one
  * subtraction, so the runs' edges can be searched for. */

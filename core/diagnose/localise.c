@@ -50,7 +50,7 @@ static struct list_text list_hits(const bool *hit, int64_t count)
 
 /* Also marks the channels that are wrong within the wrong rows. */
 static void view_channels(const struct run *run, const struct survey *survey, double floor,
-                          struct analysis *analysis, struct damage *damage, bool *hit)
+                          struct analysis *analysis, struct error_pattern *pattern, bool *hit)
 {
     int width = analysis->channels = run->problem->value_dim;
     double errors[ATTN_MAX_HEAD_DIM] = {0}, energies[ATTN_MAX_HEAD_DIM] = {0},
@@ -72,7 +72,7 @@ static void view_channels(const struct run *run, const struct survey *survey, do
         wrong_energy += wrong ? row->energy : 0;
     }
     double noise = FLOOR_FACTOR * fmax(floor, 0x1p-24);
-    damage->shuffled =
+    pattern->shuffled =
         fabs(sum_gap) < 2 * noise * sqrt(wrong_energy) && fabs(square_gap) < noise * wrong_energy;
     for (int d = 0; d < width; d++) {
         analysis->channel_errors[d] = errors[d] ? (float)sqrt(errors[d] / energies[d]) : 0;
@@ -98,7 +98,7 @@ static bool add_row_to_key_view(void *context, struct trial *trial)
                    bins[b]);
     }
     for (int d = 0; d < sums.width; d++)
-        bins[KEY_BINS][d] = trial->candidate[d] - trial->bench.output[d];
+        bins[KEY_BINS][d] = trial->candidate[d] - trial->replay.output[d];
     for (int a = 0; made && a < KEY_BINS; a++)
         for (int b = 0; b <= KEY_BINS; b++)
             for (int d = 0; d < sums.width; d++)
@@ -140,8 +140,8 @@ static attn_status view_keys(const struct probing *probing, double floor, struct
     return status;
 }
 
-attn_status views_fill(const struct probing *probing, const struct survey *survey, double floor,
-                       struct analysis *analysis, struct damage *damage)
+attn_status localise_error(const struct probing *probing, const struct survey *survey, double floor,
+                           struct analysis *analysis, struct error_pattern *pattern)
 {
     const struct problem *problem = probing->run->problem;
     int width = problem->value_dim;
@@ -151,27 +151,27 @@ attn_status views_fill(const struct probing *probing, const struct survey *surve
         return ATTN_NO_MEMORY;
     bool *heads = batches + problem->batch, *rows = heads + problem->q_heads,
          *channels = rows + problem->q_rows;
-    *damage = (struct damage){0};
+    *pattern = (struct error_pattern){0};
     for (const struct row_report *row = survey->rows; row < survey->rows + survey->count; row++) {
         if (!row_is_wrong(row, floor))
             continue;
         batches[row->batch] = heads[row->id.head] = rows[row->id.index] = true;
-        damage->rows++;
-        damage->nonfinite += isinf(row->error) != 0;
-        damage->zero += row->zero;
+        pattern->rows++;
+        pattern->nonfinite += isinf(row->error) != 0;
+        pattern->zero += row->zero;
     }
-    view_channels(probing->run, survey, floor, analysis, damage, channels);
+    view_channels(probing->run, survey, floor, analysis, pattern, channels);
     for (int d = 0; d < width; d++)
-        damage->channels += channels[d];
-    memcpy(damage->channel_list, list_hits(channels, width).text, sizeof damage->channel_list);
-    if (damage->rows)
+        pattern->channels += channels[d];
+    memcpy(pattern->channel_list, list_hits(channels, width).text, sizeof pattern->channel_list);
+    if (pattern->rows)
         snprintf(analysis->where, sizeof analysis->where,
                  "%" PRId64 " of %" PRId64
                  " rows are wrong. Sequences: %s. Heads: %s. Positions: %s. "
                  "Channels: %s.",
-                 damage->rows, survey->count, list_hits(batches, problem->batch).text,
+                 pattern->rows, survey->count, list_hits(batches, problem->batch).text,
                  list_hits(heads, problem->q_heads).text, list_hits(rows, problem->q_rows).text,
-                 damage->channels ? damage->channel_list : "all");
+                 pattern->channels ? pattern->channel_list : "all");
     free(batches);
     return view_keys(probing, floor, analysis);
 }

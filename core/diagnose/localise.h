@@ -6,7 +6,7 @@
 #include "probe.h"
 
 /* Counts of the rows that are above the noise floor. */
-struct damage {
+struct error_pattern {
     int64_t rows, nonfinite, zero;
     bool shuffled; /* together they hold the right numbers */
     int channels;
@@ -18,8 +18,8 @@ static inline bool row_is_wrong(const struct row_report *row, double floor)
     return row->error > squared(FLOOR_FACTOR * floor) * row->energy;
 }
 
-/* Fills the analysis's `where`, its channels and its keys. */
-attn_status views_fill(const struct probing *probing, const struct survey *survey, double floor,
-                       struct analysis *analysis, struct damage *damage);
+/* Fills `where`, `channel_errors` and `key_gains` of the analysis. */
+attn_status localise_error(const struct probing *probing, const struct survey *survey, double floor,
+                           struct analysis *analysis, struct error_pattern *pattern);
 
 #endif

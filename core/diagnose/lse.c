@@ -30,9 +30,9 @@ static double tolerance(const struct probing *probing, const struct row_report *
                         attn_dtype dtype)
 {
     double largest = row->logits.largest_product * fabs(probing->run->problem->scale);
-    double scores = fmin(roundoff(probing->honest.inputs), roundoff(ATTN_BF16)) +
-                    8 * roundoff(probing->honest.f32_dots ? ATTN_F32 : ATTN_F64);
-    return 2 * (scores * (4 + largest + fabs(row->lse)) + roundoff(probing->honest.weights) +
+    double scores = fmin(roundoff(probing->allowed.inputs), roundoff(ATTN_BF16)) +
+                    8 * roundoff(probing->allowed.f32_dots ? ATTN_F32 : ATTN_F64);
+    return 2 * (scores * (4 + largest + fabs(row->lse)) + roundoff(probing->allowed.weights) +
                 roundoff(dtype) * fabs(row->lse));
 }
 

@@ -5,7 +5,7 @@
 #include "findings.h"
 #include "probe.h"
 
-/* Fills the analysis's part, and the finding if they are wrong. */
+/* Fills the lse members of the analysis, and the finding if the log-sum-exps are wrong. */
 void lse_judge(const struct probing *probing, const struct survey *survey, const struct view *given,
                struct analysis *analysis, struct finding *finding);
 

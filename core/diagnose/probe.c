@@ -10,7 +10,7 @@ _Static_assert(MOST_PROBES <= 64, "a set of probes is one word");
 double trial_distance(const struct trial *trial, const double *a, const double *b)
 {
     double sum = 0, penalty = trial->probing->penalty;
-    for (int d = 0; d < trial->bench.problem->value_dim; d++)
+    for (int d = 0; d < trial->replay.problem->value_dim; d++)
         if (isfinite(a[d]) && isfinite(b[d]))
             sum += fmin(squared(a[d] - b[d]), 1e6 * penalty);
         else if (isfinite(a[d]) || isfinite(b[d]))
@@ -19,37 +19,37 @@ double trial_distance(const struct trial *trial, const double *a, const double *
 }
 
 /* Of the device's scores or probs. The keys that they do not cover get `otherwise`. */
-static void load_row(const struct bench *bench, const struct view *view, double otherwise,
+static void load_row(const struct row_replay *replay, const struct view *view, double otherwise,
                      double *to)
 {
-    const char *row = view_row(view, bench->batch, bench->id.head, bench->id.index);
-    int64_t count = min64(bench->count, bench->problem->kv_rows);
+    const char *row = view_row(view, replay->batch, replay->id.head, replay->id.index);
+    int64_t count = min64(replay->count, replay->problem->kv_rows);
     for (int64_t at = 0; at < count; at += ATTN_MAX_HEAD_DIM) {
         struct rows part = plain_rows(row + at * view->stride[COLUMN], 0, view->dtype, 1,
                                       (int)min64(count - at, ATTN_MAX_HEAD_DIM));
-        bench->ops->to_f64(to + at, &part);
+        replay->ops->to_f64(to + at, &part);
     }
-    for (int64_t j = count; j < bench->count; j++)
+    for (int64_t j = count; j < replay->count; j++)
         to[j] = otherwise;
 }
 
 double trial_replay(struct trial *trial, attn_stage from, const struct flaws *flaws)
 {
     const struct view *given = trial->probing->given;
-    struct bench *bench = &trial->bench;
+    struct row_replay *replay = &trial->replay;
     if (from > ATTN_STAGE_SOFTMAX && given[ATTN_STAGE_SOFTMAX].data) {
-        load_row(bench, &given[ATTN_STAGE_SOFTMAX], 0, bench->probs);
-        bench->empty = false;
-        bench->sum = 1;
+        load_row(replay, &given[ATTN_STAGE_SOFTMAX], 0, replay->probs);
+        replay->empty = false;
+        replay->sum = 1;
     } else {
         if (from > ATTN_STAGE_SCORES && given[ATTN_STAGE_SCORES].data)
-            load_row(bench, &given[ATTN_STAGE_SCORES], -INFINITY, bench->logits);
+            load_row(replay, &given[ATTN_STAGE_SCORES], -INFINITY, replay->logits);
         else
-            stage_scores(bench, flaws);
-        stage_softmax(bench, flaws);
+            stage_scores(replay, flaws);
+        stage_softmax(replay, flaws);
     }
-    stage_output(bench, flaws);
-    return trial_distance(trial, trial->candidate, bench->output);
+    stage_output(replay, flaws);
+    return trial_distance(trial, trial->candidate, replay->output);
 }
 
 /* A coarse grid, and then parabolas through ever closer points. */
@@ -84,11 +84,11 @@ double trial_fit(struct trial *trial, attn_stage from, struct flaws *flaws,
 }
 
 /* Compares the device's scores or probs with `exact`, at the keys that are not hidden. */
-static void compare_stage(const struct bench *bench, const struct view *given, const double *exact,
-                          struct error_stats *stats)
+static void compare_stage(const struct row_replay *replay, const struct view *given,
+                          const double *exact, struct error_stats *stats)
 {
-    const char *row = view_row(given, bench->batch, bench->id.head, bench->id.index);
-    for (int64_t j = 0; j < min64(bench->count, bench->problem->kv_rows); j++)
+    const char *row = view_row(given, replay->batch, replay->id.head, replay->id.index);
+    for (int64_t j = 0; j < min64(replay->count, replay->problem->kv_rows); j++)
         if (!(exact[j] < -1e30))
             error_stats_add(stats, &(double){attn_load(row, given->dtype, (size_t)j)}, &exact[j],
                             1);
@@ -108,22 +108,22 @@ double roundoff(attn_dtype dtype)
 
 static void measure_floor(struct trial *trial, const double *exact, struct energies *energies)
 {
-    const struct flaws *honest = &trial->probing->honest;
-    struct bench *bench = &trial->bench;
-    int width = bench->problem->value_dim;
-    /* One replay of honest rounding may be lucky, and the pipeline's sums are too good. So the
+    const struct flaws *allowed = &trial->probing->allowed;
+    struct row_replay *replay = &trial->replay;
+    int width = replay->problem->value_dim;
+    /* One replay of allowed rounding may be lucky, and the pipeline's sums are too good. So the
      * floor is at least the typical rounding of the output, and that of a long running sum. */
-    trial_replay(trial, ATTN_STAGE_SCORES, honest);
+    trial_replay(trial, ATTN_STAGE_SCORES, allowed);
     double summing =
-        roundoff(honest->f32_dots ? ATTN_F32 : ATTN_F64) * (3 + sqrt((double)bench->count) / 4);
-    double least = 0.4 * roundoff(honest->output) + summing;
+        roundoff(allowed->f32_dots ? ATTN_F32 : ATTN_F64) * (3 + sqrt((double)replay->count) / 4);
+    double least = 0.4 * roundoff(allowed->output) + summing;
     energies->floor =
-        fmax(trial_distance(trial, exact, bench->output), squared(least) * energies->signal);
+        fmax(trial_distance(trial, exact, replay->output), squared(least) * energies->signal);
     /* Where the terms cancel, their own rounding remains. */
-    double terms = 0, per_term = 0.4 * roundoff(honest->weights) + summing, size = 0;
-    for (int64_t j = 0; j < bench->count; j++)
-        for (int d = 0; bench->probs[j] > 0 && d < width; d++)
-            terms += squared(bench->probs[j] * bench->values[j * width + d]);
+    double terms = 0, per_term = 0.4 * roundoff(allowed->weights) + summing, size = 0;
+    for (int64_t j = 0; j < replay->count; j++)
+        for (int d = 0; replay->probs[j] > 0 && d < width; d++)
+            terms += squared(replay->probs[j] * replay->values[j * width + d]);
     energies->floor = fmax(energies->floor, isfinite(terms) ? squared(per_term) * terms : 0);
     for (int d = 0; d < width; d++)
         size += isfinite(trial->candidate[d]) ? squared(trial->candidate[d]) : 0;
@@ -135,7 +135,7 @@ static bool measure(void *probes, struct trial *trial)
 {
     struct probe *probe = (struct probe *)probes + trial->number;
     struct energies *energies = &probe->energies;
-    const struct bench *bench = &trial->bench;
+    const struct row_replay *replay = &trial->replay;
     const struct view *given = trial->probing->given;
     /* The exact output from the device's input to each stage, and then the candidate. */
     double outputs[ATTN_STAGES + 1][ATTN_MAX_HEAD_DIM];
@@ -145,13 +145,13 @@ static bool measure(void *probes, struct trial *trial)
         energies->open[stage] = repeats && !given[ATTN_STAGE_SOFTMAX].data
                                     ? energies->open[stage - 1]
                                     : trial_replay(trial, stage, &(struct flaws){0});
-        memcpy(outputs[stage], bench->output, sizeof bench->output);
+        memcpy(outputs[stage], replay->output, sizeof replay->output);
         if (stage == ATTN_STAGE_OUTPUT)
-            error_stats_add(&probe->stages[stage], trial->candidate, bench->output,
-                            bench->problem->value_dim);
+            error_stats_add(&probe->stages[stage], trial->candidate, replay->output,
+                            replay->problem->value_dim);
         else if (given[stage].data)
-            compare_stage(bench, &given[stage],
-                          stage == ATTN_STAGE_SCORES ? bench->logits : bench->probs,
+            compare_stage(replay, &given[stage],
+                          stage == ATTN_STAGE_SCORES ? replay->logits : replay->probs,
                           &probe->stages[stage]);
     }
     for (attn_stage stage = 0; stage < ATTN_STAGES; stage++)
@@ -180,10 +180,10 @@ static void visit_probe(void *context, int64_t task, struct worker *worker)
                             .worker = worker};
     const struct row_report *row = &trial->probe->row;
     survey_candidate(run, row, trial->candidate);
-    if (!bench_open(&trial->bench, run->problem, run->backend->ops, row->batch, row->id) ||
+    if (!replay_open(&trial->replay, run->problem, run->backend->ops, row->batch, row->id) ||
         !visiting->visit(visiting->context, trial))
         visiting->starved = true;
-    bench_close(&trial->bench);
+    replay_close(&trial->replay);
 }
 
 attn_status probing_visit(const struct probing *probing, uint64_t set, int replays,
@@ -206,8 +206,8 @@ attn_status probing_visit(const struct probing *probing, uint64_t set, int repla
  * than taking the first. */
 static bool is_worse(const struct row_report *a, const struct row_report *b, enum pick pick)
 {
-    double x = pick == SPOILT ? a->error * b->energy : a->error,
-           y = pick == SPOILT ? b->error * a->energy : b->error;
+    double x = pick == WORST_RELATIVE ? a->error * b->energy : a->error,
+           y = pick == WORST_RELATIVE ? b->error * a->energy : b->error;
     if (x > y || x < y)
         return x > y;
     return (uint32_t)(a->id.index + 31 * a->id.head) * UINT32_C(0x9e3779b1) <
@@ -300,7 +300,7 @@ static void screen_mildest(struct probing *probing)
 attn_status probing_begin(struct probing *probing, const struct survey *survey)
 {
     pick_worst(probing, survey, WORST, WORST_PROBES);
-    pick_worst(probing, survey, SPOILT, SPOILT_PROBES);
+    pick_worst(probing, survey, WORST_RELATIVE, WORST_RELATIVE_PROBES);
     pick_evenly(probing, survey->rows, survey->count, SPREAD, SPREAD_PROBES);
     pick_suspect(probing, survey);
     double energy = 0;

@@ -7,16 +7,17 @@
 
 /* Why a row was picked, as bits. */
 enum pick {
-    WORST = 1,   /* by its error */
-    SPOILT = 2,  /* by its error against its own size, so that rows with small outputs count too */
+    WORST = 1, /* by its error */
+    WORST_RELATIVE =
+        2,       /* by its error against its own size, so that rows with small outputs count too */
     SPREAD = 4,  /* evenly over all rows */
     SUSPECT = 8, /* evenly over the sequence with the largest relative error */
     ANY_PICK = 15,
     SCREEN = 16, /* one of the few on which every idea is tried first */
 };
 
-enum { WORST_PROBES = 16, SPOILT_PROBES = 8, SPREAD_PROBES = 32, SUSPECT_PROBES = 8 };
-enum { MOST_PROBES = WORST_PROBES + SPOILT_PROBES + SPREAD_PROBES + SUSPECT_PROBES };
+enum { WORST_PROBES = 16, WORST_RELATIVE_PROBES = 8, SPREAD_PROBES = 32, SUSPECT_PROBES = 8 };
+enum { MOST_PROBES = WORST_PROBES + WORST_RELATIVE_PROBES + SPREAD_PROBES + SUSPECT_PROBES };
 
 /* An error is of the order of the floor up to this factor. The worst rows were picked for their bad
  * luck, so they get more room. A replay that is to confirm a cause gets less. */
@@ -43,7 +44,7 @@ struct probe {
 struct probing {
     const struct run *run;
     struct view given[ATTN_STAGE_OUTPUT]; /* the device's scores and probs; either may be absent */
-    struct flaws honest;                  /* the rounding that a correct kernel may do */
+    struct flaws allowed;                 /* the rounding that a correct kernel may do */
     double penalty; /* the squared error of a value that is wrongly not finite */
     int count;
     struct probe probes[MOST_PROBES];
@@ -54,7 +55,7 @@ struct trial {
     const struct probing *probing;
     const struct probe *probe;
     int number; /* of the probe */
-    struct bench bench;
+    struct row_replay replay;
     double candidate[ATTN_MAX_HEAD_DIM];
     struct worker *worker;
 };
@@ -91,7 +92,8 @@ static inline double *parameter_of(struct flaws *flaws, const struct parameter *
     return (double *)((char *)flaws + parameter->offset);
 }
 
-/* Turns the parameter to where the replay fits the row best. Gives the squared error that is left.
+/* Finds the value of the parameter at which the replay fits the row best. Gives the squared error
+ * that is left.
  */
 double trial_fit(struct trial *trial, attn_stage from, struct flaws *flaws,
                  const struct parameter *parameter);

@@ -118,30 +118,31 @@ static int64_t keys_in_memory(const struct problem *problem, int64_t batch)
                : problem->kv_rows;
 }
 
-bool bench_open(struct bench *bench, const struct problem *problem, const struct row_ops *ops,
-                int64_t batch, struct row_id id)
+bool replay_open(struct row_replay *replay, const struct problem *problem,
+                 const struct row_ops *ops, int64_t batch, struct row_id id)
 {
     size_t keys = (size_t)max64(keys_in_memory(problem, batch), 1);
-    *bench = (struct bench){problem,
+    *replay =
+        (struct row_replay){problem,
                             ops,
                             batch,
                             id,
                             (int64_t)keys,
                             .logits = malloc(sizeof(double) * keys *
                                              (size_t)(4 + problem->head_dim + problem->value_dim))};
-    if (!bench->logits)
+    if (!replay->logits)
         return false;
-    bench->probs = bench->logits + keys;
-    bench->dots = bench->probs + keys;
-    bench->entries = bench->dots + keys;
-    bench->keys = bench->entries + keys;
-    bench->values = bench->keys + keys * (size_t)problem->head_dim;
+    replay->probs = replay->logits + keys;
+    replay->dots = replay->probs + keys;
+    replay->entries = replay->dots + keys;
+    replay->keys = replay->entries + keys;
+    replay->values = replay->keys + keys * (size_t)problem->head_dim;
     return true;
 }
 
-void bench_close(struct bench *bench)
+void replay_close(struct row_replay *replay)
 {
-    free(bench->logits);
+    free(replay->logits);
 }
 
 static void round_all(attn_dtype dtype, attn_dtype given, double *numbers, int64_t count)
@@ -151,41 +152,41 @@ static void round_all(attn_dtype dtype, attn_dtype given, double *numbers, int64
 }
 
 /* What the other sequence does not have in memory counts as zero. */
-static void load_side(const struct bench *bench, const struct flaws *flaws, enum side side)
+static void load_side(const struct row_replay *replay, const struct flaws *flaws, enum side side)
 {
-    const struct problem *problem = bench->problem;
+    const struct problem *problem = replay->problem;
     const struct view *view = side == KEYS ? &problem->k : &problem->v;
     struct origin origin = side == KEYS ? flaws->k_origin : flaws->v_origin;
     int width = side == KEYS ? problem->head_dim : problem->value_dim;
-    double *to = side == KEYS ? bench->keys : bench->values;
-    int64_t batch = bench->batch + origin.batch,
-            head = origin.head + (flaws->interleaved_heads ? bench->id.head % problem->kv_heads
-                                                           : bench->id.head / problem->group);
-    int64_t held = min64(bench->count, keys_in_memory(problem, batch));
+    double *to = side == KEYS ? replay->keys : replay->values;
+    int64_t batch = replay->batch + origin.batch,
+            head = origin.head + (flaws->interleaved_heads ? replay->id.head % problem->kv_heads
+                                                           : replay->id.head / problem->group);
+    int64_t held = min64(replay->count, keys_in_memory(problem, batch));
     for (int64_t j = 0; j < held; j++) {
         const char *row = problem->pages.entries ? paged_row(problem, view, batch, head, j)
                                                  : view_row(view, batch, head, j);
         struct rows one = plain_rows(row, 0, view->dtype, 1, width);
-        bench->ops->to_f64(to + j * width, &one);
+        replay->ops->to_f64(to + j * width, &one);
     }
-    memset(to + held * width, 0, sizeof *to * (size_t)((bench->count - held) * width));
+    memset(to + held * width, 0, sizeof *to * (size_t)((replay->count - held) * width));
     attn_dtype stored = side == KEYS ? flaws->stored_keys : flaws->stored_values;
     round_all(stored ? stored : flaws->inputs, view->dtype, to, held * width);
 }
 
-static void load_mask(const struct bench *bench, const struct flaws *flaws)
+static void load_mask(const struct row_replay *replay, const struct flaws *flaws)
 {
-    const struct problem *problem = bench->problem;
+    const struct problem *problem = replay->problem;
     const struct view *mask = &problem->mask;
-    const char *plane = view_row(mask, bench->batch + flaws->mask_origin.batch,
-                                 bench->id.head + flaws->mask_origin.head, 0);
-    int64_t row = flaws->mask == MASK_FIRST_ROW ? 0 : bench->id.index;
+    const char *plane = view_row(mask, replay->batch + flaws->mask_origin.batch,
+                                 replay->id.head + flaws->mask_origin.head, 0);
+    int64_t row = flaws->mask == MASK_FIRST_ROW ? 0 : replay->id.index;
     bool swapped = flaws->mask == MASK_TRANSPOSED; /* which only a square mask can be */
-    for (int64_t j = 0; j < bench->count; j++) {
+    for (int64_t j = 0; j < replay->count; j++) {
         int64_t column = min64(j, problem->kv_rows - 1);
-        bench->entries[j] = attn_load(plane + row * mask->stride[swapped ? COLUMN : ROW] +
-                                          column * mask->stride[swapped ? ROW : COLUMN],
-                                      mask->dtype, 0);
+        replay->entries[j] = attn_load(plane + row * mask->stride[swapped ? COLUMN : ROW] +
+                                           column * mask->stride[swapped ? ROW : COLUMN],
+                                       mask->dtype, 0);
     }
 }
 
@@ -194,24 +195,24 @@ static bool same_origin(struct origin a, struct origin b)
     return a.batch == b.batch && a.head == b.head;
 }
 
-static void load_head(struct bench *bench, const struct flaws *flaws)
+static void load_head(struct row_replay *replay, const struct flaws *flaws)
 {
-    const struct flaws *had = &bench->loaded;
-    bool alike = bench->has_keys && had->inputs == flaws->inputs &&
+    const struct flaws *had = &replay->loaded;
+    bool alike = replay->has_keys && had->inputs == flaws->inputs &&
                  had->stored_keys == flaws->stored_keys &&
                  had->stored_values == flaws->stored_values &&
                  had->interleaved_heads == flaws->interleaved_heads;
     if (!alike || !same_origin(had->k_origin, flaws->k_origin)) {
-        load_side(bench, flaws, KEYS);
-        bench->has_dots = false;
+        load_side(replay, flaws, KEYS);
+        replay->has_dots = false;
     }
     if (!alike || !same_origin(had->v_origin, flaws->v_origin))
-        load_side(bench, flaws, VALUES);
-    if (bench->problem->mask.data && (!bench->has_keys || had->mask != flaws->mask ||
-                                      !same_origin(had->mask_origin, flaws->mask_origin)))
-        load_mask(bench, flaws);
-    bench->loaded = *flaws;
-    bench->has_keys = true;
+        load_side(replay, flaws, VALUES);
+    if (replay->problem->mask.data && (!replay->has_keys || had->mask != flaws->mask ||
+                                       !same_origin(had->mask_origin, flaws->mask_origin)))
+        load_mask(replay, flaws);
+    replay->loaded = *flaws;
+    replay->has_keys = true;
 }
 
 static double dot_key(const double *query, const double *key, int width, const struct flaws *flaws)
@@ -233,48 +234,49 @@ static double dot_key(const double *query, const double *key, int width, const s
     return dot;
 }
 
-static void multiply(struct bench *bench, const struct flaws *flaws)
+static void multiply(struct row_replay *replay, const struct flaws *flaws)
 {
-    const struct problem *problem = bench->problem;
-    const struct flaws *had = &bench->dotted;
-    if (bench->has_dots && had->prescaled == flaws->prescaled && had->q_factor == flaws->q_factor &&
-        had->k_factor == flaws->k_factor && had->f32_dots == flaws->f32_dots &&
-        had->channels_lost == flaws->channels_lost && same_origin(had->q_origin, flaws->q_origin))
+    const struct problem *problem = replay->problem;
+    const struct flaws *had = &replay->dotted;
+    if (replay->has_dots && had->prescaled == flaws->prescaled &&
+        had->q_factor == flaws->q_factor && had->k_factor == flaws->k_factor &&
+        had->f32_dots == flaws->f32_dots && had->channels_lost == flaws->channels_lost &&
+        same_origin(had->q_origin, flaws->q_origin))
         return;
     int width = problem->head_dim;
     double query[ATTN_MAX_HEAD_DIM];
     struct rows row = view_one_row(
-        &problem->q, bench->batch + flaws->q_origin.batch,
-        (struct row_id){bench->id.head + flaws->q_origin.head, bench->id.index}, width);
-    bench->ops->to_f64(query, &row);
+        &problem->q, replay->batch + flaws->q_origin.batch,
+        (struct row_id){replay->id.head + flaws->q_origin.head, replay->id.index}, width);
+    replay->ops->to_f64(query, &row);
     round_all(flaws->inputs, row.dtype, query, width);
     for (int d = 0; flaws->prescaled && d < width; d++)
         query[d] =
             rounded(flaws->prescaled, (float)query[d] * (float)flaws->q_factor) / flaws->q_factor;
-    for (int64_t j = 0; j < bench->count; j++)
-        bench->dots[j] =
-            dot_key(query, bench->keys + j * width, width - flaws->channels_lost, flaws);
-    bench->dotted = *flaws;
-    bench->has_dots = true;
+    for (int64_t j = 0; j < replay->count; j++)
+        replay->dots[j] =
+            dot_key(query, replay->keys + j * width, width - flaws->channels_lost, flaws);
+    replay->dotted = *flaws;
+    replay->has_dots = true;
 }
 
-static bool in_skipped_block(const struct bench *bench, int64_t key)
+static bool in_skipped_block(const struct row_replay *replay, int64_t key)
 {
-    const struct problem *problem = bench->problem;
+    const struct problem *problem = replay->problem;
     const struct view *blocks = &problem->block_mask;
     return blocks->data && !block_kept(blocks,
-                                       view_row(blocks, bench->batch, bench->id.head,
-                                                bench->id.index / problem->block_size),
+                                       view_row(blocks, replay->batch, replay->id.head,
+                                                replay->id.index / problem->block_size),
                                        min64(key, problem->kv_rows - 1) / problem->block_size);
 }
 
 /* What the dense mask adds to a key's logit; -inf if it hides the key. */
-static double mask_term(const struct bench *bench, const struct flaws *flaws, int64_t key)
+static double mask_term(const struct row_replay *replay, const struct flaws *flaws, int64_t key)
 {
-    const struct problem *problem = bench->problem;
+    const struct problem *problem = replay->problem;
     if (!problem->mask.data || flaws->mask == MASK_IGNORED)
         return 0;
-    double entry = bench->entries[key];
+    double entry = replay->entries[key];
     double term = attn_dtype_is_float(problem->mask.dtype) ? entry : entry ? 0 : -INFINITY;
     if (flaws->mask == MASK_INVERTED)
         return term < -1e3 ? 0 : -INFINITY;
@@ -296,24 +298,25 @@ struct scoring {
     double scale, cap, limit, slope;
 };
 
-static struct scoring scoring_of(const struct bench *bench, const struct flaws *flaws)
+static struct scoring scoring_of(const struct row_replay *replay, const struct flaws *flaws)
 {
-    const struct problem *problem = bench->problem;
-    const struct sequence *sequence = &problem->sequences[bench->batch];
-    int64_t position = bench->id.index + flaws->shift +
+    const struct problem *problem = replay->problem;
+    const struct sequence *sequence = &problem->sequences[replay->batch];
+    int64_t position = replay->id.index + flaws->shift +
                        (flaws->realigned ? other_shift(sequence) : sequence->shift);
     int64_t end =
         flaws->causal_ignored ? UNLIMITED : position + problem->reach_right + flaws->right + 1;
     return (struct scoring){position,
                             sequence->kv_len,
                             {position - problem->reach_left - flaws->left,
-                             min64(end, flaws->lengths_ignored ? bench->count : sequence->kv_len)},
+                             min64(end, flaws->lengths_ignored ? replay->count : sequence->kv_len)},
                             problem->scale * exp2(flaws->scale_error),
                             flaws->softcap_ignored ? 0 : problem->softcap * exp2(flaws->cap_error),
                             flaws->clamp ? exp2(flaws->clamp) : INFINITY,
-                            flaws->alibi_ignored ? 0
-                                                 : head_value(&problem->slopes, bench->id.head, 0) *
-                                                       (1 + flaws->slope_error)};
+                            flaws->alibi_ignored
+                                ? 0
+                                : head_value(&problem->slopes, replay->id.head, 0) *
+                                      (1 + flaws->slope_error)};
 }
 
 static double visible_logit(const struct scoring *by, const struct flaws *flaws, double dot,
@@ -329,32 +332,32 @@ static double visible_logit(const struct scoring *by, const struct flaws *flaws,
     return rounded(flaws->biased, logit + (bias - early));
 }
 
-static double logit_of(const struct bench *bench, const struct scoring *by,
+static double logit_of(const struct row_replay *replay, const struct scoring *by,
                        const struct flaws *flaws, int64_t j)
 {
-    double term = j < by->seen.first || j >= by->seen.end ? -INFINITY : mask_term(bench, flaws, j);
+    double term = j < by->seen.first || j >= by->seen.end ? -INFINITY : mask_term(replay, flaws, j);
     if (term < -1e3 && flaws->mask == MASK_SCORE_ZERO && j < by->length)
         return 0;
     if (term == -INFINITY && flaws->mask == MASK_CAPPED && j < by->length)
         return -by->cap;
     if (term == -INFINITY)
         return flaws->keys_added && j < round_up(max64(by->seen.end, 0), flaws->keys_added)
-                   ? bench->dots[j] + term
+                   ? replay->dots[j] + term
                    : term;
-    if (flaws->blocks != BLOCKS_IGNORED && in_skipped_block(bench, j))
+    if (flaws->blocks != BLOCKS_IGNORED && in_skipped_block(replay, j))
         return flaws->blocks == BLOCKS_SCORE_ZERO || flaws->blocks == BLOCKS_SWELL_SUM ? 0
                                                                                        : -INFINITY;
-    return visible_logit(by, flaws, bench->dots[j],
+    return visible_logit(by, flaws, replay->dots[j],
                          term - by->slope * fabs((double)(by->position - j)));
 }
 
-void stage_scores(struct bench *bench, const struct flaws *flaws)
+void stage_scores(struct row_replay *replay, const struct flaws *flaws)
 {
-    const struct scoring scoring = scoring_of(bench, flaws);
-    load_head(bench, flaws);
-    multiply(bench, flaws);
-    for (int64_t j = 0; j < bench->count; j++)
-        bench->logits[j] = logit_of(bench, &scoring, flaws, j);
+    const struct scoring scoring = scoring_of(replay, flaws);
+    load_head(replay, flaws);
+    multiply(replay, flaws);
+    for (int64_t j = 0; j < replay->count; j++)
+        replay->logits[j] = logit_of(replay, &scoring, flaws, j);
 }
 
 static double flawed_exp(const struct flaws *flaws, double x)
@@ -380,29 +383,29 @@ static double largest(const double *values, int64_t count, double least)
 }
 
 /* Weighs keys against `base`, and returns their sum. `probs` gets the weights against `max`. */
-static double weigh(struct bench *bench, const struct flaws *flaws, struct span keys, double base,
-                    double max)
+static double weigh(struct row_replay *replay, const struct flaws *flaws, struct span keys,
+                    double base, double max)
 {
     double sum = 0, decay = base == max ? 1 : exp(base - max),
            lift = flaws->weights_scaled ? 256 : 1;
     for (int64_t j = keys.first; j < keys.end; j++) {
-        bench->probs[j] = 0;
-        if (bench->logits[j] == -INFINITY)
+        replay->probs[j] = 0;
+        if (replay->logits[j] == -INFINITY)
             continue;
-        double weight = flawed_exp(flaws, bench->logits[j] - base);
+        double weight = flawed_exp(flaws, replay->logits[j] - base);
         sum += weight;
-        bench->probs[j] = rounded(flaws->weights, weight * lift) / lift * decay;
-        bench->empty = false;
+        replay->probs[j] = rounded(flaws->weights, weight * lift) / lift * decay;
+        replay->empty = false;
     }
     return sum;
 }
 
 /* The logit of all that only adds to the denominator: the sink, and keys that are zero. */
-static double idle_logit(const struct bench *bench, const struct flaws *flaws)
+static double idle_logit(const struct row_replay *replay, const struct flaws *flaws)
 {
-    const struct problem *problem = bench->problem;
-    int64_t length = problem->sequences[bench->batch].kv_len;
-    double sink = head_value(&problem->sinks, bench->id.head, -INFINITY);
+    const struct problem *problem = replay->problem;
+    int64_t length = problem->sequences[replay->batch].kv_len;
+    double sink = head_value(&problem->sinks, replay->id.head, -INFINITY);
     if (flaws->sinks_ignored)
         sink = -INFINITY;
     if (isfinite(sink))
@@ -412,61 +415,61 @@ static double idle_logit(const struct bench *bench, const struct flaws *flaws)
     return zeros > 0 ? log(exp(sink) + zeros) : sink;
 }
 
-static void divide(struct bench *bench, const struct flaws *flaws, double max, double sum)
+static void divide(struct row_replay *replay, const struct flaws *flaws, double max, double sum)
 {
-    int64_t keys = bench->count;
+    int64_t keys = replay->count;
     if (flaws->lse && sum > 0)
         sum = exp(rounded(flaws->lse, max + log(sum)) - max);
-    bench->sum = sum;
+    replay->sum = sum;
     for (int64_t j = 0; j < keys; j++)
-        if (bench->logits[j] != -INFINITY)
-            bench->probs[j] = flaws->blocks == BLOCKS_SWELL_SUM && in_skipped_block(bench, j)
-                                  ? 0
-                                  : rounded(flaws->probs, bench->probs[j] / sum);
-    for (int64_t j = 0; bench->empty && flaws->empty && j < keys; j++)
-        bench->probs[j] = flaws->empty == EMPTY_NAN ? NAN : 1 / (double)keys;
+        if (replay->logits[j] != -INFINITY)
+            replay->probs[j] = flaws->blocks == BLOCKS_SWELL_SUM && in_skipped_block(replay, j)
+                                   ? 0
+                                   : rounded(flaws->probs, replay->probs[j] / sum);
+    for (int64_t j = 0; replay->empty && flaws->empty && j < keys; j++)
+        replay->probs[j] = flaws->empty == EMPTY_NAN ? NAN : 1 / (double)keys;
 }
 
-void stage_softmax(struct bench *bench, const struct flaws *flaws)
+void stage_softmax(struct row_replay *replay, const struct flaws *flaws)
 {
-    int64_t keys = bench->count, tile = flaws->sum_tile ? flaws->sum_tile : keys;
-    double sink = idle_logit(bench, flaws);
-    double max = flaws->unshifted ? 0 : largest(bench->logits, keys, sink);
+    int64_t keys = replay->count, tile = flaws->sum_tile ? flaws->sum_tile : keys;
+    double sink = idle_logit(replay, flaws);
+    double max = flaws->unshifted ? 0 : largest(replay->logits, keys, sink);
     double running = flaws->online ? sink : max, sum = sink == -INFINITY ? 0 : exp(sink - running);
-    bench->empty = true;
+    replay->empty = true;
     for (int64_t first = 0; first < keys; first += tile) {
         int64_t end = min64(first + tile, keys);
         double raised =
-            flaws->online ? largest(bench->logits + first, end - first, running) : running;
-        double part = weigh(bench, flaws, (struct span){first, end}, raised, max);
+            flaws->online ? largest(replay->logits + first, end - first, running) : running;
+        double part = weigh(replay, flaws, (struct span){first, end}, raised, max);
         if (part != 0 || raised != running)
             sum =
                 rounded(flaws->sum, (raised == running ? sum : sum * exp(running - raised)) + part);
         running = raised;
     }
-    divide(bench, flaws, max, sum);
+    divide(replay, flaws, max, sum);
 }
 
-void stage_output(struct bench *bench, const struct flaws *flaws)
+void stage_output(struct row_replay *replay, const struct flaws *flaws)
 {
     enum { ACCUMULATED = 16 }; /* keys between roundings of the accumulator */
-    int width = bench->problem->value_dim;
-    double *restrict output = bench->output;
-    load_head(bench, flaws);
+    int width = replay->problem->value_dim;
+    double *restrict output = replay->output;
+    load_head(replay, flaws);
     memset(output, 0, sizeof *output * (size_t)width);
     int64_t multiplied = 0;
     if (flaws->values_multiplied)
-        multiplied = round_up(problem_span(bench->problem, bench->batch, bench->id.index).end,
+        multiplied = round_up(problem_span(replay->problem, replay->batch, replay->id.index).end,
                               flaws->values_multiplied);
-    for (int64_t j = 0; j < bench->count; j++) {
-        const double weight = bench->probs[j], *value = bench->values + j * width;
+    for (int64_t j = 0; j < replay->count; j++) {
+        const double weight = replay->probs[j], *value = replay->values + j * width;
         if (weight != 0 || j < multiplied ||
-            (flaws->blocks == BLOCKS_MULTIPLIED && in_skipped_block(bench, j)))
+            (flaws->blocks == BLOCKS_MULTIPLIED && in_skipped_block(replay, j)))
             for (int d = 0; d < width; d++)
                 output[d] += weight * value[d];
-        if (flaws->accumulator && bench->sum > 0 && (j + 1) % ACCUMULATED == 0)
+        if (flaws->accumulator && replay->sum > 0 && (j + 1) % ACCUMULATED == 0)
             for (int d = 0; d < width; d++)
-                output[d] = rounded(flaws->accumulator, output[d] * bench->sum) / bench->sum;
+                output[d] = rounded(flaws->accumulator, output[d] * replay->sum) / replay->sum;
     }
     for (int d = 0; d < width; d++)
         output[d] = rounded(flaws->output, output[d] * (1 + flaws->gain_error));

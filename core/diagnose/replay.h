@@ -75,7 +75,7 @@ struct flaws {
 struct flaws flaws_joined(struct flaws flaws, const struct flaws *more);
 
 /* One query row, with room for every stage's result. */
-struct bench {
+struct row_replay {
     const struct problem *problem;
     const struct row_ops *ops;
     int64_t batch;
@@ -91,13 +91,15 @@ struct bench {
     bool has_keys, has_dots;
 };
 
-/* False if memory ran out. Call bench_close either way. */
-bool bench_open(struct bench *bench, const struct problem *problem, const struct row_ops *ops,
-                int64_t batch, struct row_id id);
-void bench_close(struct bench *bench);
+/* False if memory ran out. Call replay_close either way. */
+bool replay_open(struct row_replay *replay, const struct problem *problem,
+                 const struct row_ops *ops, int64_t batch, struct row_id id);
+void replay_close(struct row_replay *replay);
 
-void stage_scores(struct bench *bench, const struct flaws *flaws);  /* fills `logits` */
-void stage_softmax(struct bench *bench, const struct flaws *flaws); /* from `logits` to `probs` */
-void stage_output(struct bench *bench, const struct flaws *flaws);  /* from `probs` to `output` */
+void stage_scores(struct row_replay *replay, const struct flaws *flaws); /* fills `logits` */
+void stage_softmax(struct row_replay *replay,
+                   const struct flaws *flaws); /* from `logits` to `probs` */
+void stage_output(struct row_replay *replay,
+                  const struct flaws *flaws); /* from `probs` to `output` */
 
 #endif

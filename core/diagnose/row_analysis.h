@@ -1,4 +1,4 @@
-/* Reads each wrong row by itself, with no fault in mind: whose data it holds, and which keys it
+/* Analyses each wrong row by itself, with no fault in mind: whose data it holds, and which keys it
  * weighs wrongly and by how much. What most rows agree on is a cause. */
 #ifndef ATTN_ROW_ANALYSIS_H
 #define ATTN_ROW_ANALYSIS_H
@@ -6,9 +6,9 @@
 #include "findings.h"
 #include "probe.h"
 
-/* Reads what is left on top of these flaws. The finding has no name if the rows show nothing, and
+/* Analyses the error that these flaws leave. The finding has no name if the rows show nothing, and
  * its share is of what the flaws leave. */
-attn_status read_rows(const struct probing *probing, const struct flaws *flaws,
-                      struct finding *finding);
+attn_status analyse_rows(const struct probing *probing, const struct flaws *flaws,
+                         struct finding *finding);
 
 #endif

@@ -42,7 +42,7 @@ static struct attempt attempt_of(const struct search *search, const struct varia
                                  int skipped)
 {
     struct attempt attempt = {variant,
-                              {.inputs = search->probing->honest.inputs},
+                              {.inputs = search->probing->allowed.inputs},
                               .stage = variant || search->links > (skipped >= 0) ? ATTN_STAGE_OUTPUT
                                                                                  : 0};
     for (int i = 0; i <= search->links; i++) {
@@ -62,7 +62,7 @@ static bool replay_attempts(void *context, struct trial *trial)
          each < search->attempts + search->count && worker_proceed(trial->worker); each++) {
         double left = trial_replay(trial, each->stage, &each->flaws);
         /* Where a fault leaves a row no key, a kernel may give either 0 or NaN. */
-        bool emptied = trial->bench.empty && isfinite(trial->probe->row.logits.max);
+        bool emptied = trial->replay.empty && isfinite(trial->probe->row.logits.max);
         each->rows[trial->number] =
             emptied && isnan(trial->candidate[0]) ? 0 : left * trial->probe->weight;
     }
@@ -202,7 +202,7 @@ static double remainder_of(const struct search *search, const struct attempt *at
         spread += attempt->rows[__builtin_ctzll(rest)];
     if (!(spread <= search->spread.open[attempt->stage] + 4 * search->spread.floor))
         return search->all.error;
-    if (attempt->left > 0.7 * search->all.size && !search->blank && !search->proposal.spoilt)
+    if (attempt->left > 0.7 * search->all.size && !search->blank && !search->proposal.nonfinite)
         return search->all.error;
     return attempt->left + fmax(search->all.error - search->all.open[attempt->stage], 0);
 }
@@ -266,7 +266,7 @@ static struct finding finding_of(const struct search *search, const struct varia
                               .family = variant->family};
     memcpy(finding.cause.detail, variant->detail, sizeof variant->detail);
     if (finding.family == ROUNDING &&
-        (search->proposal.spoilt || search->blank)) /* too few bits of exponent */
+        (search->proposal.nonfinite || search->blank)) /* too few bits of exponent */
         finding.family = RANGE;
     return finding;
 }
@@ -343,7 +343,7 @@ static attn_status prune_chain(struct search *search)
 /* Zeros could come from anywhere, and so could NaN in a row that sees no key. */
 static bool is_circumstantial(const struct search *search, const struct variant *variant)
 {
-    return (search->blank && !search->proposal.spoilt) || variant->flaws.empty == EMPTY_NAN;
+    return (search->blank && !search->proposal.nonfinite) || variant->flaws.empty == EMPTY_NAN;
 }
 
 static void conclude(const struct search *search, const struct finding_list *singles,
@@ -422,8 +422,8 @@ attn_status search_faults(const struct probing *probing, const attn_diagnosis *d
     search->blank &= probing->probes->row.zero || isinf(probing->probes->row.error);
     search->proposal = (struct proposal){
         probing->run->problem, .biased = mask_is_a_bias(probing),
-        .roundoff = fmin(roundoff(probing->honest.weights), roundoff(ATTN_BF16)),
-        .spoilt = isinf(diagnosis->accuracy.rel_l2), .variants = search->variants};
+        .roundoff = fmin(roundoff(probing->allowed.weights), roundoff(ATTN_BF16)),
+        .nonfinite = isinf(diagnosis->accuracy.rel_l2), .variants = search->variants};
     attn_status status = grow_chain(search, &singles);
     if (status == ATTN_OK)
         status = prune_chain(search);

@@ -57,8 +57,8 @@ static struct span find_missing(const struct key_sums *sums, const struct gains 
 static bool look_at_row(void *all, struct trial *trial)
 {
     struct signs *signs = (struct signs *)all + trial->number;
-    struct bench *bench = &trial->bench;
-    int width = bench->problem->value_dim;
+    struct row_replay *replay = &trial->replay;
+    int width = replay->problem->value_dim;
     double right[ATTN_MAX_HEAD_DIM];
     struct key_sums sums;
     bool made = key_sums_init(&sums, trial, &(struct flaws){0});
@@ -75,21 +75,21 @@ static bool look_at_row(void *all, struct trial *trial)
     }
     signs->late = sums.seen.first > 0;
     key_sums_free(&sums);
-    for (int64_t i = 0; i < bench->count * width; i++) {
-        signs->poisoned |= !isfinite(bench->values[i]) || !isfinite(bench->dots[i / width]);
-        signs->largest_value = fmax(signs->largest_value, fabs(bench->values[i]));
+    for (int64_t i = 0; i < replay->count * width; i++) {
+        signs->poisoned |= !isfinite(replay->values[i]) || !isfinite(replay->dots[i / width]);
+        signs->largest_value = fmax(signs->largest_value, fabs(replay->values[i]));
     }
     for (int d = 0; d < width; d++) {
         signs->largest_output = fmax(signs->largest_output, fabs(trial->candidate[d]));
-        right[d] = bench->output[d];
+        right[d] = replay->output[d];
     }
     for (int i = 0; i < SLOPPY_KERNELS; i++) {
-        struct flaws flaws = sloppy_kernel(bench->problem, i);
+        struct flaws flaws = sloppy_kernel(replay->problem, i);
         trial_replay(trial, ATTN_STAGE_SCORES, &flaws);
         bool finite = true;
         for (int d = 0; d < width; d++)
-            finite &= isfinite(bench->output[d]) || !isfinite(right[d]);
-        signs->sloppy[i] = finite ? trial_distance(trial, right, bench->output) : 0;
+            finite &= isfinite(replay->output[d]) || !isfinite(right[d]);
+        signs->sloppy[i] = finite ? trial_distance(trial, right, replay->output) : 0;
     }
     return made;
 }
@@ -133,7 +133,7 @@ static bool see_nonfinite(const struct look *look)
 {
     const struct signs *signs = look->signs;
     const struct problem *problem = look->problem;
-    long long rows = look->symptoms->damage->nonfinite;
+    long long rows = look->symptoms->pattern->nonfinite;
     if (!rows)
         return false;
     if (signs->poisoned)
@@ -157,8 +157,8 @@ static bool see_nonfinite(const struct look *look)
 
 static bool see_zeros(const struct look *look)
 {
-    long long rows = look->symptoms->damage->zero;
-    if (2 * rows <= look->symptoms->damage->rows && !look->worst->row.zero)
+    long long rows = look->symptoms->pattern->zero;
+    if (2 * rows <= look->symptoms->pattern->rows && !look->worst->row.zero)
         return false;
     return is_extreme(look)
                ? say(look, RANGE, CHECK_RANGE,
@@ -188,7 +188,7 @@ static const struct row_report *owner_of(const struct look *look, const struct p
     return NULL;
 }
 
-bool symptoms_trace(const struct symptoms *symptoms, struct finding *finding)
+bool symptoms_find_misplaced(const struct symptoms *symptoms, struct finding *finding)
 {
     const struct probing *probing = symptoms->probing;
     const struct look look = {symptoms, probing->run->problem, .finding = finding};
@@ -212,7 +212,7 @@ bool symptoms_trace(const struct symptoms *symptoms, struct finding *finding)
 static bool see_shuffle(const struct look *look)
 {
     const struct row_report *worst = &look->worst->row;
-    return look->symptoms->damage->shuffled &&
+    return look->symptoms->pattern->shuffled &&
            worst->error > squared(100 * look->symptoms->floor) * worst->energy &&
            worst->error > worst->energy / 10 &&
            say(look, INDEXING, CHECK_OFFSETS,
@@ -232,14 +232,14 @@ static bool see_foreign_numbers(const struct look *look)
 
 static bool see_channels(const struct look *look)
 {
-    const struct damage *damage = look->symptoms->damage;
+    const struct error_pattern *pattern = look->symptoms->pattern;
     const struct row_report *worst = &look->worst->row;
     bool large = look->signs->largest_value * (double)look->problem->kv_rows > 1e6;
-    return damage->channels && 8 * damage->channels <= 7 * look->problem->value_dim &&
+    return pattern->channels && 8 * pattern->channels <= 7 * look->problem->value_dim &&
            worst->error > squared(30 * look->symptoms->floor) * worst->energy &&
            say(look, large ? RANGE : INDEXING, large ? CHECK_RANGE : CHECK_OFFSETS,
                "Only channels %s are wrong, so the weights are right, and v or the output is not.",
-               damage->channel_list);
+               pattern->channel_list);
 }
 
 /* Rounding touches most rows, and none much more than a sloppy kernel's would. */
@@ -273,7 +273,7 @@ static bool see_rounding(const struct look *look)
             "The error shows no structure, and is no larger than that of a correct kernel "
             "which keeps its steps in %s.",
             dtypes[kernel]);
-        look->finding->far_fetched = kernel == 2 && !look->symptoms->quantised;
+        look->finding->implausible = kernel == 2 && !look->symptoms->quantised;
         return true;
     }
     return false;
@@ -345,7 +345,7 @@ static bool see_options(const struct look *look)
                size);
 }
 
-attn_status symptoms_read(const struct symptoms *symptoms, struct finding *finding)
+attn_status symptoms_classify(const struct symptoms *symptoms, struct finding *finding)
 {
     static bool (*const tests[])(const struct look *) = {
         see_nonfinite, see_zeros,         see_shuffle,       see_foreign_numbers, see_channels,

@@ -7,7 +7,7 @@
 struct symptoms {
     const struct probing *probing;
     const struct survey *survey;
-    const struct damage *damage;
+    const struct error_pattern *pattern;
     double floor;
     bool biased;       /* the mask does more than hide keys */
     bool logits_right; /* as the candidate's lse shows */
@@ -15,7 +15,7 @@ struct symptoms {
 };
 
 /* Both give the cause `unexplained`. The first does so only if a row holds another's answer. */
-bool symptoms_trace(const struct symptoms *symptoms, struct finding *finding);
-attn_status symptoms_read(const struct symptoms *symptoms, struct finding *finding);
+bool symptoms_find_misplaced(const struct symptoms *symptoms, struct finding *finding);
+attn_status symptoms_classify(const struct symptoms *symptoms, struct finding *finding);
 
 #endif

@@ -31,8 +31,8 @@ static attn_dtype dtype_before_saving(const struct problem *problem, const struc
 
 /* A correct kernel rounds its inputs and weights to its working dtype, keeps scores and sums in
  * f32, and rounds its output. */
-struct flaws honest_flaws(const struct problem *problem, const struct survey *survey,
-                          const struct widening *widening)
+struct flaws allowed_flaws(const struct problem *problem, const struct survey *survey,
+                           const struct widening *widening)
 {
     attn_dtype original = dtype_before_saving(problem, survey);
     attn_dtype output = original ? original : problem->output.dtype, given = problem->q.dtype;
@@ -62,13 +62,14 @@ static double relative(double error, double signal)
  */
 static bool has_damaged_row(const struct probing *probing, double relative_floor)
 {
-    struct energies worst = probing_total(probing, WORST), spoilt = probing_total(probing, SPOILT);
+    struct energies worst = probing_total(probing, WORST),
+                    worst_relative = probing_total(probing, WORST_RELATIVE);
     int rows = __builtin_popcountll(probing_set(probing, WORST));
     for (const struct probe *probe = probing->probes; probe < probing->probes + probing->count;
          probe++) {
         const struct energies *row = &probe->energies;
-        double alike = probe->picks & SPOILT && probing->run->problem->value_dim >= 8
-                           ? spoilt.floor / fmin(rows, SPOILT_PROBES)
+        double alike = probe->picks & WORST_RELATIVE && probing->run->problem->value_dim >= 8
+                           ? worst_relative.floor / fmin(rows, WORST_RELATIVE_PROBES)
                            : worst.floor / rows;
         alike = fmax(alike, squared(relative_floor) * row->signal);
         if (row->error > squared(WORST_FACTOR) * fmax(row->floor, alike))
@@ -110,7 +111,7 @@ static void judge_output(const struct probing *probing, const struct survey *sur
         isfinite(accuracy->rel_l2) && accuracy->rel_l2 <= allowed &&
         !(shortfall > 1 - options->min_pcc) && !(accuracy->rel_l2 > options->max_rel_l2) &&
         !has_damaged_row(probing, floor) && !has_damaged_sequence(probing, survey, floor);
-    diagnosis->noise_dtype = probing->honest.weights;
+    diagnosis->noise_dtype = probing->allowed.weights;
 
     for (const struct probe *probe = probing->probes; probe < probing->probes + probing->count;
          probe++)

@@ -6,8 +6,8 @@
 #include "widen.h"
 
 /* The rounding that a correct kernel may do. */
-struct flaws honest_flaws(const struct problem *problem, const struct survey *survey,
-                          const struct widening *widening);
+struct flaws allowed_flaws(const struct problem *problem, const struct survey *survey,
+                           const struct widening *widening);
 
 /* Fills the verdict, the floor, the worst rows and the stages. */
 void judge(const struct probing *probing, const struct survey *survey,

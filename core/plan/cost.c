@@ -16,7 +16,7 @@ attn_demand attn_plan_demand(const attn_plan *plan)
     bool exact = diagnosis || options->precision == ATTN_F64 || options->verify == ATTN_FULL;
     double heads = (double)(problem->batch * problem->q_heads),
            rows = (double)(problem->q_heads * problem->q_tokens);
-    /* The updates and the work items. */
+    /* The cache's pending writes, and the schedule's work items. */
     attn_demand demand = {pairs * pair_flops(problem, exact),
                           384 * (double)(problem->batch * (1 + problem->kv_heads)) + 2 * rows};
 

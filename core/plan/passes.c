@@ -24,7 +24,7 @@ struct passes {
     struct problem attempt; /* the same, at the present level */
     const struct options *options;
     struct metrics *metrics;
-    attn_tensor blocks; /* chosen */
+    attn_tensor blocks; /* those that XAttention selected */
     struct key_selection *selections;
     struct level levels[MOST_LEVELS];
     int level;
@@ -51,7 +51,7 @@ static attn_status attend(struct passes *passes)
 
 static attn_status verify(struct passes *passes)
 {
-    struct problem exact = *passes->asked; /* without the choice, so that its cost shows */
+    struct problem exact = *passes->asked; /* dense, so that the error of sparsity shows */
     exact.heads = passes->attempt.heads;
     struct run run = {.problem = &exact,
                       .backend = passes->run->backend,
@@ -63,26 +63,26 @@ static attn_status verify(struct passes *passes)
     return status;
 }
 
-/* Whether the budget holds with the squared error `doubt` times as large. */
-static bool holds(const struct passes *passes, const struct error_stats *stats, double doubt)
+/* Whether the budget holds with the squared error `margin` times as large. */
+static bool holds(const struct passes *passes, const struct error_stats *stats, double margin)
 {
     const struct options *options = passes->options;
-    double rel_l2 = error_stats_rel_l2(stats) * sqrt(doubt), pcc = error_stats_pcc(stats);
+    double rel_l2 = error_stats_rel_l2(stats) * sqrt(margin), pcc = error_stats_pcc(stats);
     double shortfall =
-        isnan(pcc) || passes->run->tally.nonfinite ? rel_l2 * rel_l2 / 2 : (1 - pcc) * doubt;
+        isnan(pcc) || passes->run->tally.nonfinite ? rel_l2 * rel_l2 / 2 : (1 - pcc) * margin;
     return !(rel_l2 > options->max_rel_l2) && !(shortfall > 1 - options->min_pcc); /* NaN is off */
 }
 
-static bool needs_rerun(const struct passes *passes, const struct findings *findings)
+static bool needs_rerun(const struct passes *passes, const struct checked_rows *checked)
 {
     const struct verification *verification = &passes->verification;
     bool sampled = verification->rows_checked < verification->rows_total;
-    if (holds(passes, &findings->output, sampled ? findings_doubt(findings) : 1))
+    if (holds(passes, &checked->output, sampled ? sampling_margin(checked) : 1))
         return false;
-    if (holds(passes, &findings->floor, 1)) /* a rerun can help, unless only doubt is left */
-        return error_stats_rel_l2(&findings->output) > error_stats_rel_l2(&findings->floor);
+    if (holds(passes, &checked->floor, 1)) /* a rerun can help, unless only the margin is missed */
+        return error_stats_rel_l2(&checked->output) > error_stats_rel_l2(&checked->floor);
     /* The output's dtype cannot meet the budget, so being near its best is enough. */
-    return error_stats_rel_l2(&findings->output) > 2 * error_stats_rel_l2(&findings->floor);
+    return error_stats_rel_l2(&checked->output) > 2 * error_stats_rel_l2(&checked->floor);
 }
 
 /* Moves to the next level, if there is one. */

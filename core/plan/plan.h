@@ -1,5 +1,5 @@
-/* A plan is a request's way through the library. It validates and locks the cache; writes to it,
- * summarises the mask and runs the passes; and commits. */
+/* A plan is a validated request that holds the locks of its sequences. Executing it writes to the
+ * cache, summarises the mask and runs the passes. Committing it makes the writes visible. */
 #ifndef ATTN_PLAN_H
 #define ATTN_PLAN_H
 

@@ -60,7 +60,7 @@ static void open_row(struct pass *pass, int r, struct row_id id)
 }
 
 /* Fills the row's bias for the key tile at `first`, and returns the keys that it sees there. */
-static uint64_t look(struct pass *pass, int r, int64_t first)
+static uint64_t find_visible_keys(struct pass *pass, int r, int64_t first)
 {
     const struct problem *problem = pass->problem;
     const struct row *row = &pass->row[r];
@@ -98,7 +98,7 @@ static bool fetch(struct pass *pass, int64_t first)
 }
 
 /* Turns the row's dot products into weights, and brings its earlier sums to the new maximum. */
-static void weigh(struct pass *pass, int r)
+static void softmax_update(struct pass *pass, int r)
 {
     const struct problem *problem = pass->problem;
     struct row *row = &pass->row[r];
@@ -156,7 +156,7 @@ static int64_t step(struct pass *pass, int64_t first)
     int64_t pairs = 0;
     int top = pass->rows, bottom = 0; /* the rows that see anything lie between these */
     for (int r = 0; r < pass->rows; r++) {
-        pass->visible[r] = look(pass, r, first);
+        pass->visible[r] = find_visible_keys(pass, r, first);
         if (pass->visible[r]) {
             pairs += __builtin_popcountll(pass->visible[r]);
             top = r < top ? r : top;
@@ -170,7 +170,7 @@ static int64_t step(struct pass *pass, int64_t first)
                pass->queries + (ptrdiff_t)top * head_dim, head_dim, pass->keys, head_dim, 0,
                pass->scores[top], KEY_TILE);
     for (int r = top; r < bottom; r++)
-        weigh(pass, r);
+        softmax_update(pass, r);
     if (!finite)
         add_nonfinite_values(pass);
     blas_dgemm(TRANSPOSE_NONE, bottom - top, value_dim, pass->count, pass->scores[top], KEY_TILE,
@@ -201,7 +201,7 @@ static double extended_row(struct pass *pass, int r, long double *output)
     memset(output, 0, (size_t)width * sizeof *output);
     for (int64_t first = pass->span.first; first < row->span.end && !isnan(sum);
          first += KEY_TILE) {
-        uint64_t visible = look(pass, r, first);
+        uint64_t visible = find_visible_keys(pass, r, first);
         if (visible)
             fetch(pass, first);
         for (; visible && !isnan(sum); visible &= visible - 1) {

@@ -28,7 +28,7 @@ struct check {
     struct piece {
         int64_t head;
         bool found;
-        struct findings findings;
+        struct checked_rows findings;
     } * pieces;
 };
 
@@ -52,7 +52,7 @@ static int64_t sequence_of(const struct check *check, int64_t row)
     return low;
 }
 
-static void findings_merge(struct findings *into, const struct findings *other)
+static void findings_merge(struct checked_rows *into, const struct checked_rows *other)
 {
     error_stats_merge(&into->output, &other->output);
     error_stats_merge(&into->floor, &other->floor);
@@ -62,14 +62,14 @@ static void findings_merge(struct findings *into, const struct findings *other)
 }
 
 /* The squared relative error is a ratio of two sums over rows. This is its standard error. */
-double findings_doubt(const struct findings *findings)
+double sampling_margin(const struct checked_rows *checked)
 {
     enum { STANDARD_ERRORS = 3 };
-    long double error = findings->output.error, energy = error_stats_energy(&findings->output);
+    long double error = checked->output.error, energy = error_stats_energy(&checked->output);
     if (error == 0 || energy == 0)
         return 1;
     long double ratio = error / energy,
-                variance = findings->ee - 2 * ratio * findings->ey + ratio * ratio * findings->yy;
+                variance = checked->ee - 2 * ratio * checked->ey + ratio * ratio * checked->yy;
     return 1 + STANDARD_ERRORS * (double)(sqrtl(fmaxl(variance, 0)) / error);
 }
 
@@ -80,7 +80,7 @@ static void check_row(const struct check *check, int64_t task, int64_t batch, st
     int width = problem->value_dim;
     double candidate[ATTN_MAX_HEAD_DIM];
     struct rows output = view_one_row(&problem->output, batch, id, width);
-    struct findings row = {0};
+    struct checked_rows row = {0};
     check->run->backend->ops->to_f64(candidate, &output);
     error_stats_add(&row.output, candidate, exact, width);
     int64_t head = 0;
@@ -163,10 +163,10 @@ static double count_rows(struct check *check)
 static void gather(const struct check *check, int64_t pieces, int64_t heads)
 {
     struct verification *verification = check->verification;
-    struct findings *by_head = heads ? verification->heads : &verification->overall;
+    struct checked_rows *by_head = heads ? verification->heads : &verification->overall;
     for (int64_t head = 0; head < heads; head++)
         if (!stands(check, head))
-            by_head[head] = (struct findings){0};
+            by_head[head] = (struct checked_rows){0};
     for (const struct piece *piece = check->pieces; piece < check->pieces + pieces; piece++)
         if (piece->found)
             findings_merge(&by_head[piece->head], &piece->findings);
@@ -200,7 +200,7 @@ attn_status verify_run(const struct run *run, struct verification *verification)
 {
     struct check check = {run, verification,
                           .first_row = calloc((size_t)run->problem->batch + 1, sizeof(int64_t))};
-    verification->overall = (struct findings){0};
+    verification->overall = (struct checked_rows){0};
     attn_status status = check.first_row ? run_check(&check) : ATTN_NO_MEMORY;
     verification->rows_checked = check.sampled;
     verification->rows_total = check.total;

@@ -6,21 +6,22 @@
 #include "core/problem/run.h"
 
 /* What the checked rows of some heads show. */
-struct findings {
+struct checked_rows {
     struct error_stats output;
     struct error_stats floor; /* with a budget: of the reference, rounded to the output's dtype */
-    /* Sums over rows of products of a row's squared error e and squared norm y, for doubt. */
+    /* Sums over rows of products of a row's squared error e and squared norm y, for
+     * sampling_margin. */
     long double ee, ey, yy;
 };
 
 struct verification {
     bool full;
     int round; /* each round has another sample */
-    /* With a budget: [batch * q_heads]. A full check keeps the findings of heads that the problem
+    /* With a budget: [batch * q_heads]. A full check keeps the entries of heads that the problem
      * leaves out. */
-    struct findings *heads;
+    struct checked_rows *heads;
     /* Results. */
-    struct findings overall;
+    struct checked_rows overall;
     int64_t rows_checked, rows_total;
 };
 
@@ -32,6 +33,6 @@ int64_t stratified_row(int64_t total, int64_t sampled, int64_t i, int round);
 
 /* A factor on the squared error that a sample shows, beyond which the true one is unlikely to lie.
  */
-double findings_doubt(const struct findings *findings);
+double sampling_margin(const struct checked_rows *checked);
 
 #endif
