@@ -1,7 +1,5 @@
 #include "caches.h"
 
-#include "core/pages/formats/int8.h"
-
 #include <inttypes.h>
 #include <stdio.h>
 
@@ -20,7 +18,7 @@ attn_cache *cache_with(attn_engine *engine, attn_cache_geometry geometry, const 
         "center_keys", "false",     flag,       "true",  NULL};
     attn_cache *cache;
     attn_error error;
-    ck_assert_msg(attn_cache_open(engine, fields, &cache, &error) == ATTN_OK, "%s", error.message);
+    assert_ok(attn_cache_open(engine, fields, &cache, &error), error);
     return cache;
 }
 
@@ -83,6 +81,31 @@ attn_tensor as_dtype(attn_tensor tensor, attn_dtype dtype)
     return copy;
 }
 
+static void hadamard(double *row, int size)
+{
+    for (uint32_t i = 0; i < (uint32_t)size; i++)
+        row[i] *= (i * i * UINT32_C(0x9E3779B1) >> 31 ? -1 : 1) / sqrt(size);
+    for (int bit = 1; bit < size; bit *= 2)
+        for (int i = 0; i < size; i++)
+            if (!(i & bit)) {
+                double a = row[i], b = row[i | bit];
+                row[i] = a + b;
+                row[i | bit] = a - b;
+            }
+}
+
+attn_tensor rotated(attn_tensor tensor)
+{
+    tensor = as_dtype(tensor, ATTN_F64);
+    int width = (int)tensor.shape[tensor.rank - 1], size = 1 << ilogb(width);
+    for (double *row = tensor.data, *end = row + tensor_count(tensor); row < end; row += width) {
+        hadamard(row, size);
+        if (size < width)
+            hadamard(row + width - size, size);
+    }
+    return tensor;
+}
+
 struct request stateless_twin(struct request request, attn_cache *cache)
 {
     attn_dtype dtype = cache_layer_geometry(cache, 0).dtype,
@@ -96,10 +119,7 @@ struct request stateless_twin(struct request request, attn_cache *cache)
         load_stored(request.v, request.options.layout, b, data.v, data.v_scales);
     }
     ck_assert(dtype == ATTN_I8 || (same_bits(request.k, k) && same_bits(request.v, v)));
-    if (dtype == ATTN_I8) {
-        request.q = as_dtype(request.q, ATTN_F32);
-        for (size_t i = 0; i < tensor_count(request.q); i += (size_t)request.q.shape[3])
-            rotate((float *)request.q.data + i, (int)request.q.shape[3]);
-    }
+    if (dtype == ATTN_I8)
+        request.q = rotated(request.q);
     return request;
 }

@@ -15,6 +15,9 @@ attn_sequence_data exported(attn_cache *cache, int64_t id);
 bool same_data(attn_sequence_data a, attn_sequence_data b);
 attn_tensor as_dtype(attn_tensor tensor, attn_dtype dtype);
 
+/* Each row under the rotation that docs/caches.md defines for keys, in f64. */
+attn_tensor rotated(attn_tensor tensor);
+
 /* The stateless request on the history that the cache holds for sequences 0 to B - 1. */
 struct request stateless_twin(struct request request, attn_cache *cache);
 

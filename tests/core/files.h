@@ -4,8 +4,8 @@
 
 #include "tester.h"
 
-test_file case_tests, random_tests, accuracy_tests, softmax_tests, engine_tests, sparse_tests,
-    cache_tests, cache_model_tests, kernel_tests, sharing_tests, sketch_tests, quantised_tests,
-    api_tests;
+test_file case_tests, random_tests, accuracy_tests, softmax_tests, engine_tests, host_tests,
+    sparse_tests, cache_tests, cache_model_tests, kernel_tests, sharing_tests, sketch_tests,
+    quantised_tests, api_tests;
 
 #endif

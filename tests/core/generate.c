@@ -9,7 +9,7 @@ struct sizes {
     int64_t batch, q_heads, kv_heads, q_rows, kv_rows, head_dim, value_dim;
 };
 
-static struct sizes random_sizes(struct random *random)
+static struct sizes random_sizes(struct random *random, int64_t least_q_rows, int64_t least_kv_rows)
 {
     static const int64_t groups[] = {1, 1, 2, 3, 4, 7},
                          q_rows[] = {1, 1, 2, 3, 5, 16, 17, 33, 64, 65, 130, 300};
@@ -24,8 +24,9 @@ static struct sizes random_sizes(struct random *random)
         s.kv_rows = random_chance(random, 0.3) ? s.q_rows : RANDOM_PICK(random, kv_rows);
         s.head_dim = RANDOM_PICK(random, widths);
         s.value_dim = random_chance(random, 0.6) ? s.head_dim : RANDOM_PICK(random, widths);
-        if (s.batch * s.q_heads * (s.q_rows + 8) * s.kv_rows * (s.head_dim + s.value_dim + 64) <
-            16000000)
+        if (s.q_rows >= least_q_rows && s.kv_rows >= least_kv_rows &&
+            s.batch * s.q_heads * (s.q_rows + 8) * s.kv_rows * (s.head_dim + s.value_dim + 64) <
+                16000000)
             return s;
     }
 }
@@ -97,7 +98,13 @@ static struct options random_options(struct random *random)
 
 struct request random_request(struct random *random)
 {
-    struct sizes s = random_sizes(random);
+    return random_long_request(random, 1, 1);
+}
+
+struct request random_long_request(struct random *random, int64_t least_q_rows,
+                                   int64_t least_kv_rows)
+{
+    struct sizes s = random_sizes(random, least_q_rows, least_kv_rows);
     struct request request = {.options = random_options(random)};
     attn_layout layout = request.options.layout;
     attn_dtype dtype = RANDOM_PICK(random, floats);

@@ -9,7 +9,7 @@ int main(void)
         {"cache", cache_tests},       {"cache-model", cache_model_tests},
         {"kernels", kernel_tests},    {"sharing", sharing_tests},
         {"sketch", sketch_tests},     {"quantised", quantised_tests},
-        {"api", api_tests},
+        {"api", api_tests},           {"host", host_tests},
     };
     return run_suite("core", files, COUNT(files));
 }

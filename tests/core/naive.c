@@ -15,6 +15,16 @@ static double *doubles_of(attn_tensor tensor)
     return values;
 }
 
+/* The largest magnitude in each row, NaN aside. */
+static double *largest_of_rows(attn_tensor tensor)
+{
+    size_t width = (size_t)size_from_end(tensor, 1), count = tensor_count(tensor);
+    double *largest = calloc(count / width, sizeof *largest);
+    for (size_t i = 0; i < count; i++)
+        largest[i / width] = fmax(largest[i / width], fabs(tensor_get(tensor, i)));
+    return largest;
+}
+
 struct naive naive_of(const struct request *request)
 {
     int head = request->options.layout == ATTN_BLHD ? 2 : 3, row = 5 - head;
@@ -29,7 +39,10 @@ struct naive naive_of(const struct request *request)
                           .q = doubles_of(request->q),
                           .k = doubles_of(request->k),
                           .v = doubles_of(request->v),
-                          .logits = calloc((size_t)size_from_end(request->k, row), sizeof(double))};
+                          .largest_values = largest_of_rows(request->v),
+                          .logits = calloc((size_t)size_from_end(request->k, row), sizeof(double)),
+                          .weights =
+                              calloc((size_t)size_from_end(request->k, row), sizeof(double))};
 }
 
 void naive_free(struct naive *naive)
@@ -37,7 +50,9 @@ void naive_free(struct naive *naive)
     free(naive->q);
     free(naive->k);
     free(naive->v);
+    free(naive->largest_values);
     free(naive->logits);
+    free(naive->weights);
 }
 
 static double entry(attn_tensor tensor, int64_t index, double otherwise)
@@ -115,15 +130,15 @@ void naive_attend(const struct naive *naive, struct naive_row *row)
         max = fmax(max, naive->logits[key]);
         row->keys += seen;
     }
-    double sum = exp(sink - max);
+    double sum = exp(sink - max), *weights = naive->weights;
     for (int64_t key = 0; key < naive->kv_rows; key++)
-        sum += exp(naive->logits[key] - max);
+        sum += weights[key] = exp(naive->logits[key] - max);
     row->lse = row->keys ? max + log(sum) : sink;
 
     double total = 0, heaviest = 0;
     for (int64_t key = 0; row->keys && key < naive->kv_rows; key++) {
-        total += exp(naive->logits[key] - max) / sum;
-        heaviest = fmax(heaviest, exp(naive->logits[key] - max) / sum);
+        total += weights[key] /= sum;
+        heaviest = weights[key] > heaviest ? weights[key] : heaviest;
     }
     /* An eighth of the mean of the other weights, and the error of an f32 sum of fast weights. */
     double negligible = (1.01 * (total - heaviest) + 0x1p-22 * total) / 8 / (double)row->keys;
@@ -135,12 +150,12 @@ void naive_attend(const struct naive *naive, struct naive_row *row)
             continue;
         const double *v = naive->v + tensor_index(request->v, request->options.layout, row->batch,
                                                   kv_head, key, 0);
-        double weight = exp(naive->logits[key] - max) / sum;
+        double weight = weights[key];
+        row->largest = fmax(row->largest, naive->largest_values[(v - naive->v) / naive->value_dim]);
         double droppable = weight < negligible ? weight : 0;
         row->droppable += droppable;
         for (int64_t d = 0; d < naive->value_dim; d++) {
             row->droppable_magnitude[d] += droppable * fabs(v[d]);
-            row->largest = fabs(v[d]) > row->largest ? fabs(v[d]) : row->largest;
             row->output[d] += weight * v[d];
             row->magnitude[d] += weight * fabs(v[d]);
         }

@@ -7,7 +7,7 @@
 struct naive {
     const struct request *request;
     int64_t batch, q_heads, kv_heads, q_rows, kv_rows, head_dim, value_dim;
-    double *q, *k, *v, *logits;
+    double *q, *k, *v, *largest_values, *logits, *weights;
 };
 
 struct naive_row {

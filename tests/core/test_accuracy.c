@@ -2,32 +2,23 @@
 #include "core/base/error_stats.h"
 #include "files.h"
 
-static struct request normal_request(attn_dtype dtype, int64_t heads, int64_t queries, int64_t keys,
-                                     int64_t width)
+static struct request sized_request(attn_dtype dtype, int64_t heads, int64_t queries, int64_t keys,
+                                    int64_t width)
 {
     struct random random = random_seeded(7);
-    struct request request = {.options = options_default()};
-    request.q = normal(TENSOR(dtype, heads, queries, width), &random);
-    request.k = normal(TENSOR(dtype, heads, keys, width), &random);
-    request.v = normal(TENSOR(dtype, heads, keys, width), &random);
-    return request;
-}
-
-static attn_tensor exact_output(attn_engine *engine, struct request request)
-{
-    request.options.precision = request.options.out_dtype = ATTN_F64;
-    request.options.verify = ATTN_UNVERIFIED;
-    return run_request(engine, &request).outputs.output;
+    return normal_request(&random, dtype, heads, queries, keys, width);
 }
 
 START_TEST(f32_error_is_within_2e_6_at_a_long_context)
 {
     attn_engine *engine = engine_new(_i, 1);
-    struct request request = normal_request(ATTN_F32, 1, 20, 32768, 32);
-    request.options.verify = ATTN_FULL;
-    ck_assert_double_le(run_request(engine, &request).metrics.accuracy.rel_l2, 2e-6);
-    request.q.shape[1] = 2;
-    ck_assert_double_le(run_request(engine, &request).metrics.accuracy.rel_l2, 2e-6);
+    struct request request = sized_request(ATTN_F32, 1, 20, 32768, 32);
+    attn_tensor exact = naive_output(&request);
+    for (int64_t queries = 20; queries >= 2; queries /= 10) {
+        request.q.shape[1] = exact.shape[1] = queries;
+        ck_assert_double_le(measure(run_request(engine, &request).outputs.output, exact).rel_l2,
+                            2e-6);
+    }
     attn_engine_destroy(engine);
 }
 END_TEST
@@ -38,8 +29,8 @@ START_TEST(half_error_is_within_twice_that_of_rounding)
     for (int i = 0; i < 4; i++) {
         attn_dtype dtype = i % 2 ? ATTN_F16 : ATTN_BF16;
         int64_t queries = i / 2 ? 70 : 10;
-        struct request request = normal_request(dtype, 1, queries, 1000, 64);
-        attn_tensor exact = exact_output(engine, request), rounded = TENSOR(dtype, queries, 64);
+        struct request request = sized_request(dtype, 1, queries, 1000, 64);
+        attn_tensor exact = naive_output(&request), rounded = TENSOR(dtype, queries, 64);
         listed(rounded, exact.data);
         ck_assert_double_le(measure(run_request(engine, &request).outputs.output, exact).rel_l2,
                             2 * measure(rounded, exact).rel_l2);
@@ -51,11 +42,11 @@ END_TEST
 START_TEST(full_metrics_are_those_of_the_returned_output)
 {
     attn_engine *engine = engine_new(0, 2);
-    struct request request = normal_request(ATTN_BF16, 3, 150, 300, 24);
+    struct request request = sized_request(ATTN_BF16, 3, 150, 300, 24);
     request.options.verify = ATTN_FULL;
     struct result result = run_request(engine, &request);
     attn_accuracy got = result.metrics.accuracy,
-                  expected = measure(result.outputs.output, exact_output(engine, request));
+                  expected = measure(result.outputs.output, naive_output(&request));
     ck_assert_int_eq(got.rows_checked, 450);
     ck_assert_int_eq(got.rows_total, 450);
     ck_assert_double_eq_tol(got.pcc, expected.pcc, 1e-12);
@@ -67,7 +58,7 @@ END_TEST
 
 START_TEST(a_small_problem_is_checked_in_full)
 {
-    attn_accuracy got = run_in_mode(0, normal_request(ATTN_F32, 4, 64, 64, 64)).metrics.accuracy;
+    attn_accuracy got = run_in_mode(0, sized_request(ATTN_F32, 4, 64, 64, 64)).metrics.accuracy;
     ck_assert_int_eq(got.rows_checked, 256);
 }
 END_TEST
@@ -76,7 +67,7 @@ END_TEST
 START_TEST(the_sample_reaches_every_head_and_every_quarter)
 {
     enum { HEADS = 6, ROWS = 256 };
-    struct request request = normal_request(ATTN_F16, HEADS, ROWS, 512, 8);
+    struct request request = sized_request(ATTN_F16, HEADS, ROWS, 512, 8);
     request.mask = TENSOR(ATTN_BOOL, HEADS, ROWS, 1);
     for (int i = 0; i < HEADS * ROWS; i++)
         tensor_set(request.mask, (size_t)i, i / ROWS == _i / 4 && i % ROWS / (ROWS / 4) == _i % 4);

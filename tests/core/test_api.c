@@ -7,8 +7,6 @@
 
 static attn_error error;
 
-#define assert_ok(call) ck_assert_msg((call) == ATTN_OK, "%s", error.message)
-
 START_TEST(a_call_by_keys_gives_what_its_request_gives)
 {
     struct random random = random_seeded(1);
@@ -20,31 +18,32 @@ START_TEST(a_call_by_keys_gives_what_its_request_gives)
     attn_cache *cache;
     attn_call *call;
     attn_plan *plan;
-    assert_ok(attn_engine_open((const char *[]){"threads", "1", NULL}, &engine, &error));
+    assert_ok(attn_engine_open((const char *[]){"threads", "1", NULL}, &engine, &error), error);
     assert_ok(attn_cache_open(engine,
                               (const char *[]){"layers", "1", "kv_heads", "1", "head_dim", "16",
                                                "dtype", "float32", NULL},
-                              &cache, &error));
-    assert_ok(attn_call_create(&call, &error));
-    assert_ok(attn_call_set_tensor(call, "q", &request.q, &error));
-    assert_ok(attn_call_set_tensor(call, "k", &request.k, &error));
-    assert_ok(attn_call_set_tensor(call, "v", &request.v, &error));
-    assert_ok(attn_call_set_option(call, "causal", "true", &error));
-    assert_ok(attn_call_set_option(call, "verify", "sample", &error));
-    assert_ok(attn_call_set_number(call, "scale", 1, &error));
-    assert_ok(attn_call_set_number(call, "position", 0, &error));
+                              &cache, &error),
+              error);
+    assert_ok(attn_call_create(&call, &error), error);
+    assert_ok(attn_call_set_tensor(call, "q", &request.q, &error), error);
+    assert_ok(attn_call_set_tensor(call, "k", &request.k, &error), error);
+    assert_ok(attn_call_set_tensor(call, "v", &request.v, &error), error);
+    assert_ok(attn_call_set_option(call, "causal", "true", &error), error);
+    assert_ok(attn_call_set_option(call, "verify", "sample", &error), error);
+    assert_ok(attn_call_set_number(call, "scale", 1, &error), error);
+    assert_ok(attn_call_set_number(call, "position", 0, &error), error);
     attn_call_set_cache(call, cache);
     ck_assert_int_eq(attn_call_set_number(call, "softcap", -1, &error), ATTN_INVALID);
     ck_assert_int_eq(attn_call_set_option(call, "is_causal", "true", &error), ATTN_INVALID);
     assert_contains(error.message, "causal, align");
-    assert_ok(attn_call_plan(engine, call, &plan, &error));
+    assert_ok(attn_call_plan(engine, call, &plan, &error), error);
     attn_call_destroy(call);
 
     ck_assert_ptr_null(attn_plan_output(plan, "lse"));
     ck_assert_int_eq(attn_plan_execute(plan, &error), ATTN_INVALID);
     attn_tensor *output = attn_plan_output(plan, "output");
     output->data = tensor_allocate(*output, 0).data;
-    assert_ok(attn_plan_execute(plan, &error));
+    assert_ok(attn_plan_execute(plan, &error), error);
     struct result expected = run_request(engine, &request);
     ck_assert(same_bits(*output, expected.outputs.output));
     ck_assert_double_eq(attn_plan_number(plan, "accuracy.rel_l2"),
@@ -84,10 +83,10 @@ START_TEST(a_plan_run_again_reads_its_new_q_however_large)
     struct request request = write_of(cache, keys, keys, 0);
     request.q = normal(TENSOR(ATTN_F32, 1, 128), &random);
     attn_plan *plan = plan_of(engine, &request, &error);
-    assert_ok(attn_plan_execute(plan, &error));
+    assert_ok(attn_plan_execute(plan, &error), error);
     for (size_t d = 0; d < 128; d++) /* it picks key 4 alone */
         tensor_set(request.q, d, 5e37 * tensor_get(keys, 4 * 128 + d));
-    assert_ok(attn_plan_execute(plan, &error));
+    assert_ok(attn_plan_execute(plan, &error), error);
     for (size_t d = 0; d < 128; d++)
         ck_assert_double_eq_tol(tensor_get(plan->outputs.output, d), tensor_get(keys, 4 * 128 + d),
                                 0.02);

@@ -1,11 +1,8 @@
 /* Attention over a cache is attention over its history; failures and memory. */
 #include "caches.h"
 #include "core/kernels/kernel.h"
-#include "core/pages/formats/int8.h"
 #include "files.h"
 #include "naive.h"
-
-#include <stdio.h>
 
 /* The rows of k or v from each sequence's position on; then NaN, as padding. */
 static attn_tensor tail_of(attn_tensor tensor, attn_layout layout, attn_tensor positions)
@@ -72,10 +69,8 @@ START_TEST(every_option_works_over_every_cache)
 {
     attn_engine *engine = engine_new(_i, 3);
     for (long i = 0; i < seed_count() / 2; i++) {
-        char label[96];
-        snprintf(label, sizeof label, "%s, seed %ld", backend_label(_i), _i * 1000000L + i);
-        struct random random = random_seeded((uint64_t)(_i * 1000000L + i));
-        check_over_cache(engine, cache_dtypes[i % 4], &random, label);
+        struct seeded_case each = seeded_case(_i, i);
+        check_over_cache(engine, cache_dtypes[i % 4], &each.random, each.label);
         tensors_release();
     }
     ck_assert_int_eq(attn_engine_describe(engine).cache_bytes, 0);

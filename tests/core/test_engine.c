@@ -121,6 +121,31 @@ START_TEST(a_light_job_or_any_step_overtakes_a_heavy_task_and_others_wait)
 }
 END_TEST
 
+/* The job takes the pool's lock, and then leaves at its deadline, since the hog has the thread. */
+static bool use_pool_and_cancel(void *context)
+{
+    struct hog *hog = context;
+    struct control late = {.deadline_ns = 1};
+    return pool_run(hog->pool, &(struct job){release, hog, 1, 1e12}, &late) == ATTN_DEADLINE;
+}
+
+START_TEST(a_queued_job_asks_its_caller_outside_the_pools_lock)
+{
+    struct hog hog = {.pool = pool_create(1)};
+    pthread_t thread;
+    pthread_create(&thread, NULL, run_hog, &hog);
+    while (!hog.started)
+        sched_yield();
+    struct control control = {.cancelled = use_pool_and_cancel, .context = &hog};
+    ck_assert_int_eq(pool_run(hog.pool, &(struct job){release, &hog, 1, 1e12}, &control),
+                     ATTN_CANCELLED);
+    ck_assert(!hog.released);
+    hog.released = true;
+    pthread_join(thread, NULL);
+    pool_destroy(hog.pool);
+}
+END_TEST
+
 static void count_run(void *runs, int64_t task, struct worker *worker)
 {
     (void)worker;
@@ -173,6 +198,7 @@ void engine_tests(TCase *tests)
     tcase_add_loop_test(tests, a_deadline_or_a_callback_stops_a_run, 0, 2);
     tcase_add_loop_test(tests, a_light_job_or_any_step_overtakes_a_heavy_task_and_others_wait, 0,
                         2);
+    tcase_add_test(tests, a_queued_job_asks_its_caller_outside_the_pools_lock);
     tcase_add_test(tests, every_task_runs_once_on_192_threads_in_4_nodes);
     tcase_add_test(tests, an_unknown_backend_is_refused_with_the_known_ones);
     tcase_add_loop_test(tests, cgroup_limits_bound_cpus_and_memory, 0, 3);

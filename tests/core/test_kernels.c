@@ -54,10 +54,7 @@ END_TEST
 static struct request prefill(attn_dtype precision, int64_t queries, int64_t keys, int64_t width)
 {
     struct random random = random_seeded((uint64_t)(queries + keys + width));
-    struct request request = {.q = normal(TENSOR(ATTN_F32, queries, width), &random),
-                              .k = normal(TENSOR(ATTN_F32, keys, width), &random),
-                              .v = normal(TENSOR(ATTN_F32, keys, width), &random),
-                              .options = options_default()};
+    struct request request = normal_request(&random, ATTN_F32, 1, queries, keys, width);
     request.options.precision = precision;
     request.options.verify = ATTN_FULL;
     return request;
@@ -95,28 +92,32 @@ START_TEST(a_kernel_that_fails_at_start_up_is_left_out)
 }
 END_TEST
 
-/* Intel's manual does not promise the order in which AMX adds, so there the bits may differ. */
+/* The most that two ways of adding the same products may differ by. Intel's manual does not promise
+ * the order in which AMX adds, so there the bits may differ. */
+static double allowed_difference(const struct backend *plain)
+{
+    return strcmp(plain->name, "amx") == 0 ? 0x1p-8 : 0;
+}
+
+/* Added only for the backends whose instructions this CPU has. The others' plain versions are among
+ * the backends under test, so they are held against naive attention. */
 START_TEST(plain_instructions_give_what_the_hardware_gives)
 {
     struct backend plain, twin;
-    for (int i = 0; plain_backend(i, &plain); i++) {
-        if (!hardware_twin(&plain, &twin))
-            continue;
-        attn_engine *engines[] = {engine_with(plain, 2), engine_with(twin, 2)};
-        for (long seed = 0; seed < seed_count(); seed++, tensors_release()) {
-            struct random random = random_seeded((uint64_t)seed);
-            struct request request = random_request(&random);
-            request.options.out_dtype = ATTN_F32;
-            attn_tensor a = run_request(engines[0], &request).outputs.output,
-                        b = run_request(engines[1], &request).outputs.output;
-            ck_assert_msg(same_bits(a, b) ||
-                              (strcmp(plain.name, "amx") == 0 && measure(a, b).rel_l2 < 0x1p-8),
-                          "%s, seed %ld: they differ by %g", plain.simd, seed,
-                          measure(a, b).rel_l2);
-        }
-        attn_engine_destroy(engines[0]);
-        attn_engine_destroy(engines[1]);
+    ck_assert(plain_backend(_i, &plain) && hardware_twin(&plain, &twin));
+    attn_engine *engines[] = {engine_with(plain, 2), engine_with(twin, 2)};
+    for (long seed = 0; seed < seed_count(); seed++, tensors_release()) {
+        struct random random = random_seeded((uint64_t)seed);
+        struct request request = random_request(&random);
+        request.options.out_dtype = ATTN_F32;
+        request.options.verify = ATTN_UNVERIFIED;
+        attn_tensor a = run_request(engines[0], &request).outputs.output,
+                    b = run_request(engines[1], &request).outputs.output;
+        ck_assert_msg(same_bits(a, b) || measure(a, b).rel_l2 < allowed_difference(&plain),
+                      "%s, seed %ld: they differ by %g", plain.simd, seed, measure(a, b).rel_l2);
     }
+    attn_engine_destroy(engines[0]);
+    attn_engine_destroy(engines[1]);
 }
 END_TEST
 
@@ -127,6 +128,18 @@ static bool has_int8(int index)
     return backend_choose(&backend, &work)->precision == ATTN_I8;
 }
 
+START_TEST(a_plain_backend_stands_in_for_missing_hardware)
+{
+    struct backend plain;
+    ck_assert(plain_backend(_i, &plain));
+    int found = 0;
+    for (int i = 0; i < backend_count(); i++)
+        found += strcmp(backend_of(i).name, plain.name) == 0 &&
+                 strcmp(backend_of(i).simd, plain.simd) == 0;
+    ck_assert_int_eq(found, 1);
+}
+END_TEST
+
 START_TEST(int8_error_on_normal_data_is_within_3_percent_whatever_the_keys_share)
 {
     static const int64_t shapes[][3] = {
@@ -135,10 +148,11 @@ START_TEST(int8_error_on_normal_data_is_within_3_percent_whatever_the_keys_share
         struct request request = prefill(ATTN_I8, shapes[i][0], shapes[i][1], shapes[i][2]);
         struct result result = run_in_mode(_i, request);
         ck_assert(has_int8(_i / 2) == (result.metrics.precision == ATTN_I8));
-        ck_assert_double_le(result.metrics.accuracy.rel_l2, 0.03);
+        attn_tensor exact = naive_output(&request); /* an offset of all keys does not change it */
+        ck_assert_double_le(measure(result.outputs.output, exact).rel_l2, 0.03);
         for (size_t at = 0; at < tensor_count(request.k); at += (size_t)shapes[i][2])
             tensor_set(request.k, at, tensor_get(request.k, at) + 20);
-        ck_assert_double_le(run_in_mode(_i, request).metrics.accuracy.rel_l2, 0.03);
+        ck_assert_double_le(measure(run_in_mode(_i, request).outputs.output, exact).rel_l2, 0.03);
     }
 }
 END_TEST
@@ -168,7 +182,7 @@ START_TEST(a_missed_budget_climbs_from_int8_and_auto_never_chooses_it)
     request.options.max_rel_l2 = 1e-5;
     struct metrics metrics = run_in_mode(2 * _i, request).metrics;
     ck_assert(metrics.accuracy.budget_met && metrics.precision == ATTN_F32);
-    ck_assert_int_ge(metrics.accuracy.retries, has_int8(_i));
+    ck_assert_int_eq(metrics.accuracy.retries > 0, has_int8(_i));
 }
 END_TEST
 
@@ -178,7 +192,12 @@ void kernel_tests(TCase *tests)
     tcase_add_test(tests, each_cpu_gets_its_fastest_kernel);
 #endif
     tcase_add_loop_test(tests, a_kernel_that_fails_at_start_up_is_left_out, 0, backend_count());
-    tcase_add_test(tests, plain_instructions_give_what_the_hardware_gives);
+    struct backend plain;
+    for (int i = 0; plain_backend(i, &plain); i++)
+        if (hardware_twin(&plain, &(struct backend){0}))
+            tcase_add_loop_test(tests, plain_instructions_give_what_the_hardware_gives, i, i + 1);
+        else if (!getenv("ATTN_TEST_NO_PLAIN"))
+            tcase_add_loop_test(tests, a_plain_backend_stands_in_for_missing_hardware, i, i + 1);
     add_mode_test(tests, int8_error_on_normal_data_is_within_3_percent_whatever_the_keys_share);
     add_mode_test(tests, int8_keeps_the_guarantees);
     tcase_add_loop_test(tests, a_missed_budget_climbs_from_int8_and_auto_never_chooses_it, 0,

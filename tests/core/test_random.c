@@ -2,22 +2,16 @@
 #include "files.h"
 #include "naive.h"
 
-#include <stdio.h>
-
 typedef void property(attn_engine *engine, struct request *request, struct random *random,
                       const char *label);
 
-/* Each backend gets seeds of its own. */
 static void for_random_requests(int backend, property *holds)
 {
     attn_engine *engines[] = {engine_new(backend, 1), engine_new(backend, 5)};
     for (long i = 0; i < seed_count(); i++) {
-        long seed = backend * 1000000L + i;
-        char label[96];
-        snprintf(label, sizeof label, "%s, seed %ld", backend_label(backend), seed);
-        struct random random = random_seeded((uint64_t)seed);
-        struct request request = random_request(&random);
-        holds(engines[i % 3 != 0], &request, &random, label);
+        struct seeded_case each = seeded_case(backend, i);
+        struct request request = random_request(&each.random);
+        holds(engines[i % 3 != 0], &request, &each.random, each.label);
         tensors_release();
     }
     attn_engine_destroy(engines[0]);

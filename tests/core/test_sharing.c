@@ -2,8 +2,6 @@
 #include "caches.h"
 #include "files.h"
 
-#include <stdio.h>
-
 enum { SEQUENCES = 7, KV_HEADS = 2, MOST_KEYS = 900, WIDTH = 24 };
 
 static void copy_tokens(attn_tensor tensor, int64_t from, int64_t to, int64_t tokens)
@@ -85,17 +83,15 @@ START_TEST(a_tree_of_forks_matches_naive_attention)
 {
     attn_engine *engine = engine_new(_i, 3);
     for (long seed = 0; seed < seed_count() / 8; seed++, tensors_release()) {
-        char label[96];
-        snprintf(label, sizeof label, "%s, seed %ld", backend_label(_i), _i * 1000L + seed);
-        struct random random = random_seeded((uint64_t)(_i * 1000L + seed));
-        struct request request = random_step(&random);
+        struct seeded_case each = seeded_case(_i, seed);
+        struct request request = random_step(&each.random);
         attn_cache *cache = cache_new(
             engine, (attn_cache_geometry){1, KV_HEADS, WIDTH, WIDTH, cache_dtypes[seed % 4]});
-        grow_tree(engine, cache, &request, &random);
+        grow_tree(engine, cache, &request, &each.random);
         struct request step = over_cache(request, cache);
         struct result result = run_request(engine, &step);
         request = stateless_twin(request, cache);
-        assert_matches_naive(&request, &result, label);
+        assert_matches_naive(&request, &result, each.label);
         attn_cache_destroy(cache);
     }
     attn_engine_destroy(engine);

@@ -2,21 +2,7 @@
 #include "caches.h"
 #include "files.h"
 
-#include <stdio.h>
-
 enum { SEQUENCES = 2, KV_HEADS = 2, KV_ROWS = 1100, NEEDLES = 24 };
-
-static attn_cache *sketched_cache(attn_engine *engine, const char *dtype, int64_t width)
-{
-    char text[16];
-    snprintf(text, sizeof text, "%d", (int)width);
-    const char *const fields[] = {"layers", "1",   "kv_heads", "2",    "head_dim", text,
-                                  "dtype",  dtype, "sketch",   "true", NULL};
-    attn_cache *cache;
-    attn_error error;
-    ck_assert_msg(attn_cache_open(engine, fields, &cache, &error) == ATTN_OK, "%s", error.message);
-    return cache;
-}
 
 /* The queries of a sequence are alike, and a few keys, anywhere, get a logit of about 8 from them.
  * The others get about 0, and so hold 3% of the weight. */
@@ -66,38 +52,31 @@ static struct request random_step(struct random *random)
     return request;
 }
 
-static double worst_row(attn_tensor got, attn_tensor expected)
-{
-    double worst = 0;
-    for (size_t at = 0, width = (size_t)got.shape[3]; at < tensor_count(got); at += width) {
-        double error = 0, norm = 0;
-        for (size_t i = at; i < at + width; i++) {
-            error += pow(tensor_get(got, i) - tensor_get(expected, i), 2);
-            norm += pow(tensor_get(expected, i), 2);
-        }
-        worst = error / norm <= worst ? worst : error / norm;
-    }
-    return sqrt(worst);
-}
-
 /* Missing one of 24 equal needles would cost 20% of the output and 4% of the sum. */
 START_TEST(every_needle_is_found_and_the_rest_is_estimated)
 {
-    static const char *const dtypes[] = {"f32", "f16", "bf16", "int8"};
+    static const attn_dtype dtypes[] = {ATTN_I4, ATTN_I8, ATTN_BF16, ATTN_F16, ATTN_F32};
     attn_engine *engine = engine_new(_i, 2);
-    for (long seed = 0; seed < seed_count() / 12; seed++, tensors_release()) {
-        struct random random = random_seeded((uint64_t)(_i * 1000L + seed));
-        struct request request = random_step(&random);
-        request.cache = sketched_cache(engine, dtypes[seed % COUNT(dtypes)], request.q.shape[3]);
+    for (long seed = 0; seed < max64(seed_count() / 12, COUNT(dtypes)); seed++, tensors_release()) {
+        struct seeded_case each = seeded_case(_i, seed);
+        struct request request = random_step(&each.random);
+        int64_t width = request.q.shape[3];
+        request.cache = cache_with(
+            engine, (attn_cache_geometry){1, KV_HEADS, width, width, dtypes[seed % COUNT(dtypes)]},
+            "sketch");
+        run_request(engine, &request);
+        request.k = request.v = request.kv_lens =
+            (attn_tensor){0}; /* new tokens are read unquantised */
+        request.options.position = ATTN_NO_POSITION;
         struct result dense = run_request(engine, &request);
         request.options.sparse = ATTN_SKETCH;
-        request.options.softmax = random_chance(&random, 0.3) ? ATTN_FAST : ATTN_ACCURATE;
+        request.options.softmax = random_chance(&each.random, 0.3) ? ATTN_FAST : ATTN_ACCURATE;
         struct result sketched = run_request(engine, &request);
         double error = worst_row(sketched.outputs.output, dense.outputs.output);
         double lse_error = measure(sketched.outputs.lse, dense.outputs.lse).max_abs;
         ck_assert_msg(sketched.metrics.sparse == ATTN_SKETCH && error > 0 && error < 0.02 &&
                           lse_error < 0.01,
-                      "%s, seed %ld: output %g, lse %g", backend_label(_i), seed, error, lse_error);
+                      "%s: output %g, lse %g", each.label, error, lse_error);
         attn_cache_destroy(request.cache);
     }
     attn_engine_destroy(engine);

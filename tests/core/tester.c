@@ -61,9 +61,8 @@ attn_engine *engine_with(struct backend backend, int threads)
 {
     attn_engine *engine;
     attn_error error;
-    attn_status status =
-        engine_create(&(attn_engine_config){.threads = threads}, &backend, &engine, &error);
-    ck_assert_msg(status == ATTN_OK, "%s", error.message);
+    assert_ok(engine_create(&(attn_engine_config){.threads = threads}, &backend, &engine, &error),
+              error);
     return engine;
 }
 
@@ -122,6 +121,37 @@ struct request request_of(attn_tensor q, attn_tensor k, attn_tensor v)
     request.options.scale = 1;
     request.options.return_lse = true;
     return request;
+}
+
+struct request normal_request(struct random *random, attn_dtype dtype, int64_t heads,
+                              int64_t queries, int64_t keys, int64_t width)
+{
+    struct request request = {.options = options_default()};
+    request.q = normal(TENSOR(dtype, heads, queries, width), random);
+    request.k = normal(TENSOR(dtype, heads, keys, width), random);
+    request.v = normal(TENSOR(dtype, heads, keys, width), random);
+    return request;
+}
+
+attn_tensor naive_output(const struct request *request)
+{
+    struct naive naive = naive_of(request);
+    attn_tensor output = request->q;
+    output.dtype = ATTN_F64;
+    output.shape[output.rank - 1] = naive.value_dim;
+    output = tensor_allocate(output, 0);
+    struct naive_row row;
+    for (row.batch = 0; row.batch < naive.batch; row.batch++)
+        for (row.head = 0; row.head < naive.q_heads; row.head++)
+            for (row.index = 0; row.index < naive.q_rows; row.index++) {
+                naive_attend(&naive, &row);
+                size_t at = tensor_index(output, request->options.layout, row.batch, row.head,
+                                         row.index, 0);
+                memcpy((double *)output.data + at, row.output,
+                       (size_t)naive.value_dim * sizeof(double));
+            }
+    naive_free(&naive);
+    return output;
 }
 
 /* The largest relative error of rounding to a dtype. */
@@ -231,6 +261,31 @@ attn_accuracy measure(attn_tensor candidate, attn_tensor exact)
     return (attn_accuracy){.pcc = (n * xy - x * y) / sqrt((n * xx - x * x) * (n * yy - y * y)),
                            .rel_l2 = sqrt(error / yy),
                            .max_abs = max_abs};
+}
+
+double worst_row(attn_tensor got, attn_tensor expected)
+{
+    double worst = 0;
+    for (size_t at = 0, width = (size_t)got.shape[got.rank - 1]; at < tensor_count(got);
+         at += width) {
+        double error = 0, norm = 0;
+        for (size_t i = at; i < at + width; i++) {
+            error += pow(tensor_get(got, i) - tensor_get(expected, i), 2);
+            norm += pow(tensor_get(expected, i), 2);
+        }
+        if (isnan(error))
+            return NAN;
+        worst = error ? fmax(worst, error / norm) : worst;
+    }
+    return sqrt(worst);
+}
+
+struct seeded_case seeded_case(int backend, long index)
+{
+    long seed = backend * 1000000L + index;
+    struct seeded_case each = {.random = random_seeded((uint64_t)seed)};
+    snprintf(each.label, sizeof each.label, "%s, seed %ld", backend_label(backend), seed);
+    return each;
 }
 
 long seed_count(void)

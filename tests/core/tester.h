@@ -38,14 +38,34 @@ struct result run_in_mode(int mode, struct request request);
 /* With scale 1 and lse. */
 struct request request_of(attn_tensor q, attn_tensor k, attn_tensor v);
 
+/* Standard normal tensors of [heads, rows, width], with the default options. */
+struct request normal_request(struct random *random, attn_dtype dtype, int64_t heads,
+                              int64_t queries, int64_t keys, int64_t width);
+
 /* PCC and errors straight from the textbook, to hold the library's against. */
 attn_accuracy measure(attn_tensor candidate, attn_tensor exact);
+
+/* The largest relative L2 error of any row; NaN if either tensor has one. */
+double worst_row(attn_tensor got, attn_tensor expected);
 
 /* How many random requests a property gets on each backend. ATTN_TEST_SEEDS=n changes it. */
 long seed_count(void);
 
+/* One of a property's random cases. Each backend gets seeds of its own. */
+struct seeded_case {
+    struct random random;
+    char label[96]; /* the backend and the seed, for messages */
+};
+
+struct seeded_case seeded_case(int backend, long index);
+
 /* A seeded mix of shapes, dtypes and options. */
 struct request random_request(struct random *random);
+struct request random_long_request(struct random *random, int64_t least_q_rows,
+                                   int64_t least_kv_rows);
+
+/* The output of naive attention, in f64. */
+attn_tensor naive_output(const struct request *request);
 
 /* Fails on the first element that is further from naive attention than rounding explains. */
 void assert_matches_naive(const struct request *request, const struct result *result,
