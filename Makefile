@@ -240,11 +240,11 @@ lint: $(VENV)/test.installed $(VENV)/lint.installed ## Check the layers and the 
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/mypy
 
-# Additions are allowed, and nothing else. abidw wrote the file when SONAME was last raised.
-# The header is spelt as the debug information spells it, or its structs count as private.
+# Additions are allowed, and nothing else. The file is from when SONAME was last raised, by
+# abidw --exported-interfaces-only --drop-private-types --header-file ./core/attn.h --no-show-locs.
+# Do not give abidiff the header: it would take the file's structs for private, and pass anything.
 abi: $(BUILD)/$(SONAME)
-	abidiff --no-added-syms --no-architecture --drop-private-types --header-file2 ./core/attn.h \
-	    tests/fixtures/libattn-1.abi $<
+	abidiff --no-added-syms --no-architecture tests/fixtures/libattn-1.abi $<
 
 tidy/%:
 	clang-tidy --quiet $* -- $(LANGUAGE) $(WARNINGS) $(CPPFLAGS) $(call target_flags,$*) -Icore -fno-caret-diagnostics
