@@ -31,6 +31,11 @@ class CacheInfo:
     model: str | None = None
     sequence_ttl_s: float | None = None
 
+    @property
+    def sequences(self) -> list[dict[str, Any]]:
+        """`lengths` as the server lists it: each sequence's `id` and `lengths`."""
+        return [{"id": sequence, "lengths": each} for sequence, each in self.lengths.items()]
+
     @staticmethod
     def parse(values: dict[str, Any]) -> CacheInfo:
         lengths = {each["id"]: each["lengths"] for each in values["sequences"]}

@@ -81,6 +81,7 @@ def test_the_cache_routes(client):
         cache.delete_sequence(0)
         assert rel_l2(cache.attention(tensors["q"], seq_ids=[2]).output, exact(tensors)) < 2e-6
         assert cache.info().lengths == {1: [4], 2: [9]}
+        assert {"id": 1, "lengths": [4]} in cache.info().sequences
         assert cache.info() in client.caches()
         with pytest.raises(attnd.Conflict):
             cache.fork(1, 2)
