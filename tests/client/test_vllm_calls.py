@@ -125,7 +125,7 @@ def test_a_server_that_is_down_only_misses(caplog):
     layers = pools(torch.bfloat16)
     with Server() as server:
         store = Store(attnd.Client(server.url), "model", PAGE)
-        chunks = store.chunks(range(300), None, range(10))
+        chunks = store.chunks(range(300), None, range(1, 11))
         store.save(chunks, layers)
         assert store.count(chunks) == 2
     assert (store.load(chunks, layers), store.count(chunks)) == (0, 0)

@@ -1,14 +1,12 @@
 """A real vLLM gives the same greedy tokens on our backend, and through our connector."""
 
-import json
-import subprocess
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from driver import Vllm, connector
 
-from bench import vllm_setup
 from bench.launch import Server
 
 GPT2 = "openai-community/gpt2"
@@ -26,39 +24,21 @@ KINDS = {
 
 
 @pytest.fixture(scope="module")
-def prompts(tmp_path_factory):
+def prompts():
     """Two rounds of mixed lengths. The second finds the first's prefixes."""
     text = (Path(__file__).parents[2] / "docs/api.md").read_text()
     ids = transformers.AutoTokenizer.from_pretrained(GPT2)(text, verbose=False).input_ids
     first = [ids[:700], ids[900:903], ids[1000:1300], ids[1500:1629]]
     second = [ids[:520] + ids[2000 + 50 * i :][: 9 + 40 * i] for i in range(4)]
-    path = tmp_path_factory.mktemp("prompts") / "prompts.json"
-    path.write_text(json.dumps([first, second]))
-    return path
+    return first, second
 
 
-def start(prompts, ours, model=GPT2, **settings):
-    settings |= {"model": str(model), "dtype": "float32", "max_model_len": 1024}
-    settings |= {"max_num_batched_tokens": 256, "max_num_seqs": 8, "enforce_eager": True}
-    command = [vllm_setup.PYTHON, Path(__file__).with_name("drive.py")]
-    return subprocess.run(
-        [*command, json.dumps(settings | {"skip_tokenizer_init": True}), prompts],
-        env=vllm_setup.environment(ours),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=900,
-    )
-
-
-def generate(prompts, ours, **settings):
+def generate(prompts, ours, model=GPT2, **settings):
     """Each request's tokens, and how many of its prompt's were found in a cache."""
-    run = start(prompts, ours, **settings)
-    print(run.stdout)
-    assert run.returncode == 0
-    assert ("Attention runs on attnd" in run.stdout) == ours
-    rounds = json.loads(run.stdout.split("\nREPORT")[1].splitlines()[0])
-    return [*zip(*rounds[0], *rounds[1], strict=True)]
+    with Vllm(model, ours, **settings) as engine:
+        results = [result for batch in prompts for result in engine.generate(batch)]
+        assert ("Attention runs on attnd" in engine.log()) == ours
+    return [*zip(*results, strict=True)]
 
 
 @pytest.fixture(scope="module")
@@ -79,23 +59,16 @@ def test_features(prompts, kind, tmp_path):
 
 
 def test_what_the_backend_lacks_is_refused_at_start_up(prompts):
-    run = start(prompts, True, kv_cache_dtype="fp8")
-    assert run.returncode != 0
-    assert "attnd's backend has no fp8 pages" in run.stdout
+    with pytest.raises(RuntimeError, match="attnd's backend has no fp8 pages"):
+        generate(prompts, True, kv_cache_dtype="fp8")
 
 
 @pytest.mark.parametrize("ours", [False, True])
 def test_prefixes_outlive_an_engine_and_a_dead_server_costs_nothing(prompts, stock, ours):
     with Server() as server:
-        connector = {
-            "kv_connector": "Connector",
-            "kv_connector_module_path": "attnd.vllm.connector",
-            "kv_role": "kv_both",
-            "kv_load_failure_policy": "recompute",
-            "kv_connector_extra_config": {"url": server.url},
-        }
-        assert generate(prompts, ours, kv_transfer_config=connector) == stock
-        tokens, found = generate(prompts, ours, kv_transfer_config=connector)
+        transfer = connector(server.url)
+        assert generate(prompts, ours, kv_transfer_config=transfer) == stock
+        tokens, found = generate(prompts, ours, kv_transfer_config=transfer)
         assert (tokens, found[:4]) == (stock[0], (640, 0, 256, 128))
     if not ours:
-        assert generate(prompts, ours, kv_transfer_config=connector) == stock
+        assert generate(prompts, ours, kv_transfer_config=transfer) == stock

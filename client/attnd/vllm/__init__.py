@@ -1,6 +1,6 @@
 """attnd under vLLM: an attention backend for CPUs, and a KV connector. docs/vllm.md has the steps.
 
-`backend` and `connector` import vLLM. `pages` and `store` do their work, and need only PyTorch.
+`backend` and `connector` import vLLM. The other modules do their work, and need only PyTorch.
 """
 
 from __future__ import annotations
