@@ -40,9 +40,7 @@ def test_everything_lands_under_the_prefix_and_knows_no_destdir(stage, prefix):
         ("examples/paged.c", "1.6605 2.6605 and 7.0000 8.0000"),
     ],
 )
-def test_the_examples_build_against_the_library(
-    stage, prefix, tmp_path, program, printed
-):
+def test_the_examples_build_against_the_library(stage, prefix, tmp_path, program, printed):
     env = os.environ | {
         "PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig",
         "PKG_CONFIG_SYSROOT_DIR": f"{stage}",
