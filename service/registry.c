@@ -4,7 +4,6 @@
 #include "core/plan/engine.h"
 #include "proto/values.h"
 
-#include <math.h>
 #include <search.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,103 +14,175 @@ static int compare_names(const void *a, const void *b)
     return strcmp(a, b);
 }
 
-static void destroy(struct named_cache *entry)
+static void destroy_cache(attn_cache *cache)
 {
-    attn_cache_destroy(entry->cache);
+    storage_detach(cache);
+    attn_cache_destroy(cache);
+}
+
+static void destroy(void *entry)
+{
+    destroy_cache(((struct named_cache *)entry)->cache);
     free(entry);
 }
 
+/* ---- Lifetimes. These need the mutex. ---- */
+
+static struct cache_life life_of(const struct registry *registry, struct named_cache *entry)
+{
+    struct cache_life life =
+        registry->storage ? storage_life(entry->cache) : (struct cache_life){.ttl_s = entry->ttl_s};
+    entry->ttl_s = life.ttl_s;
+    life.used_ns = max64(life.used_ns, entry->last_used_ns);
+    return life;
+}
+
+static int64_t expiry_ns(struct cache_life life)
+{
+    return life.ttl_s ? life.used_ns + duration_ns(life.ttl_s) : INT64_MAX;
+}
+
+/* It lives until its last holder is done, or else until the next call of free_expired. */
 static void withdraw(struct registry *registry, struct named_cache *entry)
 {
     tdelete(entry, &registry->by_name, compare_names);
     entry->deleted = true;
+    if (entry->holders == 0) {
+        entry->next_expired = registry->expired;
+        registry->expired = entry;
+    }
 }
 
-static void set_aside(struct registry *registry, struct named_cache *entry)
+static struct named_cache *hold_unless_ended(struct registry *registry, struct named_cache *entry)
 {
-    withdraw(registry, entry);
-    entry->next_expired = registry->expired;
-    registry->expired = entry;
+    struct cache_life life = life_of(registry, entry);
+    if (life.ended || (!life.shared && entry->holders == 0 && expiry_ns(life) < now_ns())) {
+        withdraw(registry, entry);
+        return NULL;
+    }
+    entry->holders++;
+    return entry;
 }
 
-/* Sets an expired cache aside, and then gives NULL. */
-static struct named_cache *unless_expired(struct registry *registry, struct named_cache *entry)
-{
-    if (!entry || entry->holders > 0 || !entry->ttl_s ||
-        ms_since(entry->last_used_ns) <= entry->ttl_s * 1e3)
-        return entry;
-    set_aside(registry, entry);
-    return NULL;
-}
+/* ---- Holding ---- */
 
-static struct named_cache *find(struct registry *registry, const char *name)
-{
-    struct named_cache **node = tfind(name, &registry->by_name, compare_names);
-    return unless_expired(registry, node ? *node : NULL);
-}
-
-/* Other servers may still use the bucket's copy. One that cannot be dropped expires again after a
- * restart. */
 static void free_expired(struct registry *registry)
 {
-    pthread_mutex_lock(&registry->lock);
+    mutex_lock(&registry->mutex);
     struct named_cache *entry = registry->expired;
     registry->expired = NULL;
-    pthread_mutex_unlock(&registry->lock);
+    mutex_unlock(&registry->mutex);
     for (struct named_cache *next; entry; entry = next) {
         next = entry->next_expired;
-        if (registry->storage)
-            storage_drop(entry->cache, false, &(struct control){0}, &(attn_error){0});
+        if (registry->storage && !storage_life(entry->cache).ended)
+            storage_expire(entry->cache, entry->last_used_ns, &(struct control){0});
         destroy(entry);
     }
 }
 
 static struct named_cache *hold_here(struct registry *registry, const char *name)
 {
-    pthread_mutex_lock(&registry->lock);
-    struct named_cache *entry = find(registry, name);
-    if (entry)
-        entry->holders++;
-    pthread_mutex_unlock(&registry->lock);
+    mutex_lock(&registry->mutex);
+    struct named_cache **node = tfind(name, &registry->by_name, compare_names),
+                       *entry = node ? hold_unless_ended(registry, *node) : NULL;
+    mutex_unlock(&registry->mutex);
     return entry;
 }
 
+/* For a held cache: when it expires unless it is used again, and when this server last used it. */
+static int64_t idle_until(struct registry *registry, struct named_cache *held, int64_t *used_ns)
+{
+    mutex_lock(&registry->mutex);
+    struct cache_life life = life_of(registry, held);
+    *used_ns = held->last_used_ns;
+    if (held->holders > 1)
+        life.used_ns = now_ns();
+    mutex_unlock(&registry->mutex);
+    return expiry_ns(life);
+}
+
 /* Takes the cache, and holds it, or else the one that has got the name meanwhile. */
-static attn_status add(struct registry *registry, const char *name, attn_cache *cache, double ttl_s,
-                       struct named_cache **held, attn_error *error)
+static attn_status add(struct registry *registry, const char *name, attn_cache *cache,
+                       int64_t used_ns, struct named_cache **held, attn_error *error)
 {
     struct named_cache *entry = malloc(sizeof *entry);
     *held = NULL;
-    if (entry &&
-        (!registry->storage || cache->kept ||
-         storage_attach(registry->storage, cache, name, ttl_s, &(attn_error){0}) == ATTN_OK)) {
-        *entry = (struct named_cache){.cache = cache, .ttl_s = ttl_s, .last_used_ns = now_ns()};
+    if (entry) {
+        *entry = (struct named_cache){.cache = cache, .last_used_ns = used_ns};
         snprintf(entry->name, sizeof entry->name, "%s", name);
-        pthread_mutex_lock(&registry->lock);
+        mutex_lock(&registry->mutex);
         struct named_cache **node = tsearch(entry, &registry->by_name, compare_names);
-        if ((*held = node ? *node : NULL))
+        if ((*held = node ? *node : NULL)) {
+            life_of(registry, *held);
             (*held)->holders++;
-        pthread_mutex_unlock(&registry->lock);
+        }
+        mutex_unlock(&registry->mutex);
     }
     if (!entry || *held != entry) {
-        attn_cache_destroy(cache);
+        destroy_cache(cache);
         free(entry);
     }
     return *held ? ATTN_OK : out_of_memory(error);
 }
 
-/* Gives NULL if neither this server nor the bucket has it. */
-static attn_status hold_anywhere(struct registry *registry, const char *name, bool needed,
+/* Gives NULL if neither this server nor the bucket has it. To create a cache, it asks the bucket
+ * afresh, but goes on without an answer. */
+static attn_status hold_anywhere(struct registry *registry, const char *name, bool creating,
                                  struct control *control, struct named_cache **held,
                                  attn_error *error)
 {
-    if ((*held = hold_here(registry, name)) || !registry->storage)
+    int64_t used_ns;
+    *held = hold_here(registry, name);
+    if (!registry->storage)
         return ATTN_OK;
+    for (; *held; *held = hold_here(registry, name)) {
+        if (idle_until(registry, *held, &used_ns) < now_ns())
+            storage_expire((*held)->cache, used_ns, control);
+        storage_check(registry->storage, (*held)->cache, used_ns, creating, control);
+        if (!storage_life((*held)->cache).ended)
+            return ATTN_OK;
+        registry_release(registry, *held, false);
+    }
     attn_cache *cache;
-    double ttl_s;
-    TRY(storage_adopt(registry->storage, name, needed, &cache, &ttl_s, control, error));
-    return cache ? add(registry, name, cache, ttl_s, held, error) : ATTN_OK;
+    TRY(storage_adopt(registry->storage, name, !creating, &cache, control, error));
+    return cache ? add(registry, name, cache, 0, held, error) : ATTN_OK;
 }
+
+attn_status registry_hold(struct registry *registry, const char *name, struct control *control,
+                          struct named_cache **held, attn_error *error)
+{
+    TRY(hold_anywhere(registry, name, false, control, held, error));
+    if (*held)
+        return ATTN_OK;
+    return attn_fail(error, ATTN_NOT_FOUND, "name", "there is no cache '%s'; it may have expired%s",
+                     name, registry->storage ? "" : ", or the server restarted");
+}
+
+void registry_release(struct registry *registry, struct named_cache *held, bool used)
+{
+    mutex_lock(&registry->mutex);
+    if (used)
+        held->last_used_ns = now_ns();
+    if (!held->deleted && life_of(registry, held).ended)
+        withdraw(registry, held);
+    bool last = --held->holders == 0 && held->deleted;
+    mutex_unlock(&registry->mutex);
+    if (last)
+        destroy(held);
+}
+
+struct named_cache *registry_hold_next(struct registry *registry, const char *after)
+{
+    struct named_cache *entry;
+    mutex_lock(&registry->mutex);
+    while ((entry = tree_next(&registry->by_name, after, compare_names)) &&
+           !hold_unless_ended(registry, entry))
+        continue;
+    mutex_unlock(&registry->mutex);
+    return entry;
+}
+
+/* ---- Creating and deleting ---- */
 
 static attn_status check_name(const char *name, attn_error *error)
 {
@@ -123,8 +194,25 @@ static attn_status check_name(const char *name, attn_error *error)
         MAX_NAME_LENGTH);
 }
 
-static attn_status settle(struct registry *registry, struct named_cache *entry,
-                          const struct cache_request *request, attn_error *error)
+static attn_status hold_or_make(struct registry *registry, const char *name,
+                                const struct cache_config *config, struct control *control,
+                                struct named_cache **held, attn_error *error)
+{
+    TRY(check_name(name, error));
+    TRY(hold_anywhere(registry, name, true, control, held, error));
+    if (*held)
+        return ATTN_OK;
+    attn_cache *cache;
+    free_expired(registry);
+    TRY(cache_create(registry->manager, config, &cache, error));
+    if (registry->storage)
+        TRY(storage_attach(registry->storage, cache, name, error));
+    return add(registry, name, cache, now_ns(), held, error);
+}
+
+static attn_status define(struct registry *registry, struct named_cache *entry,
+                          const struct cache_request *request, struct control *control,
+                          attn_error *error)
 {
     attn_cache *cache = entry->cache;
     bool sketch = request->config->sketch && !cache->config->sketch;
@@ -132,32 +220,20 @@ static attn_status settle(struct registry *registry, struct named_cache *entry,
         return attn_fail(error, ATTN_CONFLICT, "name",
                          "cache '%s' exists with another geometry: %.400s%s", entry->name,
                          cache->text, sketch ? ", and no sketch" : "");
+    if (registry->storage)
+        TRY(storage_define(cache, request->ttl_s, request->sequence_ttl_s, control, error));
     entry->ttl_s = request->ttl_s;
     cache->sequence_ttl_s = request->sequence_ttl_s;
     cache->next_expiry_ns = 0;
-    return registry->storage ? storage_define(cache, request->ttl_s, error) : ATTN_OK;
-}
-
-static attn_status hold_or_make(struct registry *registry, const char *name,
-                                const struct cache_request *request, struct control *control,
-                                struct named_cache **held, attn_error *error)
-{
-    TRY(check_name(name, error));
-    TRY(hold_anywhere(registry, name, false, control, held, error));
-    if (*held)
-        return ATTN_OK;
-    attn_cache *cache;
-    free_expired(registry);
-    TRY(cache_create(registry->page_pool, request->config, &cache, error));
-    return add(registry, name, cache, request->ttl_s, held, error);
+    return ATTN_OK;
 }
 
 attn_status registry_create(struct registry *registry, const char *name,
                             const struct cache_request *request, struct control *control,
                             struct named_cache **held, attn_error *error)
 {
-    TRY(hold_or_make(registry, name, request, control, held, error));
-    attn_status status = settle(registry, *held, request, error);
+    TRY(hold_or_make(registry, name, request->config, control, held, error));
+    attn_status status = define(registry, *held, request, control, error);
     if (status != ATTN_OK) {
         registry_release(registry, *held, false);
         *held = NULL;
@@ -165,62 +241,31 @@ attn_status registry_create(struct registry *registry, const char *name,
     return status;
 }
 
-attn_status registry_hold(struct registry *registry, const char *name, struct control *control,
-                          struct named_cache **held, attn_error *error)
-{
-    TRY(hold_anywhere(registry, name, true, control, held, error));
-    if (*held)
-        return ATTN_OK;
-    return attn_fail(error, ATTN_NOT_FOUND, "name", "there is no cache '%s'; it may have expired%s",
-                     name, registry->storage ? "" : ", or the server restarted");
-}
-
-void registry_release(struct registry *registry, struct named_cache *held, bool used)
-{
-    pthread_mutex_lock(&registry->lock);
-    if (used)
-        held->last_used_ns = now_ns();
-    bool last = --held->holders == 0 && held->deleted;
-    pthread_mutex_unlock(&registry->lock);
-    if (last)
-        destroy(held);
-}
-
 attn_status registry_delete(struct registry *registry, const char *name, struct control *control,
                             attn_error *error)
 {
     struct named_cache *entry;
     TRY(registry_hold(registry, name, control, &entry, error));
-    attn_status status =
-        registry->storage ? storage_drop(entry->cache, true, control, error) : ATTN_OK;
-    pthread_mutex_lock(&registry->lock);
+    attn_status status = registry->storage ? storage_delete(entry->cache, control, error) : ATTN_OK;
+    mutex_lock(&registry->mutex);
     if (status == ATTN_OK && !entry->deleted)
         withdraw(registry, entry);
-    pthread_mutex_unlock(&registry->lock);
+    mutex_unlock(&registry->mutex);
     registry_release(registry, entry, false);
     return status;
 }
 
-struct named_cache *registry_hold_next(struct registry *registry, const char *after)
+/* Gives the time until which nothing more of it expires. */
+static int64_t expire(struct registry *registry, struct named_cache *held)
 {
-    struct named_cache *entry;
-    pthread_mutex_lock(&registry->lock);
-    while ((entry = tree_next(&registry->by_name, after, compare_names)) &&
-           !unless_expired(registry, entry))
-        continue;
-    if (entry)
-        entry->holders++;
-    pthread_mutex_unlock(&registry->lock);
-    return entry;
-}
-
-static int64_t next_expiry_ns(struct registry *registry, const struct named_cache *entry)
-{
-    pthread_mutex_lock(&registry->lock);
-    int64_t idle_since = entry->holders > 1 ? now_ns() : entry->last_used_ns;
-    pthread_mutex_unlock(&registry->lock);
-    return min64(entry->ttl_s ? idle_since + (int64_t)fmin(entry->ttl_s * 1e9, 0x1p62) : INT64_MAX,
-                 entry->cache->sequence_ttl_s ? entry->cache->next_expiry_ns : INT64_MAX);
+    int64_t used_ns;
+    if (registry->storage && idle_until(registry, held, &used_ns) < now_ns())
+        storage_expire(held->cache, used_ns, &(struct control){0});
+    attn_cache_expire(held->cache);
+    int64_t next = idle_until(registry, held, &used_ns);
+    next =
+        next < now_ns() && registry->storage ? now_ns() + SECOND_NS : next; /* the bucket is down */
+    return held->cache->sequence_ttl_s ? min64(next, held->cache->next_expiry_ns) : next;
 }
 
 int64_t registry_expire(struct registry *registry)
@@ -229,23 +274,23 @@ int64_t registry_expire(struct registry *registry)
     char last[MAX_NAME_LENGTH + 1] = "";
     for (struct named_cache *entry; (entry = registry_hold_next(registry, last));) {
         memcpy(last, entry->name, sizeof last);
-        attn_cache_expire(entry->cache);
-        next = min64(next, next_expiry_ns(registry, entry));
+        next = min64(next, expire(registry, entry));
         registry_release(registry, entry, false);
     }
     free_expired(registry);
     return next;
 }
 
+/* ---- Opening and closing ---- */
+
 /* Of two caches with one name, the earlier had expired. */
-static attn_status restore(void *context, const char *name, attn_cache *cache, double ttl_s,
-                           attn_error *error)
+static attn_status restore(void *context, const char *name, attn_cache *cache, attn_error *error)
 {
     struct registry *registry = context;
-    struct named_cache *entry = find(registry, name);
-    if (entry)
-        set_aside(registry, entry);
-    TRY(add(registry, name, cache, ttl_s, &entry, error));
+    struct named_cache **node = tfind(name, &registry->by_name, compare_names), *entry;
+    if (node)
+        withdraw(registry, *node);
+    TRY(add(registry, name, cache, now_ns(), &entry, error));
     entry->holders--;
     return ATTN_OK;
 }
@@ -253,23 +298,17 @@ static attn_status restore(void *context, const char *name, attn_cache *cache, d
 attn_status registry_open(struct registry *registry, attn_engine *engine,
                           const struct storage_settings *settings, attn_error *error)
 {
-    *registry = (struct registry){PTHREAD_MUTEX_INITIALIZER, .page_pool = &engine->page_pool};
+    *registry = (struct registry){MUTEX(RANK_REGISTRY), .manager = &engine->caches};
     if (!settings->folder)
         return ATTN_OK;
-    return storage_open(settings, registry->page_pool, restore, registry, &registry->storage,
-                        error);
-}
-
-static void destroy_node(void *entry)
-{
-    destroy(entry);
+    return storage_open(settings, registry->manager, restore, registry, &registry->storage, error);
 }
 
 attn_status registry_close(struct registry *registry, attn_error *error)
 {
     registry_expire(registry);
     attn_status status = registry->storage ? storage_finish(registry->storage, error) : ATTN_OK;
-    tdestroy(registry->by_name, destroy_node);
+    tdestroy(registry->by_name, destroy);
     storage_close(registry->storage);
     return status;
 }

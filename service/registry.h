@@ -1,11 +1,9 @@
-/* The caches by name, and their expiry. Its lock is never held while a cache is made or freed. */
+/* The caches by name, and their expiry. Its mutex is never held while a cache is made or freed. */
 #ifndef SERVICE_REGISTRY_H
 #define SERVICE_REGISTRY_H
 
 #include "proto/caches.h"
 #include "storage/storage.h"
-
-#include <pthread.h>
 
 enum { MAX_NAME_LENGTH = 128 };
 
@@ -20,10 +18,10 @@ struct named_cache {
 };
 
 struct registry {
-    pthread_mutex_t lock;
+    struct mutex mutex;
     void *by_name;               /* a tsearch tree */
     struct named_cache *expired; /* out of the tree, and soon to be freed */
-    struct page_pool *page_pool;
+    struct cache_manager *manager;
     struct storage *storage; /* NULL if caches end with the process */
 };
 

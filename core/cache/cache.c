@@ -2,7 +2,6 @@
 
 #include "core/base/sha256.h"
 #include "core/base/tree.h"
-#include "eviction.h"
 
 #include <inttypes.h>
 #include <search.h>
@@ -42,19 +41,20 @@ static void lay_out(attn_cache *cache, const struct cache_config *config, const 
     sha256_init(&hash);
     sha256_update(&hash, strlen(text), (const uint8_t *)text);
     sha256_finish(&hash, cache->digest);
-    pthread_mutex_init(&cache->mutex, NULL);
+    cache->mutex = MUTEX(RANK_CACHE);
     lock_queue_init(&cache->locks);
 }
 
-attn_status cache_create(struct page_pool *page_pool, const struct cache_config *config,
+attn_status cache_create(struct cache_manager *manager, const struct cache_config *config,
                          attn_cache **created, attn_error *error)
 {
-    struct account account = {.page_pool = page_pool};
+    struct account account = {.pool = &manager->pool};
     char *text = cache_config_to_text(config);
     attn_status status = text ? account_alloc((struct allocator){&account, 0, &(struct control){0}},
                                               cache_bytes(config, text), created, error)
                               : out_of_memory(error);
     if (status == ATTN_OK) {
+        (*created)->manager = manager;
         (*created)->account = account;
         lay_out(*created, config, text);
     }
@@ -62,15 +62,33 @@ attn_status cache_create(struct page_pool *page_pool, const struct cache_config 
     return status;
 }
 
+static void unlist_node(const void *node, VISIT visit, void *lru)
+{
+    if (visit == postorder || visit == leaf)
+        lru_remove(lru, *(struct cached_sequence *const *)node);
+}
+
+void cache_unlist(attn_cache *cache)
+{
+    struct lru *lru = &cache->manager->lru;
+    mutex_lock(&lru->mutex);
+    twalk_r(cache->sequences, unlist_node, lru);
+    twalk_r(cache->blocks, unlist_node, lru);
+    mutex_unlock(&lru->mutex);
+}
+
+static void destroy_node(void *sequence)
+{
+    sequence_destroy(sequence);
+}
+
 void attn_cache_destroy(attn_cache *cache)
 {
     if (!cache)
         return;
-    residents_dismiss(cache);
-    while (cache->sequences) /* a tree's root, like any node, starts with its key */
-        cache_remove(*(struct cached_sequence **)cache->sequences);
-    lock_queue_free(&cache->locks);
-    pthread_mutex_destroy(&cache->mutex);
+    cache_unlist(cache);
+    tdestroy(cache->blocks, destroy_node);
+    tdestroy(cache->sequences, destroy_node);
     account_free(&cache->account, cache, cache_bytes(cache->config, cache->text));
 }
 
@@ -108,16 +126,97 @@ int compare_ids(const void *a, const void *b)
 
 struct cached_sequence *cache_find(attn_cache *cache, int64_t id)
 {
-    pthread_mutex_lock(&cache->mutex);
+    mutex_lock(&cache->mutex);
     struct cached_sequence **node = tfind(&id, &cache->sequences, compare_ids);
     struct cached_sequence *sequence = node ? *node : NULL;
-    pthread_mutex_unlock(&cache->mutex);
+    mutex_unlock(&cache->mutex);
     return sequence;
+}
+
+attn_status cache_lock(attn_cache *cache, struct sequence_lock *lock, struct control *control)
+{
+    struct lru *lru = &cache->manager->lru;
+    TRY(sequence_lock_take(&cache->locks, lock, control));
+    if (cache->manager->pager) {
+        mutex_lock(&lru->mutex);
+        lru->lockers++;
+        mutex_unlock(&lru->mutex);
+    }
+    return ATTN_OK;
+}
+
+void cache_unlock(attn_cache *cache, struct sequence_lock *lock)
+{
+    struct lru *lru = &cache->manager->lru;
+    bool counted = lock->granted && cache->manager->pager;
+    sequence_lock_release(&cache->locks, lock);
+    if (counted) {
+        mutex_lock(&lru->mutex);
+        lru->lockers--;
+        lru->unlocks++;
+        pthread_cond_broadcast(&lru->unlocked);
+        mutex_unlock(&lru->mutex);
+    }
+}
+
+static int compare_digests(const void *a, const void *b)
+{
+    return memcmp(((const struct sequence_name *)a)->digest,
+                  ((const struct sequence_name *)b)->digest, DIGEST_BYTES);
+}
+
+struct cached_sequence *block_find(attn_cache *cache, const struct sequence_name *name)
+{
+    struct cached_sequence **node = tfind(name, &cache->blocks, compare_digests);
+    return node ? *node : NULL;
+}
+
+void cache_mark_dirty(attn_cache *cache, const struct sequence_name *name)
+{
+    struct lru *lru = &cache->manager->lru;
+    mutex_lock(&lru->mutex);
+    mutex_lock(&cache->mutex); /* which keeps one that is leaving from being freed */
+    struct cached_sequence **node = name->id == BLOCK_ID
+                                        ? tfind(name, &cache->blocks, compare_digests)
+                                        : tfind(name, &cache->sequences, compare_ids);
+    if (node && (*node)->listed)
+        lru_mark_dirty(lru, *node);
+    mutex_unlock(&cache->mutex);
+    mutex_unlock(&lru->mutex);
+}
+
+/* Its age in storage changes too. */
+void block_touch(struct cached_sequence *block)
+{
+    struct cache_manager *manager = block->cache->manager;
+    block->used_ns = now_ns();
+    lru_touch(&manager->lru, block);
+    if (manager->pager)
+        lru_mark_dirty(&manager->lru, block);
+}
+
+void block_adopt(struct cached_sequence *block)
+{
+    struct cached_sequence **node = tsearch(block, &block->cache->blocks, compare_digests);
+    (node && *node == block ? block_touch : sequence_destroy)(block);
+}
+
+void block_evict(struct cached_sequence *block)
+{
+    lru_remove(&block->cache->manager->lru, block);
+    tdelete(block, &block->cache->blocks, compare_digests);
+    sequence_destroy(block);
+}
+
+static size_t pager_state_bytes(const attn_cache *cache)
+{
+    return cache->manager->pager ? cache->manager->pager->sequence_bytes : 0;
 }
 
 static size_t sequence_bytes(const attn_cache *cache)
 {
-    return sizeof(struct cached_sequence) + (size_t)cache->track_count * sizeof(struct page_table);
+    return sizeof(struct cached_sequence) + (size_t)cache->track_count * sizeof(struct page_table) +
+           pager_state_bytes(cache);
 }
 
 attn_status sequence_create(attn_cache *cache, int64_t id, struct allocator allocator,
@@ -128,10 +227,11 @@ attn_status sequence_create(attn_cache *cache, int64_t id, struct allocator allo
     (*sequence)->cache = cache;
     (*sequence)->resident = true;
     (*sequence)->used_ns = now_ns();
+    (*sequence)->pager_state = (*sequence)->tracks + cache->track_count;
     return ATTN_OK;
 }
 
-void sequence_unload(struct cached_sequence *sequence)
+static void release_pages(struct cached_sequence *sequence)
 {
     attn_cache *cache = sequence->cache;
     for (struct page_table *table = sequence->tracks; table < sequence->tracks + cache->track_count;
@@ -140,46 +240,88 @@ void sequence_unload(struct cached_sequence *sequence)
             pages_release(&cache->account, table->pages, pages_for(table->length));
         page_table_free(cache, table);
     }
-    sequence->resident = false;
 }
 
 void sequence_destroy(struct cached_sequence *sequence)
 {
     if (!sequence)
         return;
-    sequence_unload(sequence);
+    release_pages(sequence);
     account_free(&sequence->cache->account, sequence, sequence_bytes(sequence->cache));
+}
+
+attn_status sequence_snapshot(const struct cached_sequence *sequence, struct cached_sequence **copy,
+                              attn_error *error)
+{
+    attn_cache *cache = sequence->cache;
+    struct allocator allocator = {&cache->account, UNLIMITED_CREDIT, &(struct control){0}};
+    TRY(sequence_create(cache, sequence->name.id, allocator, copy, error));
+    (*copy)->name = sequence->name;
+    (*copy)->used_ns = sequence->used_ns;
+    (*copy)->changes = sequence->changes;
+    attn_status status = ATTN_OK;
+    for (int64_t t = 0; status == ATTN_OK && t < cache->track_count; t++)
+        status = page_table_share(&(*copy)->tracks[t], &sequence->tracks[t],
+                                  sequence->tracks[t].length, allocator, error);
+    if (status != ATTN_OK) {
+        sequence_destroy(*copy);
+        *copy = NULL;
+    }
+    return status;
+}
+
+void sequence_touch(struct cached_sequence *sequence, bool changed)
+{
+    struct cache_manager *manager = sequence->cache->manager;
+    sequence->used_ns = now_ns();
+    if (!manager->pager || !sequence->resident)
+        return;
+    mutex_lock(&manager->lru.mutex);
+    lru_touch(&manager->lru, sequence);
+    if (changed)
+        lru_mark_dirty(&manager->lru, sequence);
+    mutex_unlock(&manager->lru.mutex);
+}
+
+void sequence_unload(struct cached_sequence *sequence)
+{
+    struct lru *lru = &sequence->cache->manager->lru;
+    mutex_lock(&lru->mutex);
+    lru_remove(lru, sequence);
+    mutex_unlock(&lru->mutex);
+    release_pages(sequence);
+    sequence->resident = false;
 }
 
 void sequence_exchange(struct cached_sequence *sequence, struct cached_sequence *other)
 {
-    pthread_mutex_lock(&sequence->cache->mutex);
+    mutex_lock(&sequence->cache->mutex);
     for (int64_t t = 0; t < sequence->cache->track_count; t++) {
         struct page_table replaced = sequence->tracks[t];
         sequence->tracks[t] = other->tracks[t];
         other->tracks[t] = replaced;
     }
     sequence->committed = true;
-    pthread_mutex_unlock(&sequence->cache->mutex);
+    mutex_unlock(&sequence->cache->mutex);
     sequence->resident = other->resident;
 }
 
 attn_status cache_insert(struct cached_sequence *sequence, attn_error *error)
 {
     attn_cache *cache = sequence->cache;
-    pthread_mutex_lock(&cache->mutex);
+    mutex_lock(&cache->mutex);
     void *node = tsearch(sequence, &cache->sequences, compare_ids);
-    pthread_mutex_unlock(&cache->mutex);
+    mutex_unlock(&cache->mutex);
     return node ? ATTN_OK : out_of_memory(error);
 }
 
 void cache_remove(struct cached_sequence *sequence)
 {
     attn_cache *cache = sequence->cache;
-    resident_leave(sequence);
-    pthread_mutex_lock(&cache->mutex);
+    sequence_unload(sequence);
+    mutex_lock(&cache->mutex);
     tdelete(sequence, &cache->sequences, compare_ids);
-    pthread_mutex_unlock(&cache->mutex);
+    mutex_unlock(&cache->mutex);
     sequence_destroy(sequence);
 }
 
@@ -233,14 +375,14 @@ int64_t track_own_bytes(const struct cached_sequence *sequence, int64_t track, i
 
 bool cache_next(attn_cache *cache, int64_t *id, int64_t lengths[MOST_LAYERS])
 {
-    pthread_mutex_lock(&cache->mutex);
+    mutex_lock(&cache->mutex);
     const struct cached_sequence *sequence = tree_next(&cache->sequences, id, compare_ids);
     while (sequence && !sequence->committed)
         sequence = tree_next(&cache->sequences, sequence, compare_ids);
     for (int64_t layer = 0; sequence && layer < cache->config->layers; layer++)
         lengths[layer] = sequence->tracks[layer].length;
     *id = sequence ? sequence->name.id : *id;
-    pthread_mutex_unlock(&cache->mutex);
+    mutex_unlock(&cache->mutex);
     return sequence;
 }
 

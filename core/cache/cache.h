@@ -1,60 +1,22 @@
-/* A KV cache: sequences, each with a list of pages for every track.
+/* A KV cache: its sequences by id, and its published blocks by name.
  *
- * A track is a layer's pages in one format. An int4 cache has a second track for each layer, with
- * residual copies of the first page and the latest ones.
- *
- * Whoever reads or changes a sequence holds a lock on it, and changes go through a transaction.
- * The cache's own lock is held only briefly: it guards the tree of sequences, and their lengths. */
+ * Whoever reads or changes a sequence holds a sequence lock on it, and changes go through a
+ * transaction. The cache's mutex guards only the tree of sequences, and their lengths. */
 #ifndef ATTN_CACHE_H
 #define ATTN_CACHE_H
 
-#include "core/pages/page_layout.h"
+#include "lru.h"
+#include "pager.h"
 #include "sequence_lock.h"
 
 enum { ROLLBACK_MARGIN = 128 }; /* tokens that a layer keeps beyond its window */
 
-struct track {
-    struct page_layout layout;
-    int64_t keep;  /* pages before the last `keep` tokens are freed; INT64_MAX keeps all */
-    bool residual; /* it also keeps its first page */
-};
-
-struct page_table {
-    int64_t length; /* tokens */
-    int64_t start; /* a multiple of KEY_TILE; the pages before it are NULL, but for a residual first
-                      one */
-    int64_t capacity;
-    struct page **pages; /* NULL while the sequence is not resident */
-};
-
-enum { BLOCK_ID = -1 };
-
-/* A published prefix is a chain of blocks. Each is a sequence of one page, which never changes. */
-struct sequence_name {
-    int64_t id;
-    uint8_t digest[DIGEST_BYTES]; /* of a block: its tokens, and all before them */
-};
-
-struct cached_sequence {
-    struct sequence_name name;
-    attn_cache *cache;
-    bool committed; /* false while the request that makes it is under way */
-    bool resident;  /* its pages are in memory */
-    _Atomic int64_t used_ns;
-
-    /* The residents' lock guards these. */
-    bool listed, unsaved;
-    int64_t unsaved_ns;
-    TAILQ_ENTRY(cached_sequence) by_use, by_change;
-
-    struct keeping {
-        atomic_bool shelved; /* the data folder may have it */
-        bool diverged; /* this process has changed it since it came from the bucket or went there */
-        uint64_t version; /* of that copy in the bucket, or 0; see keep/keeping.h */
-        uint64_t sent; /* the seal of the last manifest that was sent there, perhaps unanswered */
-    } keeping;
-
-    struct page_table tracks[];
+/* What the caches of an engine share. */
+struct cache_manager {
+    struct page_pool pool; /* first */
+    struct lru lru;
+    struct pager *pager; /* or NULL; it is set before there is a cache */
+    _Atomic int64_t matches, hits, hit_tokens, evictions;
 };
 
 struct attn_cache {
@@ -63,16 +25,17 @@ struct attn_cache {
     uint8_t digest[DIGEST_BYTES];  /* of that text */
     _Atomic double sequence_ttl_s; /* 0: sequences never expire */
     _Atomic int64_t next_expiry_ns;
+    struct cache_manager *manager;
     struct account account;
     struct lock_queue locks;
-    pthread_mutex_t mutex;
-    void *sequences, *blocks; /* tsearch trees; the residents' lock guards the second */
-    struct kept_cache *kept;  /* the keeper's */
+    struct mutex mutex;
+    void *sequences, *blocks; /* tsearch trees; the LRU's mutex guards the second */
+    void *pager_state;
     int64_t track_count;
     struct track tracks[]; /* the layers, and then their residual tracks */
 };
 
-attn_status cache_create(struct page_pool *page_pool, const struct cache_config *config,
+attn_status cache_create(struct cache_manager *manager, const struct cache_config *config,
                          attn_cache **created, attn_error *error);
 
 attn_cache_geometry cache_layer_geometry(const attn_cache *cache, int64_t layer);
@@ -83,25 +46,21 @@ bool cache_next(attn_cache *cache, int64_t *id, int64_t lengths[MOST_LAYERS]);
 
 int compare_ids(const void *a, const void *b);
 
-static inline int64_t pages_for(int64_t tokens)
-{
-    return ceil_div(tokens, KEY_TILE);
-}
+/* Takes all of a cache out of the LRU, so that no pager finds it any more. */
+void cache_unlist(attn_cache *cache);
 
-/* Whether a page table that starts at `start` has this page. */
-static inline bool track_holds(const struct track *track, int64_t start, int64_t page)
-{
-    return page * KEY_TILE >= start || (track->residual && page == 0);
-}
+/* After a write that failed. It needs no lock, and does nothing unless the name is resident. */
+void cache_mark_dirty(attn_cache *cache, const struct sequence_name *name);
 
-/* Whether a page table can have this length and start. */
-static inline bool track_allows(const struct track *track, int64_t length, int64_t start)
-{
-    return length >= 0 && length <= INT64_C(1) << 32 && start >= 0 && start % KEY_TILE == 0 &&
-           start <= (track->residual            ? round_up(length, KEY_TILE)
-                     : track->keep == INT64_MAX ? 0
-                                                : length);
-}
+/* A lock that a thread which waits for memory knows of. Taking it fails only if `control` stops. */
+attn_status cache_lock(attn_cache *cache, struct sequence_lock *lock, struct control *control);
+void cache_unlock(attn_cache *cache, struct sequence_lock *lock);
+
+/* These need the LRU's mutex. block_adopt takes the block, and destroys it if it has a twin. */
+struct cached_sequence *block_find(attn_cache *cache, const struct sequence_name *name);
+void block_adopt(struct cached_sequence *block);
+void block_touch(struct cached_sequence *block);
+void block_evict(struct cached_sequence *block);
 
 /* The rest need a lock on the sequence, and those that change it an exclusive one. */
 
@@ -115,7 +74,15 @@ attn_status sequence_create(attn_cache *cache, int64_t id, struct allocator allo
                             struct cached_sequence **sequence, attn_error *error);
 void sequence_destroy(struct cached_sequence *sequence);
 
-/* Frees its pages, and keeps its lengths. */
+/* A sequence in no tree, with the other's name, pages and change log. It may pass the memory limit.
+ */
+attn_status sequence_snapshot(const struct cached_sequence *sequence, struct cached_sequence **copy,
+                              attn_error *error);
+
+/* Makes it the most recently used. A pager then writes it if it has `changed`. */
+void sequence_touch(struct cached_sequence *sequence, bool changed);
+
+/* Takes it out of the LRU and frees its pages, but keeps its lengths. */
 void sequence_unload(struct cached_sequence *sequence);
 
 /* Exchanges the contents of a sequence in the tree with those of one that is not. */

@@ -38,27 +38,16 @@ struct chain {
     bool replace;
 };
 
-/* From the last to the first, so that a chain is evicted from its end. Its age on disk changes too.
- */
+/* From the last to the first, so that a chain is evicted from its end. */
 static void touch_chain(attn_cache *cache, const struct sequence_name *names, int64_t count)
 {
-    struct residents *residents = residents_of(cache);
-    pthread_mutex_lock(&residents->mutex);
+    mutex_lock(&cache->manager->lru.mutex);
     while (count-- > 0) {
         struct cached_sequence *block = block_find(cache, &names[count]);
         if (block)
-            resident_touch_locked(block, true);
+            block_touch(block);
     }
-    pthread_mutex_unlock(&residents->mutex);
-}
-
-/* Takes the block, and needs the residents' lock. */
-static void adopt(struct cached_sequence *block)
-{
-    if (block_insert(block))
-        resident_touch_locked(block, true);
-    else
-        sequence_destroy(block);
+    mutex_unlock(&cache->manager->lru.mutex);
 }
 
 /* Only the first block has residual copies, whatever the sequence holds. */
@@ -66,10 +55,10 @@ static attn_status publish_block(const struct transaction *transaction,
                                  const struct sequence_name *name, int64_t index, attn_error *error)
 {
     attn_cache *cache = transaction->cache;
-    struct residents *residents = residents_of(cache);
-    pthread_mutex_lock(&residents->mutex);
+    struct lru *lru = &cache->manager->lru;
+    mutex_lock(&lru->mutex);
     bool known = block_find(cache, name);
-    pthread_mutex_unlock(&residents->mutex);
+    mutex_unlock(&lru->mutex);
     if (known)
         return ATTN_OK;
     struct cached_sequence *block;
@@ -82,9 +71,9 @@ static attn_status publish_block(const struct transaction *transaction,
             status =
                 page_table_share(&block->tracks[t], &page, KEY_TILE, transaction->allocator, error);
     }
-    pthread_mutex_lock(&residents->mutex);
-    (status == ATTN_OK ? adopt : sequence_destroy)(block);
-    pthread_mutex_unlock(&residents->mutex);
+    mutex_lock(&lru->mutex);
+    (status == ATTN_OK ? block_adopt : sequence_destroy)(block);
+    mutex_unlock(&lru->mutex);
     return status;
 }
 
@@ -129,13 +118,14 @@ static bool follow(struct cached_sequence *sequence, const struct sequence_name 
                    struct control *control)
 {
     attn_cache *cache = sequence->cache;
-    struct residents *residents = residents_of(cache);
-    pthread_mutex_lock(&residents->mutex);
-    struct cached_sequence *block = block_find(cache, name), *recalled = NULL;
-    if (!block && residents->keeper) {
-        pthread_mutex_unlock(&residents->mutex);
-        block = recalled = residents->keeper->recall_block(cache, name, control);
-        pthread_mutex_lock(&residents->mutex);
+    struct lru *lru = &cache->manager->lru;
+    const struct pager *pager = cache->manager->pager;
+    mutex_lock(&lru->mutex);
+    struct cached_sequence *block = block_find(cache, name), *loaded = NULL;
+    if (pager && !(block && pager->is_ready(cache, block, (struct sequence_use){.id = BLOCK_ID}))) {
+        mutex_unlock(&lru->mutex);
+        block = loaded = pager->load_block(cache, name, control);
+        mutex_lock(&lru->mutex);
     }
     for (int64_t t = 0; block && t < cache->track_count; t++) {
         struct page_table *table = &sequence->tracks[t];
@@ -144,9 +134,9 @@ static bool follow(struct cached_sequence *sequence, const struct sequence_name 
         table->length += KEY_TILE;
         table->start = cache->tracks[t].residual ? table->length : 0;
     }
-    if (recalled)
-        adopt(recalled);
-    pthread_mutex_unlock(&residents->mutex);
+    if (loaded)
+        block_adopt(loaded);
+    mutex_unlock(&lru->mutex);
     return block;
 }
 
@@ -188,8 +178,8 @@ attn_status prefix_match(attn_cache *cache, int64_t id, const struct prompt *pro
     free(chain.names);
     TRY(status);
     *length = chain.found * KEY_TILE;
-    residents_of(cache)->matches++;
-    residents_of(cache)->hits += *length > 0;
-    residents_of(cache)->hit_tokens += *length;
+    cache->manager->matches++;
+    cache->manager->hits += *length > 0;
+    cache->manager->hit_tokens += *length;
     return ATTN_OK;
 }

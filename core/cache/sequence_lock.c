@@ -2,14 +2,8 @@
 
 void lock_queue_init(struct lock_queue *locks)
 {
-    *locks = (struct lock_queue){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER,
+    *locks = (struct lock_queue){MUTEX(RANK_LEAF), PTHREAD_COND_INITIALIZER,
                                  TAILQ_HEAD_INITIALIZER(locks->queue)};
-}
-
-void lock_queue_free(struct lock_queue *locks)
-{
-    pthread_cond_destroy(&locks->released);
-    pthread_mutex_destroy(&locks->mutex);
 }
 
 static bool overlap(struct ids a, struct ids b)
@@ -61,25 +55,26 @@ attn_status sequence_lock_take(struct lock_queue *locks, struct sequence_lock *l
                                struct control *control)
 {
     bool proceed = true;
-    pthread_mutex_lock(&locks->mutex);
+    check_rank(RANK_SEQUENCE);
+    mutex_lock(&locks->mutex);
     TAILQ_INSERT_TAIL(&locks->queue, lock, link);
     while (proceed && must_wait(locks, lock))
-        proceed = control_wait(control, &locks->released, &locks->mutex);
+        proceed = mutex_wait(&locks->mutex, &locks->released, INT64_MAX, control);
     lock->granted = proceed;
     if (!proceed)
         withdraw(locks, lock);
-    pthread_mutex_unlock(&locks->mutex);
+    mutex_unlock(&locks->mutex);
     return proceed ? ATTN_OK : control->status;
 }
 
 bool sequence_lock_try(struct lock_queue *locks, struct sequence_lock *lock)
 {
-    pthread_mutex_lock(&locks->mutex);
+    mutex_lock(&locks->mutex);
     TAILQ_INSERT_TAIL(&locks->queue, lock, link);
     lock->granted = !must_wait(locks, lock);
     if (!lock->granted)
         TAILQ_REMOVE(&locks->queue, lock, link);
-    pthread_mutex_unlock(&locks->mutex);
+    mutex_unlock(&locks->mutex);
     return lock->granted;
 }
 
@@ -87,7 +82,7 @@ void sequence_lock_release(struct lock_queue *locks, struct sequence_lock *lock)
 {
     if (!lock->granted)
         return;
-    pthread_mutex_lock(&locks->mutex);
+    mutex_lock(&locks->mutex);
     withdraw(locks, lock);
-    pthread_mutex_unlock(&locks->mutex);
+    mutex_unlock(&locks->mutex);
 }

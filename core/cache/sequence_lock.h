@@ -5,7 +5,7 @@
 #ifndef ATTN_SEQUENCE_LOCK_H
 #define ATTN_SEQUENCE_LOCK_H
 
-#include "core/runtime/control.h"
+#include "core/runtime/mutex.h"
 
 #include <sys/queue.h>
 
@@ -23,13 +23,12 @@ struct sequence_lock {
 };
 
 struct lock_queue {
-    pthread_mutex_t mutex;
+    struct mutex mutex;
     pthread_cond_t released;
     TAILQ_HEAD(, sequence_lock) queue;
 };
 
 void lock_queue_init(struct lock_queue *locks);
-void lock_queue_free(struct lock_queue *locks);
 
 /* Waits for the lock's turn. Fails, holding nothing, only if `control` says stop. */
 attn_status sequence_lock_take(struct lock_queue *locks, struct sequence_lock *lock,

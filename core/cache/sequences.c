@@ -1,6 +1,7 @@
 #include "sequences.h"
 
 #include "core/base/tree.h"
+#include "core/pages/page_image.h"
 #include "transaction.h"
 
 #include <inttypes.h>
@@ -39,6 +40,22 @@ static int64_t prefix_of(const struct page_table *table, int64_t length)
     return length < 0 ? table->length : min64(length, table->length);
 }
 
+/* Storage cannot share a page that a fork cuts short, since the rest of it must go with the source.
+ * A copy in memory makes the room for it count. */
+static attn_status copy_cut_page(struct page_table *table, const struct track *track,
+                                 struct allocator allocator, attn_error *error)
+{
+    struct page *copy,
+        **cut = table->length % KEY_TILE ? &table->pages[table->length / KEY_TILE] : NULL;
+    if (!cut || !*cut)
+        return ATTN_OK;
+    TRY(page_take(allocator, page_bytes(&track->layout), &copy, error));
+    page_image(&track->layout, *cut, (int)(table->length % KEY_TILE), copy->data);
+    pages_release(allocator.account, cut, 1);
+    *cut = copy;
+    return ATTN_OK;
+}
+
 static attn_status stage_fork(struct transaction *transaction, void *context, attn_error *error)
 {
     const attn_fork *fork = context;
@@ -66,10 +83,13 @@ static attn_status stage_fork(struct transaction *transaction, void *context, at
                          "length is %" PRId64 ", but sequence %" PRId64 " has length %" PRId64,
                          fork->length, fork->from, longest);
     TRY(transaction_replace(transaction, update, pages * (int64_t)sizeof(struct page *), error));
-    for (int64_t t = 0; t < cache->track_count; t++)
-        TRY(page_table_share(&update->replacement->tracks[t], &source->tracks[t],
-                             prefix_of(&source->tracks[t], fork->length), transaction->allocator,
-                             error));
+    for (int64_t t = 0; t < cache->track_count; t++) {
+        struct page_table *table = &update->replacement->tracks[t];
+        TRY(page_table_share(table, &source->tracks[t], prefix_of(&source->tracks[t], fork->length),
+                             transaction->allocator, error));
+        if (cache->manager->pager && table->length < source->tracks[t].length)
+            TRY(copy_cut_page(table, &cache->tracks[t], transaction->allocator, error));
+    }
     return transaction_admit(transaction, error);
 }
 
@@ -81,22 +101,23 @@ attn_status sequence_fork(attn_cache *cache, const attn_fork *fork, struct contr
     return transact(cache, updates, 2, true, stage_fork, (void *)fork, control, error);
 }
 
-static attn_status erase(struct transaction *transaction, bool everywhere, attn_error *error)
+static attn_status erase(struct transaction *transaction, bool expired, struct control *control,
+                         attn_error *error)
 {
     struct update *update = transaction->updates;
-    struct control *control = transaction->allocator.control;
-    const struct keeper *keeper = residents_of(transaction->cache)->keeper;
+    const struct pager *pager = transaction->cache->manager->pager;
     if (!control_confirm(control))
         return control->status;
     update->change = ERASE;
-    return keeper ? keeper->erase(update->sequence, everywhere, control, error) : ATTN_OK;
+    return pager ? pager->erase(update->sequence, expired, control, error) : ATTN_OK;
 }
 
 static attn_status stage_erasure(struct transaction *transaction, void *context, attn_error *error)
 {
     (void)context;
-    return transaction->updates->sequence ? erase(transaction, true, error)
-                                          : no_such_sequence(transaction->updates->id, NULL, error);
+    return transaction->updates->sequence
+               ? erase(transaction, false, transaction->allocator.control, error)
+               : no_such_sequence(transaction->updates->id, NULL, error);
 }
 
 attn_status sequence_erase(attn_cache *cache, int64_t id, struct control *control,
@@ -115,29 +136,36 @@ static attn_status stage_expiry(struct transaction *transaction, void *ttl_s, at
 {
     const struct cached_sequence *sequence = transaction->updates->sequence;
     return sequence && expiry_ns(sequence, *(double *)ttl_s) <= now_ns()
-               ? erase(transaction, false, error)
+               ? erase(transaction, true, &(struct control){0}, error)
                : ATTN_OK;
+}
+
+/* Finds the sequence whose id follows `*id`, and gives when it expires. 0 past the last. */
+static int64_t next_expiry(attn_cache *cache, int64_t *id, double ttl_s)
+{
+    mutex_lock(&cache->mutex);
+    const struct cached_sequence *sequence = tree_next(&cache->sequences, id, compare_ids);
+    int64_t expiry = sequence ? expiry_ns(sequence, ttl_s) : 0;
+    *id = sequence ? sequence->name.id : *id;
+    mutex_unlock(&cache->mutex);
+    return expiry;
 }
 
 void attn_cache_expire(attn_cache *cache)
 {
+    enum { RETRY_NS = 250000000 }; /* for one that is in use, or that storage has held back */
     double ttl_s = cache->sequence_ttl_s;
     int64_t now = now_ns(), next = now + (int64_t)fmin(ttl_s * 1e9, 0x1p62);
     if (ttl_s == 0 || now < cache->next_expiry_ns)
         return;
-    for (int64_t id = -1;;) {
-        pthread_mutex_lock(&cache->mutex);
-        const struct cached_sequence *sequence = tree_next(&cache->sequences, &id, compare_ids);
-        int64_t expiry = sequence ? expiry_ns(sequence, ttl_s) : 0;
-        id = sequence ? sequence->name.id : id;
-        pthread_mutex_unlock(&cache->mutex);
-        if (!sequence)
-            break;
+    for (int64_t id = -1, expiry; (expiry = next_expiry(cache, &id, ttl_s));) {
         struct control control;
         control_start(&control, 1, NULL, NULL); /* one that is in use is not worth a wait */
-        if (expiry > now || transact(cache, &(struct update){id, .need = NEEDS_NOTHING}, 1, true,
-                                     stage_expiry, &ttl_s, &control, &(attn_error){0}) != ATTN_OK)
+        if (expiry > now)
             next = min64(next, expiry);
+        else if (transact(cache, &(struct update){id, .need = NEEDS_NOTHING}, 1, true, stage_expiry,
+                          &ttl_s, &control, &(attn_error){0}) != ATTN_OK)
+            next = min64(next, now_ns() + RETRY_NS);
     }
     cache->next_expiry_ns = next;
 }

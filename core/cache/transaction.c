@@ -3,35 +3,28 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-/* A sequence that has been idle for longer may have moved on at another server. */
-enum { TRUSTED_MS = 2000 };
-
-static bool must_recall(const struct keeper *keeper, const struct update *update)
+static struct sequence_use use_of(const struct update *update)
 {
-    const struct cached_sequence *sequence = update->sequence;
-    if (!keeper || update->need == NEEDS_NOTHING)
-        return false;
-    if (keeper->shared && (!sequence || ms_since(sequence->used_ns) > TRUSTED_MS))
-        return true;
-    return sequence && !sequence->resident && update->need == NEEDS_CONTENTS;
+    return (struct sequence_use){update->id, update->need, update->may_be_new};
 }
 
-static attn_status lock_sequences(struct transaction *transaction)
+static bool is_ready(const attn_cache *cache, const struct update *update)
 {
-    TRY(sequence_lock_take(&transaction->cache->locks, &transaction->lock,
-                           transaction->allocator.control));
-    residents_of(transaction->cache)->active++;
+    const struct pager *pager = cache->manager->pager;
+    return !pager || update->need == NEEDS_NOTHING ||
+           pager->is_ready(cache, update->sequence, use_of(update));
+}
+
+static void find_sequences(struct transaction *transaction)
+{
     for (int64_t i = 0; i < transaction->count; i++)
         transaction->updates[i].sequence =
             cache_find(transaction->cache, transaction->updates[i].id);
-    return ATTN_OK;
 }
 
-static void release_sequences(struct transaction *transaction)
+static void unlock_sequences(struct transaction *transaction)
 {
-    bool counted = transaction->lock.granted;
-    sequence_lock_release(&transaction->cache->locks, &transaction->lock);
-    residents_of(transaction->cache)->active -= counted; /* only now can its memory leave */
+    cache_unlock(transaction->cache, &transaction->lock);
     for (int64_t i = 0; i < transaction->count; i++)
         transaction->updates[i].sequence = NULL;
 }
@@ -40,34 +33,34 @@ attn_status transaction_begin(struct transaction *transaction, struct control *c
                               attn_error *error)
 {
     attn_cache *cache = transaction->cache;
-    const struct keeper *keeper = residents_of(cache)->keeper;
     transaction->allocator = (struct allocator){&cache->account, 0, control};
-    TRY(lock_sequences(transaction));
-    bool recalls = false;
+    TRY(cache_lock(cache, &transaction->lock, control));
+    find_sequences(transaction);
+    bool ready = true;
     for (int64_t i = 0; i < transaction->count; i++)
-        recalls |= must_recall(keeper, &transaction->updates[i]);
-    if (recalls && transaction->lock.reads.count) {
-        release_sequences(transaction);
+        ready &= is_ready(cache, &transaction->updates[i]);
+    if (ready)
+        return ATTN_OK;
+    if (transaction->lock.reads.count) {
+        unlock_sequences(transaction);
         transaction->lock.exclusive = true;
-        TRY(lock_sequences(transaction));
+        TRY(cache_lock(cache, &transaction->lock, control));
     }
     attn_status status = ATTN_OK;
-    for (int64_t i = 0; recalls && status == ATTN_OK && i < transaction->count; i++) {
+    for (int64_t i = 0; status == ATTN_OK && i < transaction->count; i++) {
         struct update *update = &transaction->updates[i];
         update->sequence = cache_find(cache, update->id);
-        if (must_recall(keeper, update))
-            status =
-                keeper->recall(cache, update->id, update->need, update->may_be_new, control, error);
+        if (!is_ready(cache, update))
+            status = cache->manager->pager->load(cache, use_of(update), control, error);
     }
-    for (int64_t i = 0; recalls && i < transaction->count; i++) /* sequences have come and gone */
-        transaction->updates[i].sequence = cache_find(cache, transaction->updates[i].id);
+    find_sequences(transaction); /* some have come or gone */
     return status;
 }
 
 attn_status transaction_expect(struct transaction *transaction, int64_t needed, int64_t freed,
                                attn_error *error)
 {
-    int64_t limit = transaction->cache->account.page_pool->limit;
+    int64_t limit = transaction->cache->account.pool->limit;
     transaction->allocator.credit = freed && needed <= freed ? UNLIMITED_CREDIT : freed;
     if (needed - freed <= limit) /* or else nothing should make room for it */
         return ATTN_OK;
@@ -79,10 +72,10 @@ attn_status transaction_expect(struct transaction *transaction, int64_t needed, 
 
 attn_status transaction_admit(const struct transaction *transaction, attn_error *error)
 {
-    struct keeper *keeper = residents_of(transaction->cache)->keeper;
-    if (!keeper || transaction->allocator.credit == UNLIMITED_CREDIT)
+    struct pager *pager = transaction->cache->manager->pager;
+    if (!pager || transaction->allocator.credit == UNLIMITED_CREDIT)
         return ATTN_OK;
-    return keeper->admit(keeper, transaction->allocator.control, error);
+    return pager->reserve(pager, transaction->allocator.control, error);
 }
 
 /* A new sequence takes its place in the tree now, unseen, since that can fail. */
@@ -124,7 +117,7 @@ static void plan_extension(const struct update *update, int64_t t, struct extens
     /* If anyone may yet read the slots to be written, their page is copied. */
     if (update->rows && update->position % KEY_TILE && table->pages[kept - 1])
         kept -= update->position < table->length ||
-                !page_open_for_writing(cache->account.page_pool, table->pages[kept - 1]);
+                !page_open_for_writing(cache->account.pool, table->pages[kept - 1]);
     extension->pages = (struct page_list){.kept = table->pages, .kept_count = kept};
     extension->start = min64(table->start, round_up(update->position, KEY_TILE));
     int64_t start = final_start(track, update, extension);
@@ -248,7 +241,7 @@ void transaction_commit(struct transaction *transaction)
         return;
     if (transaction->updates->change == REPLACE)
         sequence_exchange(transaction->updates->sequence, transaction->updates->replacement);
-    pthread_mutex_lock(&cache->mutex);
+    mutex_lock(&cache->mutex);
     for (struct update *update = transaction->updates;
          update < transaction->updates + transaction->count; update++) {
         for (int e = 0; update->change == APPEND && e < extension_count(cache); e++)
@@ -256,10 +249,13 @@ void transaction_commit(struct transaction *transaction)
                              &update->extensions[e]);
         if (update->change != NO_CHANGE) {
             update->sequence->committed = update->change != ERASE;
-            update->sequence->keeping.diverged = true;
+            struct change_log *changes = &update->sequence->changes;
+            changes->commits++;
+            changes->first_position =
+                update->change == APPEND ? min64(changes->first_position, update->position) : 0;
         }
     }
-    pthread_mutex_unlock(&cache->mutex);
+    mutex_unlock(&cache->mutex);
     transaction->committed = true;
 }
 
@@ -278,10 +274,10 @@ void transaction_close(struct transaction *transaction)
         if (update->sequence && !update->sequence->committed)
             cache_remove(update->sequence);
         else if (update->sequence && update->need != NEEDS_NOTHING)
-            resident_touch(update->sequence, transaction->committed && update->change != NO_CHANGE);
+            sequence_touch(update->sequence, transaction->committed && update->change != NO_CHANGE);
     }
     if (cache)
-        release_sequences(transaction);
+        unlock_sequences(transaction);
 }
 
 attn_status transact(attn_cache *cache, struct update updates[], int count, bool writes,

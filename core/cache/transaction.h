@@ -7,7 +7,7 @@
 #ifndef ATTN_TRANSACTION_H
 #define ATTN_TRANSACTION_H
 
-#include "eviction.h"
+#include "cache.h"
 
 enum change { NO_CHANGE, APPEND, REPLACE, ERASE };
 

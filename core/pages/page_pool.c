@@ -5,7 +5,6 @@
 #include "page_pool.h"
 
 #include "core/base/tree.h"
-#include "core/cache/eviction.h"
 #include "core/runtime/numa.h"
 
 #include <inttypes.h>
@@ -35,15 +34,6 @@ struct slab {
     struct page pages[];
 };
 
-void page_pool_init(struct page_pool *page_pool, int64_t limit)
-{
-    *page_pool = (struct page_pool){.mutex = PTHREAD_MUTEX_INITIALIZER,
-                                    .limit = limit,
-                                    .residents.mutex = PTHREAD_MUTEX_INITIALIZER};
-    TAILQ_INIT(&page_pool->residents.by_use);
-    TAILQ_INIT(&page_pool->residents.unsaved);
-}
-
 static bool is_huge(const struct slab *slab)
 {
     return slab->capacity * slab->page_bytes >= LEAST_HUGE_SLAB;
@@ -57,30 +47,30 @@ static int64_t footprint(const struct slab *slab, int64_t touched)
            (int64_t)sizeof *slab + slab->capacity * (int64_t)sizeof *slab->pages;
 }
 
-static void trim_locked(struct page_pool *page_pool)
+static void trim_locked(struct page_pool *pool)
 {
-    for (struct slab **link = &page_pool->slabs, *slab; (slab = *link);) {
+    for (struct slab **link = &pool->slabs, *slab; (slab = *link);) {
         if (slab->live) {
             link = &slab->next;
             continue;
         }
-        page_pool->charged -= footprint(slab, slab->touched) - slab->returned;
+        pool->charged -= footprint(slab, slab->touched) - slab->returned;
         *link = slab->next;
         munmap(slab->data, (size_t)(slab->capacity * slab->page_bytes));
         free(slab);
     }
 }
 
-void page_pool_trim(struct page_pool *page_pool)
+void page_pool_trim(struct page_pool *pool)
 {
-    pthread_mutex_lock(&page_pool->mutex);
-    trim_locked(page_pool);
-    pthread_mutex_unlock(&page_pool->mutex);
+    mutex_lock(&pool->mutex);
+    trim_locked(pool);
+    mutex_unlock(&pool->mutex);
 }
 
 /* Gives back the system's pages that lie wholly within pages `first` to `end` - 1, which are free.
  */
-static void return_run(struct page_pool *page_pool, struct slab *slab, int64_t first, int64_t end)
+static void return_run(struct page_pool *pool, struct slab *slab, int64_t first, int64_t end)
 {
     int64_t unit = getpagesize(), size = slab->page_bytes;
     int64_t low = round_up(first * size, unit), high = max64(end * size / unit * unit, low);
@@ -90,17 +80,17 @@ static void return_run(struct page_pool *page_pool, struct slab *slab, int64_t f
         struct page *page = &slab->pages[i];
         int64_t returned = clamp64((i + 1) * size, low, high) - clamp64(i * size, low, high);
         slab->returned += returned - page->returned;
-        page_pool->charged -= returned - page->returned;
+        pool->charged -= returned - page->returned;
         page->returned = returned;
         page->next_free = slab->free;
         slab->free = page;
     }
 }
 
-static void reclaim(struct page_pool *page_pool)
+static void reclaim(struct page_pool *pool)
 {
-    trim_locked(page_pool);
-    for (struct slab *slab = page_pool->slabs; slab; slab = slab->next) {
+    trim_locked(pool);
+    for (struct slab *slab = pool->slabs; slab; slab = slab->next) {
         if (slab->reclaimed || !slab->free)
             continue;
         /* The system would fill the holes again, to make huge pages. */
@@ -111,50 +101,49 @@ static void reclaim(struct page_pool *page_pool)
             for (first = end; first > 0 && slab->pages[first - 1].owners == 0;)
                 first--;
             if (first < end)
-                return_run(page_pool, slab, first, end);
+                return_run(pool, slab, first, end);
         }
     }
 }
 
-static attn_status charge(struct page_pool *page_pool, int64_t bytes, int64_t credit,
-                          attn_error *error)
+static attn_status charge(struct page_pool *pool, int64_t bytes, int64_t credit, attn_error *error)
 {
-    if (bytes > page_pool->limit - page_pool->charged)
-        reclaim(page_pool);
-    if (bytes - credit > page_pool->limit - page_pool->charged)
+    if (bytes > pool->limit - pool->charged)
+        reclaim(pool);
+    if (bytes - credit > pool->limit - pool->charged)
         return attn_fail(error, ATTN_CACHE_FULL, NULL,
                          "cache memory is full: %" PRId64 " of %" PRId64
                          " bytes are taken, and %" PRId64
                          " more are needed; delete sequences or caches, or raise the limit",
-                         page_pool->charged, page_pool->limit, bytes);
-    page_pool->charged += bytes;
+                         pool->charged, pool->limit, bytes);
+    pool->charged += bytes;
     return ATTN_OK;
 }
 
 static void book(struct account *account, int64_t bytes)
 {
     account->bytes += bytes;
-    account->page_pool->used += bytes;
+    account->pool->used += bytes;
 }
 
-typedef attn_status taker(struct page_pool *page_pool, int64_t bytes, int64_t credit, void *result,
+typedef attn_status taker(struct page_pool *pool, int64_t bytes, int64_t credit, void *result,
                           attn_error *error);
 
 /* Tries for as long as room can be made. */
 static attn_status take(taker *attempt, struct allocator allocator, int64_t bytes, void *result,
                         attn_error *error)
 {
-    struct page_pool *page_pool = allocator.account->page_pool;
+    struct page_pool *pool = allocator.account->pool;
     attn_error refusal;
     attn_status status;
     int64_t used;
     do {
-        pthread_mutex_lock(&page_pool->mutex);
-        used = page_pool->used;
-        status = attempt(page_pool, bytes, allocator.credit, result, &refusal);
-        pthread_mutex_unlock(&page_pool->mutex);
+        mutex_lock(&pool->mutex);
+        used = pool->used;
+        status = attempt(pool, bytes, allocator.credit, result, &refusal);
+        mutex_unlock(&pool->mutex);
     } while (status == ATTN_CACHE_FULL &&
-             (status = make_room(page_pool, used, allocator.control, &refusal)) == ATTN_OK);
+             (status = pool->make_room(pool, used, allocator.control, &refusal)) == ATTN_OK);
     if (status == ATTN_OK)
         book(allocator.account, bytes);
     else
@@ -162,13 +151,13 @@ static attn_status take(taker *attempt, struct allocator allocator, int64_t byte
     return status;
 }
 
-static attn_status take_memory(struct page_pool *page_pool, int64_t cost, int64_t credit,
-                               void *pointer, attn_error *error)
+static attn_status take_memory(struct page_pool *pool, int64_t cost, int64_t credit, void *pointer,
+                               attn_error *error)
 {
-    TRY(charge(page_pool, cost, credit, error));
+    TRY(charge(pool, cost, credit, error));
     void *memory = calloc(1, (size_t)cost - MALLOC_OVERHEAD);
     memcpy(pointer, &memory, sizeof memory);
-    page_pool->charged -= memory ? 0 : cost;
+    pool->charged -= memory ? 0 : cost;
     return memory ? ATTN_OK : out_of_memory(error);
 }
 
@@ -183,37 +172,37 @@ void account_free(struct account *account, void *memory, size_t bytes)
 {
     if (!memory)
         return;
-    struct page_pool *page_pool = account->page_pool;
+    struct page_pool *pool = account->pool;
     book(account, -((int64_t)bytes + MALLOC_OVERHEAD));
-    pthread_mutex_lock(&page_pool->mutex);
-    page_pool->charged -= (int64_t)bytes + MALLOC_OVERHEAD;
-    pthread_mutex_unlock(&page_pool->mutex);
+    mutex_lock(&pool->mutex);
+    pool->charged -= (int64_t)bytes + MALLOC_OVERHEAD;
+    mutex_unlock(&pool->mutex);
     free(memory);
 }
 
-static attn_status add_slab(struct page_pool *page_pool, int64_t page_bytes, int64_t wanted,
+static attn_status add_slab(struct page_pool *pool, int64_t page_bytes, int64_t wanted,
                             int64_t credit, struct slab **added, attn_error *error)
 {
     /* No larger than the budget's remainder, so that its last bytes can be used. */
-    int64_t room = min64(page_pool->limit - page_pool->charged, MOST_SLAB_BYTES);
+    int64_t room = min64(pool->limit - pool->charged, MOST_SLAB_BYTES);
     int64_t capacity = clamp64(min64(wanted, room / page_bytes), 1, MOST_SLAB_PAGES);
     struct slab shape = {.page_bytes = page_bytes, .capacity = capacity};
     size_t bytes = (size_t)(capacity * page_bytes);
-    TRY(charge(page_pool, footprint(&shape, 0), credit, error));
+    TRY(charge(pool, footprint(&shape, 0), credit, error));
     struct slab *slab = malloc(sizeof *slab + (size_t)capacity * sizeof *slab->pages);
     shape.data = slab
                      ? mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
                      : MAP_FAILED;
     if (shape.data == MAP_FAILED) {
-        page_pool->charged -= footprint(&shape, 0);
+        pool->charged -= footprint(&shape, 0);
         free(slab);
         return out_of_memory(error);
     }
     madvise(shape.data, bytes, is_huge(&shape) ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
     numa_interleave(shape.data, bytes); /* so that one long sequence is read from every node */
     *slab = shape;
-    slab->next = page_pool->slabs;
-    page_pool->slabs = slab;
+    slab->next = pool->slabs;
+    pool->slabs = slab;
     *added = slab;
     return ATTN_OK;
 }
@@ -229,7 +218,7 @@ static void put_back(struct page *page)
 }
 
 /* Takes the slab's first free page, or else its next untouched one. */
-static attn_status take_from(struct page_pool *page_pool, struct slab *slab, int64_t credit,
+static attn_status take_from(struct page_pool *pool, struct slab *slab, int64_t credit,
                              struct page **taken, attn_error *error)
 {
     struct page *page = slab->free ? slab->free : &slab->pages[slab->touched];
@@ -242,13 +231,13 @@ static attn_status take_from(struct page_pool *page_pool, struct slab *slab, int
     slab->free = page->next_free;
     slab->live++;
     page->owners = 1;
-    attn_status status = cost ? charge(page_pool, cost, credit, error) : ATTN_OK;
+    attn_status status = cost ? charge(pool, cost, credit, error) : ATTN_OK;
     // NOLINTBEGIN(clang-analyzer-unix.Malloc): the slab was live
     if (status == ATTN_OK) {
         slab->touched += untouched;
         slab->returned -= page->returned;
         page->returned = 0;
-        page_pool->unplaced += slab->page_bytes;
+        pool->unplaced += slab->page_bytes;
         *taken = page;
     } else if (untouched) {
         slab->live--;
@@ -259,12 +248,12 @@ static attn_status take_from(struct page_pool *page_pool, struct slab *slab, int
     return status;
 }
 
-static attn_status take_page(struct page_pool *page_pool, int64_t bytes, int64_t credit, void *page,
+static attn_status take_page(struct page_pool *pool, int64_t bytes, int64_t credit, void *page,
                              attn_error *error)
 {
     struct slab *chosen = NULL;
     int64_t pages = 0;
-    for (struct slab *slab = page_pool->slabs; slab; slab = slab->next) {
+    for (struct slab *slab = pool->slabs; slab; slab = slab->next) {
         if (slab->page_bytes != bytes)
             continue;
         pages += slab->capacity;
@@ -273,8 +262,8 @@ static attn_status take_page(struct page_pool *page_pool, int64_t bytes, int64_t
             chosen = slab;
     }
     if (!chosen)
-        TRY(add_slab(page_pool, bytes, pages, credit, &chosen, error));
-    return take_from(page_pool, chosen, credit, page, error);
+        TRY(add_slab(pool, bytes, pages, credit, &chosen, error));
+    return take_from(pool, chosen, credit, page, error);
 }
 
 attn_status page_take(struct allocator allocator, size_t bytes, struct page **page,
@@ -291,89 +280,96 @@ static int compare_places(const void *left, const void *right)
     return (a->offset > b->offset) - (a->offset < b->offset);
 }
 
-static void unplace(struct page_pool *page_pool, struct page *page)
+static void unplace(struct page_pool *pool, struct page *page)
 {
     if (!page->placed)
         return;
-    tdelete(page, &page_pool->by_place, compare_places);
+    tdelete(page, &pool->by_place, compare_places);
     page->place = (struct place){0};
     page->placed = false;
-    page_pool->unplaced += page->slab->page_bytes;
+    pool->unplaced += page->slab->page_bytes;
 }
 
-bool page_open_for_writing(struct page_pool *page_pool, struct page *page)
+bool page_open_for_writing(struct page_pool *pool, struct page *page)
 {
     /* Only a placed page can gain an owner unasked, and only another owner can place one. */
     if (page->owners > 1)
         return false;
     if (!page->placed)
         return page->owners == 1;
-    pthread_mutex_lock(&page_pool->mutex);
+    mutex_lock(&pool->mutex);
     bool alone = page->owners == 1;
     if (alone)
-        unplace(page_pool, page);
-    pthread_mutex_unlock(&page_pool->mutex);
+        unplace(pool, page);
+    mutex_unlock(&pool->mutex);
     return alone;
 }
 
-struct page *page_find(struct page_pool *page_pool, struct place place)
+struct page *page_find(struct page_pool *pool, struct place place)
 {
-    pthread_mutex_lock(&page_pool->mutex);
-    struct page **node = tfind(&place, &page_pool->by_place, compare_places),
+    mutex_lock(&pool->mutex);
+    struct page **node = tfind(&place, &pool->by_place, compare_places),
                 *page = node ? *node : NULL;
     if (page)
         page->owners++;
-    pthread_mutex_unlock(&page_pool->mutex);
+    mutex_unlock(&pool->mutex);
     return page;
 }
 
-struct place page_place(struct page_pool *page_pool, const struct page *page)
+struct place page_place(struct page_pool *pool, const struct page *page, int tokens)
 {
-    pthread_mutex_lock(&page_pool->mutex);
-    struct place place = page->place;
-    pthread_mutex_unlock(&page_pool->mutex);
+    mutex_lock(&pool->mutex);
+    struct place place = page->placed_tokens == tokens ? page->place : (struct place){0};
+    mutex_unlock(&pool->mutex);
     return place;
 }
 
 /* If another page has the place already, or memory runs out, this one will be written once more. */
-void page_set_place(struct page_pool *page_pool, struct page *page, struct place place)
+static void place_page(struct page_pool *pool, struct page *page, struct place place, int tokens)
 {
-    pthread_mutex_lock(&page_pool->mutex);
-    unplace(page_pool, page);
+    unplace(pool, page);
     page->place = place;
-    struct page **node = tsearch(page, &page_pool->by_place, compare_places);
+    page->placed_tokens = tokens;
+    struct page **node = tsearch(page, &pool->by_place, compare_places);
     page->placed = node && *node == page;
     if (page->placed)
-        page_pool->unplaced -= page->slab->page_bytes;
+        pool->unplaced -= page->slab->page_bytes;
     else
         page->place = (struct place){0};
-    pthread_mutex_unlock(&page_pool->mutex);
 }
 
-void page_pool_forget_segment(struct page_pool *page_pool, uint64_t segment)
+void page_set_place(struct page_pool *pool, struct page *page, struct place place, int tokens)
 {
-    pthread_mutex_lock(&page_pool->mutex);
-    for (struct page *page; (page = tree_next(&page_pool->by_place, &(struct place){segment, -1, 0},
-                                              compare_places)) &&
-                            page->place.segment == segment;)
-        unplace(page_pool, page);
-    pthread_mutex_unlock(&page_pool->mutex);
+    mutex_lock(&pool->mutex);
+    if (!page->placed || page->placed_tokens <= tokens) /* other owners need the fuller copy */
+        place_page(pool, page, place, tokens);
+    mutex_unlock(&pool->mutex);
+}
+
+void page_pool_forget(struct page_pool *pool, uint64_t segment, int64_t first, int64_t end)
+{
+    struct place before = {segment, first - 1, 0};
+    mutex_lock(&pool->mutex);
+    for (struct page *page; (page = tree_next(&pool->by_place, &before, compare_places)) &&
+                            page->place.segment == segment && page->place.offset < end;)
+        unplace(pool, page);
+    mutex_unlock(&pool->mutex);
 }
 
 void pages_release(struct account *account, struct page *const pages[], int64_t count)
 {
     if (count <= 0)
         return;
-    pthread_mutex_lock(&account->page_pool->mutex);
+    mutex_lock(&account->pool->mutex);
     for (int64_t i = 0; i < count; i++) {
         if (!pages[i] || --pages[i]->owners > 0)
             continue;
-        unplace(account->page_pool, pages[i]);
-        account->page_pool->unplaced -= pages[i]->slab->page_bytes;
+        unplace(account->pool, pages[i]);
+        account->pool->unplaced -= pages[i]->slab->page_bytes;
         put_back(pages[i]);
         book(account, -pages[i]->slab->page_bytes);
     }
-    if (account->page_pool->charged > account->page_pool->limit) /* credit is being repaid */
-        reclaim(account->page_pool);
-    pthread_mutex_unlock(&account->page_pool->mutex);
+    if (account->pool->charged > account->pool->limit) /* credit is being repaid */
+        reclaim(account->pool);
+    mutex_unlock(&account->pool->mutex);
 }

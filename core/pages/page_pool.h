@@ -2,9 +2,7 @@
 #ifndef ATTN_PAGE_POOL_H
 #define ATTN_PAGE_POOL_H
 
-#include "core/runtime/control.h"
-
-#include <sys/queue.h>
+#include "core/runtime/mutex.h"
 
 /* Where a copy of a page lies on disk. */
 struct place {
@@ -14,7 +12,8 @@ struct place {
 };
 
 struct page {
-    struct place place; /* first, as a key; the store's lock guards it */
+    struct place place; /* first, as a key; the pool's mutex guards it */
+    int placed_tokens;  /* that the copy holds */
     atomic_bool placed;
     atomic_int owners; /* a page with several is never written */
     char *data;
@@ -23,39 +22,28 @@ struct page {
     struct page *next_free;
 };
 
-TAILQ_HEAD(sequence_queue, cached_sequence);
-
-/* What may leave memory when that is full. eviction.h has the rules. */
-struct residents {
-    pthread_mutex_t mutex;
-    struct sequence_queue by_use;  /* least recently used first */
-    struct sequence_queue unsaved; /* by their first change */
-    struct keeper *keeper;         /* or NULL */
-    atomic_int active, starved;    /* transactions, and those that wait for memory */
-    _Atomic int64_t matches, hits, hit_tokens, evictions;
-};
-
 struct page_pool {
-    pthread_mutex_t mutex;
+    struct mutex mutex;
+    /* Frees some memory, unless the pool now uses less than `used`, its figure when it refused. If
+     * it cannot, it returns ATTN_CACHE_FULL and may leave `error` as it is. No mutex is held. */
+    attn_status (*make_room)(struct page_pool *pool, int64_t used, struct control *control,
+                             attn_error *error);
     int64_t limit;
     _Atomic int64_t charged; /* bytes; it also counts free pages that the system has not got back */
     _Atomic int64_t used;    /* the sum of the accounts */
     _Atomic int64_t unplaced; /* bytes of live pages that have no copy on disk */
     struct slab *slabs;       /* newest first */
     void *by_place;           /* a tsearch tree of the others */
-    struct residents residents;
 };
 
-/* A cache's share of the store. */
+/* A cache's share of the pool. */
 struct account {
-    struct page_pool *page_pool;
+    struct page_pool *pool;
     _Atomic int64_t bytes;
 };
 
-void page_pool_init(struct page_pool *page_pool, int64_t limit);
-
 /* Returns slabs without a live page to the system. */
-void page_pool_trim(struct page_pool *page_pool);
+void page_pool_trim(struct page_pool *pool);
 
 /* Who pays for memory. A change that will free some when it commits may pass the limit by that. */
 struct allocator {
@@ -79,15 +67,16 @@ attn_status page_take(struct allocator allocator, size_t bytes, struct page **pa
 void pages_release(struct account *account, struct page *const pages[], int64_t count);
 
 /* Whether the page may be written, which needs a sole owner. Its copy on disk is then forgotten. */
-bool page_open_for_writing(struct page_pool *page_pool, struct page *page);
+bool page_open_for_writing(struct page_pool *pool, struct page *page);
 
 /* The page that mirrors this place, with one more owner; or NULL. */
-struct page *page_find(struct page_pool *page_pool, struct place place);
+struct page *page_find(struct page_pool *pool, struct place place);
 
-/* For a page that the caller owns. */
-struct place page_place(struct page_pool *page_pool, const struct page *page);
-void page_set_place(struct page_pool *page_pool, struct page *page, struct place place);
+/* For a page that the caller owns. Its place is empty unless that holds just `tokens`. */
+struct place page_place(struct page_pool *pool, const struct page *page, int tokens);
+void page_set_place(struct page_pool *pool, struct page *page, struct place place, int tokens);
 
-void page_pool_forget_segment(struct page_pool *page_pool, uint64_t segment);
+/* Forgets the places in a segment from offset `first` up to `end`. */
+void page_pool_forget(struct page_pool *pool, uint64_t segment, int64_t first, int64_t end);
 
 #endif

@@ -52,8 +52,8 @@ attn_status engine_create(const attn_engine_config *config, const struct backend
     if (!created)
         return out_of_memory(error);
     *created = (attn_engine){.backend = *backend, .pool = pool_create(threads), .threads = threads};
-    page_pool_init(&created->page_pool,
-                   config->cache_memory > 0 ? config->cache_memory : attn_host_memory() / 2);
+    cache_manager_init(&created->caches,
+                       config->cache_memory > 0 ? config->cache_memory : attn_host_memory() / 2);
     if (!created->pool) {
         free(created);
         return attn_fail(error, ATTN_NO_MEMORY, "threads", "could not start %d threads", threads);
@@ -98,8 +98,8 @@ attn_engine_info attn_engine_describe(const attn_engine *engine)
                               .simd = engine->backend.simd,
                               .blas_kernel = blas_kernel_name(),
                               .threads = engine->threads,
-                              .cache_memory = engine->page_pool.limit,
-                              .cache_bytes = engine->page_pool.used};
+                              .cache_memory = engine->caches.pool.limit,
+                              .cache_bytes = engine->caches.pool.used};
 }
 
 attn_status attn_engine_revive(attn_engine *engine, attn_error *error)
@@ -119,7 +119,7 @@ attn_status attn_cache_open(attn_engine *engine, const char *const fields[], att
     struct cache_config *config;
     double sequence_ttl_s;
     TRY(cache_config_read(fields, &config, &sequence_ttl_s, error));
-    attn_status status = cache_create(&engine->page_pool, config, cache, error);
+    attn_status status = cache_create(&engine->caches, config, cache, error);
     free(config);
     TRY(status);
     (*cache)->sequence_ttl_s = sequence_ttl_s;
@@ -128,7 +128,7 @@ attn_status attn_cache_open(attn_engine *engine, const char *const fields[], att
 
 void attn_engine_trim(attn_engine *engine)
 {
-    page_pool_trim(&engine->page_pool);
+    page_pool_trim(&engine->caches.pool);
 }
 
 void attn_engine_destroy(attn_engine *engine)
@@ -136,6 +136,6 @@ void attn_engine_destroy(attn_engine *engine)
     if (!engine)
         return;
     pool_destroy(engine->pool);
-    page_pool_trim(&engine->page_pool);
+    page_pool_trim(&engine->caches.pool);
     free(engine);
 }

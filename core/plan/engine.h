@@ -2,15 +2,15 @@
 #ifndef ATTN_ENGINE_H
 #define ATTN_ENGINE_H
 
+#include "core/cache/eviction.h"
 #include "core/kernels/backend.h"
-#include "core/pages/page_pool.h"
 #include "core/runtime/pool.h"
 
 struct attn_engine {
     struct backend backend;
     struct pool *pool;
     int threads;
-    struct page_pool page_pool;
+    struct cache_manager caches;
     int notice_count;
     char notices[MOST_KERNELS + 2][160];
 };

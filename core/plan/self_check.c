@@ -131,12 +131,12 @@ attn_status self_check(attn_engine *engine, attn_error *error)
     fill(tensors->q, COUNT(tensors->q), &state);
     fill(tensors->k, COUNT(tensors->k), &state);
     fill(tensors->v, COUNT(tensors->v), &state);
-    int64_t limit = engine->page_pool.limit;
-    engine->page_pool.limit =
+    int64_t limit = engine->caches.pool.limit;
+    engine->caches.pool.limit =
         UNLIMITED_CREDIT; /* the check's own cache is not the user's to pay for */
     attn_status status = check_kernels(engine, tensors, error);
-    page_pool_trim(&engine->page_pool);
-    engine->page_pool.limit = limit;
+    page_pool_trim(&engine->caches.pool);
+    engine->caches.pool.limit = limit;
     free(tensors);
     return status;
 }

@@ -58,17 +58,3 @@ attn_status control_explain(const struct control *control, attn_status status, a
                          ceil((double)control->spent_mflop * 1e-3), control->most_flops * 1e-9);
     return attn_fail(error, status, NULL, "the request was cancelled");
 }
-
-void nap(pthread_cond_t *condition, pthread_mutex_t *lock)
-{
-    struct timespec until = timespec_in(INT64_C(10) * POLL_NS);
-    pthread_cond_clockwait(condition, lock, CLOCK_MONOTONIC, &until);
-}
-
-bool control_wait(struct control *control, pthread_cond_t *condition, pthread_mutex_t *lock)
-{
-    int64_t start = now_ns();
-    nap(condition, lock);
-    control->queued_ns += now_ns() - start;
-    return control_proceed(control, now_ns());
-}

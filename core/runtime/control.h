@@ -53,10 +53,4 @@ bool control_spend(struct control *control, double flops);
 /* Gives words to the failures that the pool and the stages report by status alone. */
 attn_status control_explain(const struct control *control, attn_status status, attn_error *error);
 
-/* Waits on a condition, but not for so long that a reason to stop would go unnoticed. */
-void nap(pthread_cond_t *condition, pthread_mutex_t *lock);
-
-/* Naps as part of a request. False if the request has stopped. */
-bool control_wait(struct control *control, pthread_cond_t *condition, pthread_mutex_t *lock);
-
 #endif

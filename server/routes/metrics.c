@@ -50,7 +50,7 @@ static void print_requests(FILE *out, const struct counters *counters)
 static void print_storage(FILE *out, const struct server *server)
 {
     static const struct storage_counters none;
-    const struct residents *residents = &server->service.engine->page_pool.residents;
+    const struct cache_manager *caches = &server->service.engine->caches;
     const struct storage *storage = server->service.registry.storage;
     const struct storage_counters *kept = storage ? storage_counters(storage) : &none;
     const struct {
@@ -58,10 +58,10 @@ static void print_storage(FILE *out, const struct server *server)
         int64_t value;
         const char *help;
     } all[] = {
-        {"prefix_matches_total", residents->matches, "Looks for a published prefix."},
-        {"prefix_hits_total", residents->hits, "Those that found one."},
-        {"prefix_hit_tokens_total", residents->hit_tokens, "Tokens that they found."},
-        {"prefix_evictions_total", residents->evictions + kept->evictions,
+        {"prefix_matches_total", caches->matches, "Looks for a published prefix."},
+        {"prefix_hits_total", caches->hits, "Those that found one."},
+        {"prefix_hit_tokens_total", caches->hit_tokens, "Tokens that they found."},
+        {"prefix_evictions_total", caches->evictions + kept->evictions,
          "Published blocks of 64 tokens that were dropped to make room."},
         {"spills_total", kept->spills, "Sequences that left memory for the data folder."},
         {"loads_total", kept->loads, "Sequences that came from there."},
@@ -73,8 +73,9 @@ static void print_storage(FILE *out, const struct server *server)
          "Times that a stored sequence or prefix was found damaged."},
         {"data_failures_total", kept->failures,
          "Failures of the data folder or the bucket that the log reports."},
-        {"store_uploads_total", kept->uploads, "Files of pages sent to the bucket."},
-        {"store_downloads_total", kept->downloads, "Files of pages fetched from it."},
+        {"store_uploads_total", kept->uploads, "Objects of tokens sent to the bucket."},
+        {"store_uploaded_bytes_total", kept->bytes_uploaded, "Bytes of all objects sent there."},
+        {"store_downloads_total", kept->downloads, "Objects of tokens fetched from it."},
     };
     for (size_t i = 0; i < COUNT(all); i++)
         print_value(out, all[i].name, (double)all[i].value, all[i].help);
@@ -106,7 +107,7 @@ static void print_metrics(FILE *out, struct server *server, const struct counter
                 "Memory charged to requests.");
     print_value(out, "connections", (double)server->connections.count, "Open connections.");
     print_value(out, "cache_bytes", (double)info.cache_bytes, "Memory that caches use.");
-    print_value(out, "cache_held_bytes", (double)server->service.engine->page_pool.charged,
+    print_value(out, "cache_held_bytes", (double)server->service.engine->caches.pool.charged,
                 "Memory that caches use, or hold for reuse.");
     print_value(out, "unacknowledged_changes_total", (double)counters->unacknowledged,
                 "Changes to caches whose client left before the reply.");

@@ -9,7 +9,23 @@ from contextlib import closing, contextmanager
 
 import numpy as np
 import pytest
-from stored import BLOCK_BYTES, LAYERS, PAGE_BYTES, create, folder_bytes, holds, text, write
+from loopback import until
+from stored import (
+    BLOCK_BYTES,
+    HEADS,
+    LAYERS,
+    WIDTH,
+    check_filled,
+    create,
+    deleted_from_fixtures,
+    fill,
+    folder_bytes,
+    folder_contents,
+    holds,
+    text,
+    traces,
+    write,
+)
 
 import attnd
 from bench.launch import ROOT, Server
@@ -31,42 +47,6 @@ def kill(server):
     server.process.wait()
 
 
-def fill(client):
-    """What tests/fixtures/folder-v1 holds."""
-    cache = create(client, "..", ttl_s=1e6, sequence_ttl_s=5e5)
-    write(cache, 0, text(0, 140))
-    cache.fork(0, 1, 130)
-    write(cache, 1, text(1, 9), position=130)
-    cache.publish(0, text(0, 140), "salt")
-    narrow = create(client, "narrow", dtype="int4", window=[600, None], sketch=True, model="m")
-    write(narrow, 2**53 - 1, text(2, 900))
-    create(client, "empty")
-
-
-def check_filled(client):
-    cache, narrow = client.cache(".."), client.cache("narrow")
-    assert [each.name for each in client.caches()] == ["..", "empty", "narrow"]
-    info = cache.info()
-    assert (info.ttl_s, info.sequence_ttl_s, info.lengths) == (
-        1e6,
-        5e5,
-        {0: [140] * 2, 1: [139] * 2},
-    )
-    assert info.bytes < PAGE_BYTES
-    assert holds(cache, 0, text(0, 140))
-    assert holds(cache, 1, text(0, 130) + text(1, 9))
-    assert cache.match(2, text(0, 140), "salt") == 128
-    assert holds(cache, 2, text(0, 128))
-    assert cache.info().bytes < 4.5 * BLOCK_BYTES
-    write(narrow, 0, text(2, 900))
-    q = 30 * np.eye(16, dtype=np.float32)[None, :2, None]
-    old, new = (
-        narrow.attention(q, seq_ids=[each], window_left=599, sparse="sketch").output
-        for each in (2**53 - 1, 0)
-    )
-    np.testing.assert_allclose(old, new, atol=1e-3)
-
-
 def test_everything_is_back_after_a_restart_and_shares_its_pages(folder):
     with serving(folder) as (_, client):
         fill(client)
@@ -77,10 +57,103 @@ def test_everything_is_back_after_a_restart_and_shares_its_pages(folder):
         check_filled(client)
 
 
-def test_a_version_1_folder_opens_whole(folder):
-    shutil.copytree(ROOT / "tests/fixtures/folder-v1", folder)
+@pytest.mark.parametrize("fixture", ["folder-v1", "released-ee094ba/folder", "storage-v2/folder"])
+def test_a_folder_of_each_version_opens_whole(folder, fixture):
+    shutil.copytree(ROOT / "tests/fixtures" / fixture, folder)
+    for _ in range(2):  # as it is migrated, and afterwards
+        with serving(folder) as (_, client):
+            assert {"..", "empty", "narrow"} <= {each.name for each in client.caches()}
+            check_filled(client)
+
+
+def test_migration_erases_the_rows_that_version_1_had_kept(folder):
+    shutil.copytree(ROOT / "tests/fixtures/released-ee094ba/folder", folder)
+    published, deleted = text(6, 64), deleted_from_fixtures()
+    assert traces(folder_contents(folder), deleted) > 120
     with serving(folder) as (_, client):
-        check_filled(client)
+        cache = client.cache("versions")
+        assert cache.match(9, published) == 64
+        assert holds(cache, 9, published)
+    assert traces(folder_contents(folder), deleted) == 0
+
+
+SECRET, PUBLIC = list(range(100_000, 100_400)), list(range(200_000, 200_400))
+
+
+@pytest.mark.parametrize("fields", [{}, {"sketch": True}, {"window": 500}])
+def test_no_row_of_a_deleted_cache_reaches_another_caches_files(folder, fields):
+    with serving(folder) as (_, client):
+        write(create(client, "pins-the-slabs", **fields), 0, PUBLIC)
+        write(create(client, "secret", **fields), 0, SECRET)
+        client.cache("secret").delete()
+        for sequence in range(4):
+            write(create(client, **fields), sequence, PUBLIC[: 1 + 30 * sequence])
+            client.cache("kept").save(sequence)
+        assert traces(folder_contents(folder), PUBLIC[:91]) == 91
+        assert traces(folder_contents(folder), SECRET) == 0
+
+
+def keep_by_fork(cache, end):
+    cache.fork(0, 1, end)
+    cache.save(1)
+    cache.delete_sequence(0)
+
+
+def keep_by_unsaved_fork(cache, end):
+    cache.fork(0, 1, end)
+    cache.delete_sequence(0)
+
+
+def keep_by_prefix(cache, end):
+    cache.publish(0, SECRET[:end])
+    cache.delete_sequence(0)
+    cache.match(1, SECRET)
+
+
+def keep_by_rollback(cache, end):
+    for layer in range(LAYERS):
+        k = np.zeros((HEADS, 1, WIDTH), np.float32)
+        cache.write(k, k, kv_lens=[0], position=end, layer=layer)
+    cache.save(0)
+    cache.fork(0, 1)
+
+
+@pytest.mark.parametrize(
+    ("keep", "end"),
+    [
+        (keep_by_fork, 64),
+        (keep_by_fork, 70),
+        (keep_by_unsaved_fork, 10),
+        (keep_by_prefix, 128),
+        (keep_by_rollback, 100),
+    ],
+)
+def test_deleted_rows_leave_the_folder_though_their_neighbours_stay(folder, keep, end):
+    with serving(folder) as (_, client):
+        cache = create(client)
+        write(cache, 0, SECRET)
+        cache.save(0)
+        keep(cache, end)
+        until(lambda: traces(folder_contents(folder), SECRET[end:]) == 0)
+    with serving(folder) as (_, client):
+        assert holds(client.cache("kept"), 1, SECRET[:end])
+
+
+def test_deleted_rows_are_erased_after_a_crash_too(folder):
+    with serving(folder) as (server, client):
+        cache = create(client)
+        write(cache, 0, PUBLIC[:64])
+        cache.fork(0, 1)
+        cache.fork(0, 2)
+        for sequence, tokens in (1, SECRET), (2, PUBLIC[64:]):
+            write(cache, sequence, tokens[:128], 64)
+        cache.save(1)
+        cache.save(2)
+        cache.delete_sequence(1)
+        kill(server)
+    with serving(folder) as (_, client):
+        until(lambda: traces(folder_contents(folder), SECRET) == 0)
+        assert holds(client.cache("kept"), 2, PUBLIC[:192])
 
 
 def test_saves_write_only_what_is_new_and_deletions_free_the_disk(folder):
@@ -249,8 +322,8 @@ def test_a_folder_that_is_taken_newer_or_without_its_index_is_refused(folder):
         write(create(client), 0, text(0, 64))
         assert "another attnd is using" in refusal(f"--data-dir={folder}")
     with closing(sqlite3.connect(folder / "index.sqlite")) as index:
-        index.execute("PRAGMA user_version = 2")
-    assert "version 2, from a newer attnd" in refusal(f"--data-dir={folder}")
+        index.execute("PRAGMA user_version = 3")
+    assert "version 3, from a newer attnd" in refusal(f"--data-dir={folder}")
     (folder / "index.sqlite").write_bytes(b"")
     assert "index is damaged" in refusal(f"--data-dir={folder}")
     (folder / "index.sqlite").unlink()

@@ -1,0 +1,15 @@
+/* Makes room in memory, and in the folder.
+ *
+ * The folder's limit also counts the pages that are only in memory so far. A write is refused
+ * unless they would all fit. So a sequence can always move to disk, to make room for another or at
+ * the end. */
+#ifndef STORAGE_EVICTION_H
+#define STORAGE_EVICTION_H
+
+#include "folder.h"
+
+/* As a pager's `evict` and `reserve`. */
+attn_status folder_evict(struct folder *folder, struct control *control, attn_error *error);
+attn_status folder_reserve(struct folder *folder, struct control *control, attn_error *error);
+
+#endif
