@@ -22,12 +22,13 @@ from bench import models
 from bench.caches import THREADS, Cache, body
 from bench.document import publish_for_cpu, table
 from bench.launch import ROOT, Server
+from bench.s3_servers import KEYS, minio, running
 from bench.wire import Exchange, in_turns, timed
 
 
 def serve(folder: Path | None, *flags: str) -> Server:
     kept = [f"--data-dir={folder}"] if folder else []
-    return Server(f"--threads={THREADS}", "--idle-timeout-s=3600", *kept, *flags)
+    return Server(f"--threads={THREADS}", "--idle-timeout-s=3600", *kept, *flags, env=KEYS)
 
 
 def forget_files(folder: Path) -> None:
@@ -64,26 +65,64 @@ def first_token(folder: Path) -> list[list[str]]:
 
 
 def decode_step(folder: Path) -> list[list[str]]:
-    """Means over long turns, so that the writing in the background counts."""
-    with serve(None) as plain, serve(folder) as kept:
-        caches = [Cache(server, "bf16", 1, 4096, 32) for server in (plain, kept)]
-        caches[1].call("POST", "/sequences/0/save")()
+    """Means over long turns, so that the work in the background counts."""
+    with (
+        running(minio, folder / "s3") as store,
+        serve(None) as plain,
+        serve(folder / "kept") as kept,
+        serve(folder / "shared", f"--store-url={store.bucket}") as shared,
+    ):
+        caches = [Cache(server, "bf16", 1, 4096, 32) for server in (plain, kept, shared)]
         steppers = [cache.stepper() for cache in caches]
-        totals: list[list[float]] = [[], []]
-        for _ in range(6):
+        totals: list[list[float]] = [[] for _ in caches]
+        for _ in range(4):
             for stepper, times in zip(steppers, totals, strict=True):
+                for cache in caches[1:]:
+                    cache.call("POST", "/sequences/0/save")()
                 end = time.perf_counter() + 6
                 while time.perf_counter() < end:
                     times.append(stepper())
-                caches[1].call("POST", "/sequences/0/save")()
-    without, with_folder = map(statistics.fmean, totals)
+    without, with_folder, with_bucket = map(statistics.fmean, totals)
     return [
         [
             "A decode step at 4k tokens",
             f"{with_folder:.3f} ms",
             f"{with_folder / without:.2f} times one without a folder",
-        ]
+        ],
+        [
+            "The same on a sequence that is saved in a bucket",
+            f"{with_bucket:.3f} ms",
+            f"{with_bucket / with_folder:.2f} times one without a bucket",
+        ],
     ]
+
+
+def uploads(folder: Path, layers: int = 32) -> list[list[str]]:
+    """Saves after a prompt, and then after each of several turns and steps."""
+    rows, position = [], 0
+    with (
+        running(minio, folder / "s3") as store,
+        serve(folder / "shared", f"--store-url={store.bucket}") as server,
+        attnd.Client(server.url) as client,
+    ):
+        cache = client.create_cache("chat", layers=layers, kv_heads=8, head_dim=128, dtype="bf16")
+        for tokens, saves in (2000, 1), (100, 20), (1, 20):
+            k = torch.randn(1, 8, tokens, 128).bfloat16()
+            before = server.gauge("store_uploaded_bytes_total")
+            for _ in range(saves):
+                for layer in range(layers):
+                    cache.write(k, k, position=position, layer=layer)
+                cache.save(0)
+                position += tokens
+            sent = (server.gauge("store_uploaded_bytes_total") - before) / saves
+            rows.append(
+                [
+                    f"A save of {tokens} new token{'s' * (tokens > 1)} uploads",
+                    f"{sent / 1024:,.0f} KiB",
+                    f"{sent / (2 * layers * k.nbytes):.3f} times their bytes",
+                ]
+            )
+    return rows
 
 
 def disk_seconds(folder: Path) -> float:
@@ -177,7 +216,7 @@ def matching(prefixes: int = 100_000, tokens: int = 8192) -> list[str]:
 def main() -> None:
     rows: list[list[str]] = []
     with torch.inference_mode():
-        for part in first_token, decode_step, loading, beyond_memory:
+        for part in first_token, decode_step, uploads, loading, beyond_memory:
             with tempfile.TemporaryDirectory(
                 dir=sys.argv[1] if sys.argv[1:] else ROOT / "build"
             ) as folder:

@@ -1,16 +1,5 @@
 """For tests that start other processes."""
 
-import socket
-import time
+from bench.launch import free_port, until
 
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-def until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+__all__ = ["free_port", "until"]
