@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from attnd.results import record
@@ -46,8 +46,8 @@ class Cause:
     explains: float
     detail: str
     fix: str
-    family: str | None = None
-    confirmed: bool = False
+    family: str | None
+    confirmed: bool
 
 
 @dataclass
@@ -60,11 +60,11 @@ class Diagnosis:
     inputs: dict[str, Any]
     worst_rows: list[Row]
     heads: list[Head]
-    severity: str = ""
-    where: str = ""
-    keys: dict[str, Any] = field(default_factory=dict)
-    channels: list[float] = field(default_factory=list)  # the relative L2 of each
-    lse: dict[str, Any] = field(default_factory=dict)
+    severity: str
+    where: str
+    keys: dict[str, Any]
+    channels: list[float]  # the relative L2 of each
+    lse: dict[str, Any]
 
     @property
     def passed(self) -> bool:
@@ -84,14 +84,11 @@ class Diagnosis:
                 for each in values["worst_rows"]
             ],
             [record(Head, each) for each in values["heads"]],
-            channels=[
-                float("nan" if each is None else each) for each in values.get("channels", [])
-            ],
-            **{
-                name: values[name]
-                for name in ("severity", "where", "keys", "lse")
-                if name in values
-            },
+            values["severity"],
+            values["where"],
+            values["keys"],
+            [float("nan" if each is None else each) for each in values["channels"]],
+            values["lse"],
         )
 
     def __str__(self) -> str:

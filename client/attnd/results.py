@@ -44,8 +44,8 @@ class Sparsity:
     method: str
     blocks_total: int
     blocks_computed: int
-    keys_total: int = 0
-    keys_computed: int = 0
+    keys_total: int
+    keys_computed: int
 
 
 @dataclass(slots=True)
@@ -79,8 +79,8 @@ class Metrics:
     throughput: Throughput
     sparsity: Sparsity
     rows_redone: int
+    kernel: str
     accuracy: Accuracy | None = None
-    kernel: str = ""
     quantisation: Quantisation | None = None
 
     @staticmethod
