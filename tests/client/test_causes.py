@@ -1,23 +1,21 @@
 """Families, confirmation and severity; fp8 and lse; and whole models."""
 
 import json
-import os
 import re
 import subprocess
-import sys
 
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 import transformers
+from command import command
 
 import attnd.capture
 import attnd.layers
 from bench import models
 from bench.bugs import known, score, tuning
 from bench.bugs.kernel import BF16, Kernel, normal, packed, paged, rounded
-from bench.launch import ROOT
 
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 
@@ -299,12 +297,6 @@ def test_eager_attention_is_captured(client, config):
         model(torch.randint(4, 99, (2, 20)), attention_mask=mask)
     report = attnd.layers.diagnose_calls(client, calls)
     assert (len(report.layers), report.passed) == (2, True), str(report)
-
-
-def command(server, folder, *arguments):
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "client"), "ATTND_URL": server.url}
-    words = [sys.executable, "-m", "attnd", *arguments]
-    return subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True)
 
 
 @pytest.mark.native

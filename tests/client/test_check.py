@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from test_causes import command
+from command import command
 
 import attnd
 from attnd.conformance import FEATURES, cases

@@ -1,23 +1,22 @@
 """Diagnosis, against faulty kernels that were written apart from it."""
 
 import json
-import os
 import re
 import subprocess
-import sys
 from collections import Counter
 
 import faulty
 import pytest
 import torch
 import transformers
+from command import command
 from safetensors.torch import load_file
 from torch.nn.functional import scaled_dot_product_attention as sdpa
-from wire import TINY, exact, normal, send
+from wire import TINY, exact, normal, rel_l2, send
 
 import attnd.capture
 from bench import models
-from bench.launch import ROOT, Server
+from bench.launch import Server
 
 
 @pytest.fixture(scope="module")
@@ -37,30 +36,36 @@ def diagnose(client, case, candidate, **more):
     return client.diagnose(case.q, case.k, case.v, candidate, **case.options, **more)
 
 
-def confusion(client, layers, cases_per_fault):
-    """Counts (fault, first cause), over cases whose error is above the noise floor."""
-    counts = Counter()
-    for number, fault in enumerate(faulty.KNOWN):
-        seed = 10000 * number
-        while sum(n for (name, _), n in counts.items() if name == fault.__name__) < cases_per_fault:
-            case, rng = faulty.seeded(seed := seed + 1, layers)
-            report = diagnose(client, case, fault(case, rng)[2])
-            assert not (report.passed and report.accuracy.rel_l2 > 5 * report.noise_floor)
-            if not report.passed:
-                counts[fault.__name__, report.causes[0].name] += 1
-    return counts
+def error_of(client, case, candidate):
+    wide = {"precision": "f64", "out_dtype": "f64", "verify": "none"}
+    right = client.attention(case.q, case.k, case.v, **case.options, **wide).output
+    return rel_l2(candidate, right)
 
 
 @pytest.mark.native
 def test_the_right_cause_comes_first(client, layers):
-    counts = confusion(client, layers, 20)
+    """Every seed counts. A case may pass only if its fault does next to nothing to its inputs."""
+    counts = Counter()
+    for number, fault in enumerate(faulty.KNOWN):
+        for seed in range(10000 * number, 10000 * number + 20):
+            case, rng = faulty.seeded(seed, layers)
+            candidate = fault(case, rng)[2]
+            report = diagnose(client, case, candidate)
+            if report.passed:
+                error = error_of(client, case, candidate)
+                assert error == pytest.approx(report.accuracy.rel_l2, rel=1e-6), seed
+                assert error <= 5 * report.noise_floor, seed
+            else:
+                counts[fault.__name__, report.causes[0].name] += 1
     print(*(f"{fault} -> {cause}: {n}" for (fault, cause), n in counts.items()), sep="\n")
-    right = sum(n for (fault, cause), n in counts.items() if fault == cause)
-    assert right >= 0.95 * counts.total(), counts
+    right = {fault.__name__: counts[fault.__name__, fault.__name__] for fault in faulty.KNOWN}
+    assert min(right.values()) > 0, right
+    assert sum(right.values()) >= 0.95 * counts.total(), counts
 
 
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("fault", faulty.KNOWN, ids=lambda fault: fault.__name__)
-def test_the_blame_lands_on_the_faulty_stage(client, fault):
+def test_the_blame_lands_on_the_faulty_stage(client, fault, seed):
     blamed = {
         "sum_rounded": "softmax",
         "no_max_subtraction": "softmax",
@@ -72,7 +77,7 @@ def test_the_blame_lands_on_the_faulty_stage(client, fault):
     tensors = normal(1, 4, 2, 150, 150, 48)
     tensors["q"][..., 0], tensors["k"][..., 0] = 30, -30  # logits near -130, where exp gives 0
     case = faulty.Case(**tensors, options={"causal": True})
-    scores, probs, output = fault(case, faulty.seeded(1, [])[1])
+    scores, probs, output = fault(case, faulty.seeded(seed, [])[1])
     report = diagnose(client, case, output, scores=scores, probs=probs)
     failed = [name for name, stage in report.stages.items() if stage.verdict == "fail"]
     assert failed[0] == blamed.get(fault.__name__, "scores")
@@ -217,11 +222,7 @@ def test_the_phi2_drop_is_explained(client, phi2_file):
 
 def test_the_command_gates_ci(server, phi2_file):
     def run(*arguments):
-        environment = os.environ | {"PYTHONPATH": str(ROOT / "client"), "ATTND_URL": server.url}
-        command = [sys.executable, "-m", "attnd", "diagnose", *arguments]
-        return subprocess.run(
-            command, cwd=phi2_file.parent, env=environment, capture_output=True, text=True
-        )
+        return command(server, phi2_file.parent, "diagnose", *arguments)
 
     bad = run("bad.safetensors", "--html", "page.html", "min_pcc=0.99")
     assert (bad.returncode, bad.stdout[:4]) == (1, "FAIL")

@@ -16,13 +16,13 @@ static void *note_volume(const char *name, int64_t m, int64_t n, int64_t k)
 }
 
 #define WATCHED_GEMM(name, real)                                                                   \
-    void name(enum CBLAS_ORDER order, enum CBLAS_TRANSPOSE op_a, enum CBLAS_TRANSPOSE op_b,        \
+    void name(enum CBLAS_ORDER order, enum CBLAS_TRANSPOSE TransA, enum CBLAS_TRANSPOSE TransB,    \
               blasint m, blasint n, blasint k, real alpha, const real a[], blasint lda,            \
               const real b[], blasint ldb, real beta, real c[], blasint ldc)                       \
     {                                                                                              \
         __typeof__(name) *next;                                                                    \
         *(void **)&next = note_volume(#name, m, n, k);                                             \
-        next(order, op_a, op_b, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc);                     \
+        next(order, TransA, TransB, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc);                 \
     }
 WATCHED_GEMM(cblas_sgemm, float)
 WATCHED_GEMM(cblas_dgemm, double)

@@ -63,6 +63,12 @@ def test_the_library_exports_its_header_and_nothing_else(prefix):
     assert all("@@ATTN_" in name or name.startswith("ATTN_") for name in exported)
 
 
+def test_the_library_has_no_way_to_change_its_hosts_environment_or_openblas(prefix):
+    imported = run(["nm", "-D", "--undefined-only", "-j", prefix / "lib/libattn.so"])
+    assert "cblas_sgemm" in imported
+    assert re.findall(r"setenv|putenv|execv|set_num_threads|gotoblas", imported) == []
+
+
 def test_the_man_page_is_clean_and_has_every_flag(prefix):
     page = prefix / "share/man/man1/attnd.1"
     run(["mandoc", "-T", "lint", "-W", "warning", page])

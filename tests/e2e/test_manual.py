@@ -6,6 +6,8 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from wire import exact, rel_l2
 
 from bench.launch import BINARY, ROOT
 
@@ -26,17 +28,64 @@ def test_curl_examples(server, page):
     assert "error" not in output
 
 
+def gives(names, output, tolerance=2e-6):
+    """Whether an output is causal attention on the block's q, k and v, by PyTorch in f64."""
+    right = exact({name: torch.as_tensor(names[name]) for name in "qkv"}, is_causal=True)
+    return rel_l2(torch.as_tensor(output), right) <= tolerance
+
+
+# What a block must have done, by the first of these texts that it holds. Each check gets the
+# block's names and what it printed. A block that has none must assert, or say in a comment
+# what it prints.
+CLAIMS = {
+    "max_rel_l2=1e-3": lambda n, _: (
+        gives(n, n["fast"].output, 1e-3) and n["fast"].metrics.accuracy.budget_met
+    ),
+    'create_cache("tutorial"': lambda n, _: (
+        (n["step"].output - n["result"].output[:, :, -1:]).norm() < 0.03 * n["step"].output.norm()
+    ),
+    'create_cache("demo"': lambda n, _: (
+        gives(n, n["result"].output, 2**-8) and gives(n, n["output"], 2**-8)
+    ),
+    "out=out": lambda n, _: gives(n, n["out"]),
+    "triton.InferInput": lambda n, _: gives(n, n["result"].as_numpy("output").copy()),
+    ".attention(q, k, v, causal=True)": lambda n, _: gives(n, n["result"].output),
+    "asyncio.gather": lambda _, printed: printed == "4\n",
+    "attnd.pytorch.offload": lambda _, printed: printed == "torch.Size([2, 100, 256])\n",
+    '"A cache is"': lambda _, printed: re.match(r"A cache is( [a-z]+){3}", printed),
+    '"Attention is"': lambda _, printed: re.match(r"Attention is( [a-z]+){3}", printed),
+    "client.diagnose(": lambda n, printed: (
+        n["report"].accuracy.pcc > 0.999 and printed.startswith("FAIL") and "keys" in printed
+    ),
+    "client.check(": lambda _, printed: (
+        printed.startswith("FAIL") and re.search(r" \d keys", printed)
+    ),
+    "diagnose_calls": lambda _, printed: (
+        "pass" in printed.lower() and "fail" not in printed.lower()
+    ),
+}
+
+
 @pytest.mark.native
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if "\n```python" in page.read_text()],
     ids=lambda page: page.name,
 )
-def test_python_examples(server, page, capsys):
+def test_python_examples(server, page, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # a failed check leaves its cases in files
     shared = {}  # the tutorial's blocks build on each other
     for block in blocks(page, "python", server):
-        exec(block, shared if page.name == "tutorial.md" else {})
-    assert capsys.readouterr().out
+        names = shared if page.name == "tutorial.md" else {}
+        exec(block, names)
+        printed = capsys.readouterr().out
+        said = re.findall(r"^ *print\(.*\)  # (.*)", block, re.M)
+        assert [line for line in said if line not in printed.splitlines()] == [], printed
+        claim = next((claim for text, claim in CLAIMS.items() if text in block), None)
+        if claim:
+            assert claim(names, printed), block + printed
+        else:
+            assert said or "assert " in block, f"nothing checks this block:\n{block}"
 
 
 @pytest.mark.native
