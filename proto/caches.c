@@ -212,22 +212,32 @@ static void print_sizes(FILE *out, const struct cache_config *config, enum dimen
     fputs(uniform ? "" : "]", out);
 }
 
+/* Takes the value. jansson escapes text, and prints numbers alike in any locale. */
+static bool print_member(FILE *out, const char *key, json_t *value)
+{
+    fprintf(out, ",\"%s\":", key);
+    bool printed = json_is_null(value)
+                       ? fputs("null", out) >= 0
+                       : json_dumpf(value, out, REPORT_FORMAT | JSON_ENCODE_ANY) == 0;
+    json_decref(value);
+    return printed;
+}
+
 bool print_cache_start(FILE *out, const char *name, const attn_cache *cache, double ttl_s)
 {
     const struct cache_config *config = cache->config;
     fprintf(out, "{\"name\":\"%s\",\"layers\":%" PRId64, name, config->layers);
     for (enum dimension dimension = 0; dimension < DIMENSIONS; dimension++)
         print_sizes(out, config, dimension);
+    fprintf(out, ",\"dtype\":\"%s\",\"center_keys\":%s,\"sketch\":%s,\"value_from_key\":%s",
+            arithmetic_name(config->format->dtype), config->center_keys ? "true" : "false",
+            config->sketch ? "true" : "false", config->value_from_key ? "true" : "false");
     double sequence_ttl_s = cache->sequence_ttl_s;
-    json_t *rest = json_pack(
-        "{ss sb sb sb so so so}", "dtype", arithmetic_name(config->format->dtype), "center_keys",
-        config->center_keys, "sketch", config->sketch, "value_from_key", config->value_from_key,
-        "model", *config->model ? json_client_text(config->model) : json_null(), "ttl_s",
-        ttl_s ? json_real(ttl_s) : json_null(), "sequence_ttl_s",
-        sequence_ttl_s ? json_real(sequence_ttl_s) : json_null());
-    fputc(',', out);
-    bool printed = json_dumpf(rest, out, REPORT_FORMAT | JSON_EMBED) == 0;
-    json_decref(rest);
+    bool printed = print_member(out, "model",
+                                *config->model ? json_client_text(config->model) : json_null()) &&
+                   print_member(out, "ttl_s", ttl_s ? json_real(ttl_s) : json_null()) &&
+                   print_member(out, "sequence_ttl_s",
+                                sequence_ttl_s ? json_real(sequence_ttl_s) : json_null());
     fprintf(out, ",\"bytes\":%" PRId64 ",\"sequences\":[", attn_cache_bytes(cache));
     return printed;
 }

@@ -55,7 +55,6 @@ bool engine_has_caches(const struct engine_object *engine);
 
 struct session {
     struct engine_object *owner;
-    struct invocation invocation;
     bool uses_caches, on_main_thread;
     pthread_t thread;
     PyThreadState *state;
@@ -64,6 +63,7 @@ struct session {
     char *reply;
     struct metrics metrics; /* of attention, after session_finish */
     attn_error error;
+    struct invocation invocation; /* last, since it is cleared apart */
 };
 
 /* False, with an exception, on failure. `flag` is a bytearray or None. */

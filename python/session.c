@@ -84,13 +84,13 @@ bool session_begin(struct session *session, PyObject *owner, bool uses_caches, P
     if (!process_enter())
         return false;
     struct engine_object *engine = (struct engine_object *)owner;
-    *session =
-        (struct session){engine,
-                         .uses_caches = uses_caches,
-                         .on_main_thread = on_main_thread(),
-                         .thread = pthread_self(),
-                         .next_signal_ns = now_ns() + SIGNAL_POLL_NS,
-                         .abandoned = PyByteArray_Check(flag) ? PyByteArray_AsString(flag) : NULL};
+    memset(session, 0, offsetof(struct session, invocation));
+    session->owner = engine;
+    session->uses_caches = uses_caches;
+    session->on_main_thread = on_main_thread();
+    session->thread = pthread_self();
+    session->next_signal_ns = now_ns() + SIGNAL_POLL_NS;
+    session->abandoned = PyByteArray_Check(flag) ? PyByteArray_AsString(flag) : NULL;
     invocation_init(&session->invocation, &engine->service, &python, session, &session->error);
     engine->cache_calls += uses_caches;
     return make_ready(engine, uses_caches, &session->error) == ATTN_OK ||

@@ -94,7 +94,7 @@ class Cache:
 
         With `replace`, it overrides a version that another server has saved meanwhile.
         """
-        self._run("save", sequence, **{"replace": True} if replace else {})
+        self._run("save", sequence, replace=replace)
 
     def fork(self, source: int, to: int, length: int | None = None, replace: bool = False) -> None:
         """Makes sequence `to` share the first `length` tokens of `source`, or all of them."""

@@ -148,7 +148,7 @@ class _InProcess:
     def call(self, operation: Operation, body: Sequence[Part] = (), /, **options: object) -> Part:
         verb, name, cache, sequence = operation
         target = cache, None if sequence is None else str(sequence)
-        arguments = tuple((key, str(value)) for key, value in options.items())
+        arguments = tuple((key, str(value)) for key, value in options.items()) if options else ()
         reply: bytes = self.native.call(verb, name, *target, b"".join(body), arguments, _flag())
         return reply
 

@@ -310,7 +310,7 @@ def test_a_decimal_comma_in_the_hosts_locale_spoils_no_reply(tmp_path):
     characters = "".join(f"<U{code:04X}> \\x{code:02x}\n" for code in range(128))
     (tmp_path / "ascii").write_text(f"<code_set_name> ASCII\nCHARMAP\n{characters}END CHARMAP\n")
     command = ["localedef", "-c", "-f", tmp_path / "ascii", tmp_path / "comma"]
-    subprocess.run(command, input=source.encode())  # it warns of the other categories
+    subprocess.run(command, input=source.encode(), capture_output=True)  # it warns
     script = """
 import locale
 os.environ["LOCPATH"] = sys.argv[1]
