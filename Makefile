@@ -225,12 +225,14 @@ sanitize: ## Run the tests under ASan with UBSan, and under TSan
 SANITIZED = ATTN_TEST_NO_PLAIN=1 test-e2e test-c sanitized-module PYTEST_ARGS='-m "not native"'
 
 # Python is not built with a sanitizer, so the runtime is preloaded. It frees little as it exits.
+# TSan cannot start threads in a forked child.
 .PHONY: sanitized-module
+UNDER_TSAN = $(filter thread,$(SANITIZE))
 sanitized-module: $(MODULE) $(BUILD)/attnd $(VENV)/test.installed
-	LD_PRELOAD=$$($(CC) -print-file-name=lib$(if $(filter thread,$(SANITIZE)),t,a)san.so) \
-	    ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS='halt_on_error=1 die_after_fork=0' \
-	    ATTND_BINARY=$(BUILD)/attnd $(VENV)/bin/pytest --capture=sys \
-	    -o 'pythonpath=. client tests tests/e2e $(BUILD)/python' tests/client/test_engine_host.py
+	LD_PRELOAD=$$($(CC) -print-file-name=lib$(if $(UNDER_TSAN),t,a)san.so) ASAN_OPTIONS=detect_leaks=0 \
+	    TSAN_OPTIONS=halt_on_error=1 ATTND_BINARY=$(BUILD)/attnd $(VENV)/bin/pytest --capture=sys \
+	    -o 'pythonpath=. client tests tests/e2e $(BUILD)/python' $(if $(UNDER_TSAN),-k 'not fork') \
+	    tests/client/test_engine_host.py
 
 FUZZERS    = json safetensors v2 caches compute
 FUZZ_FLAGS ?= -seed=1 -runs=4000
