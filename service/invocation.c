@@ -1,4 +1,4 @@
-#include "invocation.h"
+#include "operations.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -58,6 +58,8 @@ void invocation_end(struct invocation *invocation, bool commit)
     call_free(&invocation->call);
     if (invocation->held)
         registry_release(invocation->registry, invocation->held, true);
+    if (invocation->message.cache || (invocation->operation && !invocation->operation->call))
+        service_free_ended(invocation->service, invocation->registry);
 }
 
 attn_status invocation_charge(struct invocation *invocation, double bytes)

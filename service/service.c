@@ -1,7 +1,5 @@
 #include "service.h"
 
-#include <math.h>
-
 /* A pass visits every cache, so what falls due this soon after one waits for the next. */
 enum { LEAST_PAUSE_NS = 100000000 };
 
@@ -9,35 +7,45 @@ static void *expire_when_due(void *context)
 {
     struct service *service = context;
     struct expiry *expiry = &service->expiry;
-    pthread_mutex_lock(&expiry->lock);
+    mutex_lock(&expiry->mutex);
     for (int64_t earliest_ns = 0; expiry->running;) {
-        int64_t wait_ns = max64(expiry->due_ns, earliest_ns) - now_ns();
-        if (wait_ns > 0) {
-            struct timespec until = timespec_in(min64(wait_ns, INT64_C(1) << 62));
-            pthread_cond_clockwait(&expiry->changed, &expiry->lock, CLOCK_MONOTONIC, &until);
+        int64_t until_ns = max64(expiry->due_ns, earliest_ns);
+        if (now_ns() < until_ns) {
+            mutex_wait(&expiry->mutex, &expiry->changed, until_ns, &(struct control){0});
             continue;
         }
         expiry->due_ns = INT64_MAX; /* so that what is asked for during the pass is kept */
-        pthread_mutex_unlock(&expiry->lock);
+        mutex_unlock(&expiry->mutex);
         int64_t next_ns = registry_expire(&service->registry);
         earliest_ns = now_ns() + LEAST_PAUSE_NS;
-        pthread_mutex_lock(&expiry->lock);
+        mutex_lock(&expiry->mutex);
         expiry->due_ns = min64(expiry->due_ns, next_ns);
     }
-    pthread_mutex_unlock(&expiry->lock);
+    mutex_unlock(&expiry->mutex);
     return NULL;
 }
 
 void service_expire_within(struct service *service, double seconds)
 {
     struct expiry *expiry = &service->expiry;
-    int64_t due_ns = now_ns() + (int64_t)fmin(seconds * 1e9, 0x1p62);
+    int64_t due_ns = now_ns() + duration_ns(seconds);
     if (due_ns >= expiry->due_ns)
         return;
-    pthread_mutex_lock(&expiry->lock);
+    mutex_lock(&expiry->mutex);
     expiry->due_ns = min64(expiry->due_ns, due_ns);
     pthread_cond_signal(&expiry->changed);
-    pthread_mutex_unlock(&expiry->lock);
+    mutex_unlock(&expiry->mutex);
+}
+
+void service_free_ended(struct service *service, struct registry *registry)
+{
+    if (!registry->storage)
+        return;
+    mutex_lock(&registry->mutex);
+    bool any = registry->expired;
+    mutex_unlock(&registry->mutex);
+    if (any)
+        service_expire_within(service, 0);
 }
 
 attn_status service_start_expiry(struct service *service, attn_error *error)
@@ -57,10 +65,10 @@ void service_stop_expiry(struct service *service)
     struct expiry *expiry = &service->expiry;
     if (!expiry->running)
         return;
-    pthread_mutex_lock(&expiry->lock);
+    mutex_lock(&expiry->mutex);
     expiry->running = false;
     pthread_cond_signal(&expiry->changed);
-    pthread_mutex_unlock(&expiry->lock);
+    mutex_unlock(&expiry->mutex);
     pthread_join(expiry->thread, NULL);
 }
 
@@ -68,8 +76,7 @@ attn_status service_open(struct service *service, attn_engine *engine, struct se
                          const struct storage_settings *storage, attn_error *error)
 {
     *service = (struct service){
-        engine, limits,
-        .expiry = {.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER}};
+        engine, limits, .expiry = {.mutex = MUTEX(RANK_LEAF), .changed = PTHREAD_COND_INITIALIZER}};
     TRY(registry_open(&service->registry, engine, storage, error));
     return service_start_expiry(service, error);
 }

@@ -13,7 +13,7 @@ struct service_limits {
 
 struct expiry {
     pthread_t thread;
-    pthread_mutex_t lock; /* guards the rest; no other lock is taken under it */
+    struct mutex mutex; /* guards the rest */
     pthread_cond_t changed;
     _Atomic int64_t due_ns;
     bool running;
@@ -41,5 +41,8 @@ attn_status service_start_expiry(struct service *service, attn_error *error);
 
 /* Has the thread look at the caches no later than this. */
 void service_expire_within(struct service *service, double seconds);
+
+/* Wakes it if a look-up has met a cache that another server deleted, which no clock foretells. */
+void service_free_ended(struct service *service, struct registry *registry);
 
 #endif
