@@ -5,8 +5,11 @@ import subprocess
 from contextlib import contextmanager
 
 import pytest
+import stored
 import torch
 from loopback import until
+from replicas import serving
+from s3_mock import S3
 from wire import Cache, endless, pack, post_head, raw, send
 
 from bench.launch import ROOT, Server
@@ -177,3 +180,13 @@ def test_sigterm_is_heard_while_expiry_waits_for_the_disk(tmp_path):
             until(lambda: send(server, "GET", "/readyz").status == 503)
         finally:
             stall.unlink()
+
+
+def test_a_cache_that_another_server_deleted_gives_its_memory_back(tmp_path):
+    with S3() as s3, serving(tmp_path / "a", s3.url) as a, serving(tmp_path / "b", s3.url) as b:
+        stored.write(stored.create(a), 0, [1])
+        a.cache("kept").save(0)
+        assert stored.holds(b.cache("kept"), 0, [1])
+        a.cache("kept").delete()
+        until(lambda: send(b.server, "GET", "/v1/caches/kept").status == 404)
+        until(lambda: b.server.gauge("cache_bytes") == 0)
