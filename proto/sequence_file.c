@@ -8,9 +8,11 @@
 /* Every later release must read what an earlier one wrote: add a version, never change one. */
 #define FORMAT "attnd-kv"
 
+static const char *const versions[] = {"1", "2", "3"};
+
 /* In the order of the file: widest elements first. */
 static const struct {
-    const char *names[2]; /* in each version */
+    const char *names[2]; /* in version 1, and in the packed ones */
     size_t offset;
 } parts[] = {
     {{"lengths", "extents"}, offsetof(attn_sequence_data, lengths)},
@@ -47,34 +49,36 @@ struct bytes sequence_file_finish(const attn_sequence_data *data, char *buffer)
     for (size_t i = 0; i < COUNT(parts); i++)
         if (part(data, i)->dtype)
             tensors[count++] =
-                (struct named_tensor){parts[i].names[is_version_2(data)], *part(data, i)};
-    const char *metadata[] = {"format", FORMAT, "format_version", is_version_2(data) ? "2" : "1",
-                              NULL};
+                (struct named_tensor){parts[i].names[is_packed(data)], *part(data, i)};
+    const char *metadata[] = {"format", FORMAT, "format_version",
+                              versions[sequence_data_version(data) - 1], NULL};
     char *start = safetensors_write_header(buffer + REPLY_HEADER_ROOM, tensors, count, metadata,
                                            REPLY_HEADER_ROOM);
     return (struct bytes){start, (size_t)(buffer + sequence_file_bytes(data) - start)};
 }
 
-static attn_status read_version(const struct safetensors *file, bool *version_2, attn_error *error)
+static attn_status read_version(const struct safetensors *file, bool *packed, attn_error *error)
 {
     const char *format = json_string_value(safetensors_metadata(file, "format"));
     const json_t *version = safetensors_metadata(file, "format_version");
     if (!format || strcmp(format, FORMAT) != 0)
         return attn_fail(error, ATTN_INVALID, "format",
                          "the file is not an exported sequence: its metadata lacks format " FORMAT);
-    *version_2 = json_is_string(version) && strcmp(json_string_value(version), "2") == 0;
-    if (*version_2 || (json_is_string(version) && strcmp(json_string_value(version), "1") == 0))
-        return ATTN_OK;
+    for (size_t i = 0; json_is_string(version) && i < COUNT(versions); i++)
+        if (strcmp(json_string_value(version), versions[i]) == 0) {
+            *packed = i > 0;
+            return ATTN_OK;
+        }
     return attn_fail(error, ATTN_INVALID, "format_version",
-                     "format_version is %s, but this server reads versions 1 and 2",
+                     "format_version is %s, but this server reads versions 1 to 3",
                      describe_json(version).text);
 }
 
-static size_t find_part(const char *name, bool version_2)
+static size_t find_part(const char *name, bool packed)
 {
     size_t i = 0;
     while (i < COUNT(parts) &&
-           !(parts[i].names[version_2] && strcmp(parts[i].names[version_2], name) == 0))
+           !(parts[i].names[packed] && strcmp(parts[i].names[packed], name) == 0))
         i++;
     return i;
 }
@@ -82,13 +86,13 @@ static size_t find_part(const char *name, bool version_2)
 /* A later version's tensors are best explained by its version. */
 static attn_status check_name(const void *file, const char *name, attn_error *error)
 {
-    bool version_2;
-    TRY(read_version(file, &version_2, error));
-    if (find_part(name, version_2) < COUNT(parts))
+    bool packed;
+    TRY(read_version(file, &packed, error));
+    if (find_part(name, packed) < COUNT(parts))
         return ATTN_OK;
     return attn_fail(error, ATTN_INVALID, name,
                      "unknown tensor '%.64s'; with this format_version, a sequence has: %s", name,
-                     version_2 ? "extents, rows, design" : "lengths, k, v, k_scales, v_scales");
+                     packed ? "extents, rows, design" : "lengths, k, v, k_scales, v_scales");
 }
 
 attn_status sequence_file_read(struct bytes file, attn_sequence_data *data, attn_error *error)
@@ -96,12 +100,12 @@ attn_status sequence_file_read(struct bytes file, attn_sequence_data *data, attn
     struct safetensors opened = {0};
     attn_status status =
         safetensors_open(&opened, file.data, file.size, check_name, &opened, error);
-    bool version_2 = false;
+    bool packed = false;
     if (status == ATTN_OK)
-        status = read_version(&opened, &version_2, error);
+        status = read_version(&opened, &packed, error);
     *data = (attn_sequence_data){0};
     for (int i = 0; status == ATTN_OK && i < opened.count; i++)
-        *part(data, find_part(opened.tensors[i].name, version_2)) = opened.tensors[i].tensor;
+        *part(data, find_part(opened.tensors[i].name, packed)) = opened.tensors[i].tensor;
     safetensors_close(&opened);
     return status;
 }

@@ -32,6 +32,9 @@ static void prefetch_key(struct gather *gather)
         if (rows->scales)
             prefetch_line((uintptr_t)(rows->scales + slot), TO_L2);
     }
+    struct key_transforms transforms = gather->prefetching.rows[KEYS].transforms;
+    if (slot >= 0 && transforms.layout)
+        prefetch_line((uintptr_t)transforms.keys, TO_L2);
 }
 
 struct gather *gather_open(const struct run *run, int64_t batch, int64_t kv_head, struct span keys,
@@ -57,7 +60,7 @@ struct gather *gather_open(const struct run *run, int64_t batch, int64_t kv_head
     return gather;
 }
 
-/* Rows of mixed pages have neither a dtype nor a centre in common, so they are decoded. */
+/* Rows of mixed pages have no dtype in common, so they are widened to f32. */
 static struct rows gathered(const struct gather *gather, enum side side, int count)
 {
     struct rows rows = gather->copying.rows[side];
@@ -66,30 +69,59 @@ static struct rows gathered(const struct gather *gather, enum side side, int cou
                           ATTN_F32, count, rows.width);
     rows.data = gather->buffers[side];
     rows.count = count;
+    rows.transforms = (struct key_transforms){0};
     rows.scales = rows.scales ? gather->scales[side] : NULL;
     return rows;
 }
 
-bool gather_next(struct gather *gather, struct rows *keys, struct rows *values)
+/* Makes a page's key the group's next, unless it has another basis. */
+static bool join_group(struct key_group *group, int count, struct key_transforms page, int slot)
 {
-    const struct rows *from = gather->copying.rows;
-    int count = 0;
-    for (int slot; count < KEY_TILE && (slot = pick(gather, &gather->copying)) >= 0; count++) {
-        prefetch_key(gather);
-        for (enum side side = KEYS; side <= VALUES; side++) {
-            ptrdiff_t bytes = from[side].stride;
-            if (gather->problem->source.mixed) {
-                gather->ops->decode((float *)gather->buffers[side] +
-                                        (ptrdiff_t)count * padded(from[side].width),
-                                    &from[side], slot);
-                continue;
-            }
-            memcpy(gather->buffers[side] + count * bytes, from[side].data + slot * bytes,
-                   (size_t)bytes);
-            if (from[side].scales)
-                gather->scales[side][count] = from[side].scales[slot];
-        }
+    struct key_basis basis = key_basis_of(page, slot);
+    if (count && !key_basis_equal(basis, group->basis, page.layout))
+        return false;
+    group->basis = basis;
+    const uint16_t *centre = centre_of(page, slot);
+    if (!centre)
+        return true;
+    if (!group->centre_count || group->centres[group->centre_count - 1].elements != centre)
+        group->centres[group->centre_count++] = (struct centre){centre, 0};
+    group->centres[group->centre_count - 1].keys |= UINT64_C(1) << count;
+    return true;
+}
+
+static void copy_row(struct gather *gather, enum side side, int slot, ptrdiff_t to)
+{
+    struct rows from = gather->copying.rows[side];
+    if (gather->problem->source.mixed) {
+        from.transforms = (struct key_transforms){0};
+        gather->ops->decode((float *)gather->buffers[side] + to * padded(from.width), &from, slot);
+        return;
     }
+    memcpy(gather->buffers[side] + to * from.stride, from.data + slot * from.stride,
+           (size_t)from.stride);
+    if (from.scales)
+        gather->scales[side][to] = from.scales[slot];
+}
+
+bool gather_next(struct gather *gather, struct rows *keys, struct rows *values,
+                 struct key_group *group)
+{
+    struct picker *picker = &gather->copying;
+    int count = 0;
+    group->basis = (struct key_basis){0};
+    group->centre_count = 0;
+    for (int slot; count < KEY_TILE && (slot = pick(gather, picker)) >= 0; count++) {
+        if (picker->rows[KEYS].transforms.layout &&
+            !join_group(group, count, picker->rows[KEYS].transforms, slot)) {
+            picker->left |= UINT64_C(1) << slot; /* for the next tile */
+            break;
+        }
+        prefetch_key(gather);
+        copy_row(gather, KEYS, slot, count);
+        copy_row(gather, VALUES, slot, count);
+    }
+    group->keys = low_bits(count);
     *keys = gathered(gather, KEYS, count);
     *values = gathered(gather, VALUES, count);
     return count > 0;

@@ -25,7 +25,8 @@ struct gather {
 struct gather *gather_open(const struct run *run, int64_t batch, int64_t kv_head, struct span keys,
                            struct worker *worker);
 
-/* Gives up to KEY_TILE keys and values. False if none are left. */
-bool gather_next(struct gather *gather, struct rows *keys, struct rows *values);
+/* Gives up to KEY_TILE keys and values, which form one group. False if none are left. */
+bool gather_next(struct gather *gather, struct rows *keys, struct rows *values,
+                 struct key_group *group);
 
 #endif

@@ -5,7 +5,8 @@
  * touched, and wholly visible ones pay nothing for masking. Memory is read fastest forwards. But
  * near keys weigh most, so a fast softmax that can drop far ones is walked backwards, to meet the
  * near ones first. Where a key selection has thinned tiles out, their chosen keys come last,
- * gathered into tiles of their own.
+ * gathered into tiles of their own. A tile of quantised keys whose transforms change midway takes a
+ * step for each group of them.
  *
  * The walk is optimistic: a matrix product turns a hidden NaN into 0 * NaN, and f32 can overflow.
  * Either shows as a row that is not finite. The task then walks again with non-finite values
@@ -16,6 +17,7 @@
 #include "core/problem/visibility.h"
 #include "gather.h"
 #include "output.h"
+#include "rebase.h"
 #include "schedule.h"
 
 #include <float.h>
@@ -37,7 +39,7 @@ struct loop {
 enum role { MAIN, PARTNER, ROLES };
 
 /* A kernel at work on a walk. */
-struct player {
+struct kernel_state {
     const struct kernel *kernel;
     void *key_buffer, *value_buffer;
     struct rows keys, values; /* the present key tile in the kernel's form, if `packed` */
@@ -47,7 +49,9 @@ struct player {
 
 struct query_tile {
     struct tile state;
+    const char *given[MAX_TILE_ROWS]; /* the problem's queries */
     void *queries[ROLES];
+    struct rebased_tile rebased;
     struct visibility visibility;
     const struct row_id *ids;
     const int64_t *batches;
@@ -62,13 +66,14 @@ struct walk {
     const struct problem *problem;
     const struct panel *panel;
     const struct key_selection *selection; /* or NULL */
-    struct player players[ROLES];
+    struct kernel_state kernels[ROLES];
     int roles;
     struct worker *worker;
     struct query_tile *tiles, *tiles_end;
     struct rows keys, values; /* the present key tile */
+    struct key_group group;   /* those of its keys that are being stepped */
     char *room;               /* for the source to copy it to */
-    float *spare;
+    float *spare, *gained_queries;
     char *blanked_values; /* on the second walk only */
     uint64_t blanked;     /* bit j: value j of this key tile was not finite */
     bool masked;          /* some step hid a key from a row */
@@ -96,13 +101,16 @@ static struct walk *open_walk(struct run *run, const struct panel *panel, struct
     walk->selection = problem_key_selection(problem, panel->segments->batch);
     walk->roles = panel->item->partner ? ROLES : 1;
     for (int role = MAIN; role < walk->roles; role++)
-        walk->players[role] = (struct player){
+        walk->kernels[role] = (struct kernel_state){
             role == MAIN ? panel->item->kernel : panel->item->partner,
             worker_scratch(worker, PACK_BYTES), .value_buffer = worker_scratch(worker, PACK_BYTES)};
     walk->worker = worker;
     walk->room = worker_scratch(worker, problem->source.room_bytes);
     walk->spare = worker_scratch(
         worker, line_bytes * (size_t)padded((int)max64(problem->head_dim, problem->value_dim)));
+    bool transformed = problem->source.transforms;
+    walk->gained_queries =
+        worker_scratch(worker, transformed * line_bytes * (size_t)padded(problem->head_dim));
     walk->tiles = worker_scratch(worker, (size_t)tiles * sizeof *walk->tiles);
     walk->tiles_end = walk->tiles + tiles;
     walk->blanked_values = NULL;
@@ -112,6 +120,7 @@ static struct walk *open_walk(struct run *run, const struct panel *panel, struct
     struct step *step = &walk->step;
     step->reach = cpu_probe()->prefetch_to_l1 ? TO_L1 : TO_L2;
     step->fast = problem->fast;
+    step->centred = false;
     step->alibi = problem->slopes.data;
     step->adjusted = scores_are_adjusted(problem);
     step->scale = (float)problem->scale;
@@ -129,32 +138,85 @@ static struct walk *open_walk(struct run *run, const struct panel *panel, struct
         tile->state.value_dim = problem->value_dim;
         for (int role = MAIN; role < walk->roles; role++)
             tile->queries[role] =
-                worker_scratch(worker, query_bytes(walk->players[role].kernel, problem->head_dim));
+                worker_scratch(worker, query_bytes(walk->kernels[role].kernel, problem->head_dim));
         tile->state.output =
             worker_scratch(worker, line_bytes * (size_t)padded(problem->value_dim));
+        tile->rebased.output =
+            worker_scratch(worker, transformed * line_bytes * (size_t)padded(problem->value_dim));
         visibility_init(&tile->visibility, problem, &run->summary, tile->batches, tile->ids,
                         tile->state.rows);
     }
     return walk;
 }
 
+/* Has the kernels pack the queries for keys of this basis, and zero the output. */
+static void begin_basis(struct walk *walk, struct query_tile *tile, struct key_basis basis)
+{
+    const struct problem *problem = walk->problem;
+    const char *queries[MAX_TILE_ROWS];
+    memcpy(queries, tile->given, sizeof *queries * (size_t)tile->state.rows);
+    if (basis.gains)
+        rebase_queries(queries, problem->q.dtype, tile->state.rows, basis.gains,
+                       problem->source.transforms, walk->run->backend->ops, walk->gained_queries);
+    for (int role = MAIN; role < walk->roles; role++) {
+        tile->state.queries = tile->queries[role];
+        walk->kernels[role].kernel->begin(&tile->state, queries,
+                                          basis.gains ? ATTN_F32 : problem->q.dtype, walk->spare);
+    }
+    tile->rebased.basis = basis;
+}
+
+static void set_output_aside(struct walk *walk, struct query_tile *tile)
+{
+    walk->panel->item->kernel->end(&tile->state, walk->spare);
+    rebase_set_aside(&tile->rebased, &tile->state, walk->spare, walk->step.unit,
+                     walk->problem->source.transforms, walk->run->backend->ops);
+}
+
+/* Makes up for the transforms of the present group of keys. */
+static void meet_group(struct walk *walk, struct query_tile *tile)
+{
+    const struct problem *problem = walk->problem;
+    const struct key_group *group = &walk->group;
+    if (!key_basis_equal(tile->rebased.basis, group->basis, problem->source.transforms)) {
+        if (tile->rebased.stepped)
+            set_output_aside(walk, tile);
+        begin_basis(walk, tile, group->basis);
+    }
+    tile->rebased.stepped = true;
+    walk->step.centred = group->centre_count;
+    if (group->centre_count)
+        walk->run->backend->ops->score_centres(walk->step.offset, tile->given, tile->state.rows,
+                                               problem->q.dtype, problem->head_dim, group);
+}
+
+/* The tile's output, as [rows][padded(value_dim)]. */
+static const float *end_tile(struct walk *walk, struct query_tile *tile)
+{
+    const struct rebased_tile *rebased = &tile->rebased;
+    if (rebased->set_aside || rebased->basis.gains || rebased->basis.value_centre) {
+        set_output_aside(walk, tile);
+        return rebased->output;
+    }
+    walk->panel->item->kernel->end(&tile->state, walk->spare);
+    return walk->spare;
+}
+
 static void begin_tile(struct walk *walk, struct query_tile *tile)
 {
     const struct problem *problem = walk->problem;
     struct tile *state = &tile->state;
-    const char *queries[MAX_TILE_ROWS];
     for (int r = 0; r < MAX_TILE_ROWS; r++) {
         state->max[r] = -FLT_MAX; /* no finite score is lower, and -inf would give inf - inf */
         state->sum[r] = 0;
     }
     for (int r = 0; r < state->rows; r++) {
-        queries[r] = view_row(&problem->q, tile->batches[r], tile->ids[r].head, tile->ids[r].index);
+        tile->given[r] =
+            view_row(&problem->q, tile->batches[r], tile->ids[r].head, tile->ids[r].index);
         state->slope[r] = (float)head_value(&problem->slopes, tile->ids[r].head, 0);
     }
-    for (int role = MAIN; role < walk->roles; role++) {
-        state->queries = tile->queries[role];
-        walk->players[role].kernel->begin(state, queries, problem->q.dtype, walk->spare);
-    }
+    tile->rebased.stepped = tile->rebased.set_aside = false;
+    begin_basis(walk, tile, (struct key_basis){0});
     state->negligible =
         DROPPED_SHARE / (float)max64(tile->visibility.any.end - tile->visibility.any.first, 1);
     state->rest = 1; /* the first step has no sum to go by */
@@ -168,7 +230,7 @@ static int64_t mask_step(struct walk *walk, struct query_tile *tile, int64_t fir
     struct step *step = &walk->step;
     int rows = tile->state.rows;
     step->count = visibility_keys(&tile->visibility, first);
-    step->masked = content & SOME_HIDDEN;
+    step->masked = content & SOME_HIDDEN || low_bits(step->count) & ~walk->group.keys;
     if (!step->masked) {
         tile->seeing = low_bits(rows);
         if (walk->blanked & low_bits(step->count))
@@ -179,6 +241,7 @@ static int64_t mask_step(struct walk *walk, struct query_tile *tile, int64_t fir
     uint64_t any = 0;
     int64_t pairs = 0;
     for (int r = 0; r < rows; r++) {
+        step->visible[r] &= walk->group.keys;
         any |= step->visible[r];
         tile->seeing |= (uint64_t)(step->visible[r] != 0) << r;
         tile->spoiled |= (uint64_t)((step->visible[r] & walk->blanked) != 0) << r;
@@ -188,22 +251,24 @@ static int64_t mask_step(struct walk *walk, struct query_tile *tile, int64_t fir
     return pairs;
 }
 
-/* Runs the step, on the present key tile in the player's form. */
-static void play(struct walk *walk, struct query_tile *tile, enum role role, int64_t pairs)
+/* Runs the step, on the present key tile in the kernel's form. */
+static void run_step(struct walk *walk, struct query_tile *tile, enum role role, int64_t pairs)
 {
-    struct player *player = &walk->players[role];
-    if (!player->packed) {
-        player->keys = walk->keys;
-        player->values = walk->values;
-        player->kernel->pack_keys(&player->keys, player->key_buffer);
-        player->kernel->pack_values(&player->values, player->value_buffer);
-        player->packed = true;
+    struct kernel_state *own = &walk->kernels[role];
+    if (walk->problem->source.transforms)
+        meet_group(walk, tile);
+    if (!own->packed) {
+        own->keys = walk->keys;
+        own->values = walk->values;
+        own->kernel->pack_keys(&own->keys, own->key_buffer);
+        own->kernel->pack_values(&own->values, own->value_buffer);
+        own->packed = true;
     }
-    walk->step.keys = player->keys;
-    walk->step.values = player->values;
-    player->pairs += pairs;
+    walk->step.keys = own->keys;
+    walk->step.values = own->values;
+    own->pairs += pairs;
     tile->state.queries = tile->queries[role];
-    player->kernel->step(&tile->state, &walk->step);
+    own->kernel->step(&tile->state, &walk->step);
 }
 
 static void step_tile(struct walk *walk, struct query_tile *tile, int64_t first)
@@ -226,7 +291,7 @@ static void step_tile(struct walk *walk, struct query_tile *tile, int64_t first)
     /* The first keys are often sinks, beside whose weight 8 bits cannot hold the others'. */
     enum role role = walk->roles > 1 && (hides || step->biased || first == 0) ? PARTNER : MAIN;
     walk->masked |= hides;
-    play(walk, tile, role, pairs);
+    run_step(walk, tile, role, pairs);
 }
 
 /* Points `values` at a copy in which rows that are not finite are zero, and returns their bits.
@@ -286,8 +351,14 @@ static int64_t look_ahead(struct walk *walk, int64_t first, int direction)
                 __builtin_prefetch(keys.scales + j);
                 __builtin_prefetch(values.scales + j);
             }
-            for (int at = 0; keys.centre && at <= 2 * padded(keys.width); at += CACHE_LINE)
-                __builtin_prefetch((const char *)keys.centre + at);
+            /* Centres seldom come and go, so those in use now say how much will be read. */
+            size_t bytes = !keys.transforms.layout ? 0
+                           : step->centred ? centre_bytes(keys.transforms.layout) + CACHE_LINE
+                                           : CACHE_LINE;
+            for (size_t at = 0; at < bytes; at += CACHE_LINE)
+                __builtin_prefetch((const char *)keys.transforms.keys + at);
+            if (keys.transforms.layout && walk->tiles->rebased.basis.gains)
+                __builtin_prefetch(gains_at(keys.transforms, 0));
             return first;
         }
     step->next_keys.lines = step->next_values.lines = 0;
@@ -304,10 +375,12 @@ static void visit_key_tile(struct walk *walk, int64_t first)
                   &walk->values);
     if (walk->blanked_values)
         walk->blanked = blank_nonfinite(ops, &walk->values, walk->blanked_values);
-    walk->players[MAIN].packed = walk->players[PARTNER].packed = false;
+    walk->kernels[MAIN].packed = walk->kernels[PARTNER].packed = false;
     step->dropped = false;
-    for (struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++)
-        step_tile(walk, tile, first);
+    for (uint64_t left = low_bits(walk->keys.count);
+         key_group_next(walk->keys.transforms, &left, &walk->group);)
+        for (struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++)
+            step_tile(walk, tile, first);
     walk->missed |= step->dropped && !ops->finite(&walk->values);
 }
 
@@ -320,13 +393,13 @@ static void visit_chosen_keys(struct walk *walk)
                                         panel->item->keys, walk->worker);
     step->masked = step->biased = false;
     for (int steps = 1; (steps % STEPS_PER_CHECK || worker_proceed(walk->worker)) &&
-                        gather_next(gather, &walk->keys, &walk->values);
+                        gather_next(gather, &walk->keys, &walk->values, &walk->group);
          steps++) {
-        walk->players[MAIN].packed = false;
+        walk->kernels[MAIN].packed = false;
         for (struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++) {
             step->count = walk->keys.count;
             tile->seeing = low_bits(tile->state.rows);
-            play(walk, tile, MAIN, (int64_t)tile->state.rows * step->count);
+            run_step(walk, tile, MAIN, (int64_t)tile->state.rows * step->count);
         }
     }
     worker_release(walk->worker, gather);
@@ -338,12 +411,12 @@ static bool walk_keys(struct walk *walk)
     struct span keys = walk->panel->item->keys;
     bool backwards = walk->step.fast && walk->panel->item->kernel->drops_keys;
     int direction = backwards ? -KEY_TILE : KEY_TILE;
+    for (struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++)
+        begin_tile(walk, tile);
     int64_t next = look_ahead(
         walk, backwards ? round_up(keys.end, KEY_TILE) - KEY_TILE : keys.first, direction);
     int64_t unchecked = 0;
-    walk->players[MAIN].pairs = walk->players[PARTNER].pairs = 0;
-    for (struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++)
-        begin_tile(walk, tile);
+    walk->kernels[MAIN].pairs = walk->kernels[PARTNER].pairs = 0;
     bool proceed = true;
     while (proceed && next >= 0) {
         int64_t first = next;
@@ -367,23 +440,23 @@ static void deliver(struct walk *walk, struct writer *writer)
     writer_reset(writer);
     for (struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++) {
         const struct tile *state = &tile->state;
-        walk->panel->item->kernel->end(state, walk->spare);
+        const float *output = end_tile(walk, tile);
         for (int r = 0; r < state->rows; r++) {
             /* Weights that add up to nothing come from scores that overflowed to -inf. */
             bool lost = (tile->spoiled >> r & 1) || (state->sum[r] == 0 && (tile->seeing >> r & 1));
             writer_take(writer, (int)(tile->ids - walk->panel->ids) + r,
-                        walk->spare + (ptrdiff_t)r * padded(state->value_dim), state->max[r],
+                        output + (ptrdiff_t)r * padded(state->value_dim), state->max[r],
                         lost ? NAN : state->sum[r]);
         }
     }
 }
 
-static void count_pairs(struct loop *loop, const struct player *player)
+static void count_pairs(struct loop *loop, const struct kernel_state *own)
 {
     int index = 0;
-    while (loop->run->backend->kernels[index] != player->kernel)
+    while (loop->run->backend->kernels[index] != own->kernel)
         index++;
-    loop->pairs[index] += player->pairs;
+    loop->pairs[index] += own->pairs;
 }
 
 static void run_task(void *context, int64_t task, struct worker *worker)
@@ -417,7 +490,7 @@ static void run_task(void *context, int64_t task, struct worker *worker)
         deliver(walk, writer);
     }
     for (int role = MAIN; role < walk->roles; role++)
-        count_pairs(loop, &walk->players[role]);
+        count_pairs(loop, &walk->kernels[role]);
     writer_close(writer, worker);
 }
 

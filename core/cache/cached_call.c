@@ -167,10 +167,11 @@ static void fetch_from_page(const void *context, int64_t batch, int64_t kv_head,
     const struct cached_call *call = context;
     const struct page *page = page_of(call, batch, 0, first / KEY_TILE),
                       *residual = page_of(call, batch, 1, first / KEY_TILE);
-    for (enum side side = KEYS; side <= VALUES; side++)
+    for (enum side side = KEYS; side <= VALUES; side++) {
         rows[side] = page_rows(call->layouts[residual != NULL], residual ? residual : page, kv_head,
                                side, count);
-    rows[KEYS].centre = page_centre(call->layouts[0], page, kv_head);
+        rows[side].transforms = page_transforms(call->layouts[0], page, kv_head, side);
+    }
 }
 
 static const char *sketch_of_page(const void *context, int64_t batch, int64_t kv_head, int64_t tile)
@@ -184,12 +185,16 @@ static void redirect(const struct cached_call *call, struct problem *problem)
     const struct transaction *transaction = &call->transaction;
     const struct page_layout *layout = call->layouts[0];
     attn_dtype dtype = layout->format->dtype;
-    problem->source = (struct key_source){fetch_from_page,
-                                          compare_pages,
-                                          call,
-                                          {dtype, dtype},
-                                          layout->centre || layout->format->residual,
-                                          .sketch = layout->sketch ? sketch_of_page : NULL};
+    /* center_keys promises f32 products for many rows, which is what mixed tiles get. */
+    bool mixed = layout->format->residual || transaction->cache->config->center_keys;
+    problem->source =
+        (struct key_source){fetch_from_page,
+                            compare_pages,
+                            call,
+                            {dtype, dtype},
+                            mixed,
+                            .sketch = layout->sketch ? sketch_of_page : NULL,
+                            .transforms = layout->transforms ? &layout->transform_layout : NULL};
     problem->kv_rows = 1;
     for (int64_t b = 0; b < problem->batch; b++) {
         const struct update *update = &transaction->updates[b];

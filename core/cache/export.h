@@ -1,14 +1,17 @@
-/* Exports and imports sequences. docs/caches.md defines the two versions of their portable form. */
+/* Exports and imports sequences. docs/caches.md defines the versions of their portable form. */
 #ifndef ATTN_EXPORT_H
 #define ATTN_EXPORT_H
 
 #include "cache.h"
 
-/* In version 2, `k` holds the bytes of all rows, and `v` the text of the cache's config. */
-static inline bool is_version_2(const attn_sequence_data *data)
+/* From version 2 on, `k` holds the bytes of all rows, and `v` the text of the cache's config. */
+static inline bool is_packed(const attn_sequence_data *data)
 {
     return data->lengths.rank == 2;
 }
+
+/* Of data that is filled in. */
+int sequence_data_version(const attn_sequence_data *data);
 
 attn_status sequence_export(attn_cache *cache, int64_t id, attn_sequence_data *data,
                             attn_sequence_allocator *allocate, void *context,

@@ -1,6 +1,7 @@
 #include "write.h"
 
 #include "core/pages/formats/int8.h"
+#include "core/pages/key_encoder.h"
 #include "core/pages/sketch_encode.h"
 
 #include <math.h>
@@ -32,7 +33,11 @@ struct head_writer {
     enum side side;
     int width;
     struct loss loss;
-    float_row row, rest, stored, previous; /* all padded with zeros */
+    struct key_encoder encoder; /* for keys that have transforms */
+    bool has_stored;
+    /* All are padded with zeros. `row` is `given` after any rotation. Between rows, `previous` and
+     * `stored` are the row before, as it came and as it is held. */
+    float_row given, row, rest, stored, previous;
 };
 
 static const struct page *page_for(const struct head_writer *writer, int extension, int64_t token)
@@ -57,9 +62,9 @@ static void copy_prefix(const struct head_writer *writer, int extension)
     if (old.scales)
         memcpy(page_scales(layout, pages->fresh[0], writer->head, writer->side), old.scales,
                (size_t)tokens * sizeof *old.scales);
-    if (old.centre)
-        memcpy(page_centre(layout, pages->fresh[0], writer->head), old.centre,
-               centre_bytes(layout));
+    if (old.transforms.layout)
+        memcpy(page_transforms(layout, pages->fresh[0], writer->head, writer->side).keys,
+               old.transforms.keys, transforms_bytes(old.transforms.layout));
 }
 
 /* False if the token is not held. */
@@ -74,53 +79,22 @@ static bool read_back(const struct head_writer *writer, int64_t token, float_row
     return page;
 }
 
-/* The mean of a full page's keys. Padding may hold anything, so a key is left out if most others
- * have a scale sixteen times smaller. */
-static void mean_of_page(struct head_writer *writer, const struct page *page, float *mean)
+/* The key less its centre, and divided by its gains. */
+static const float *transform_key(struct head_writer *writer, int64_t token)
 {
-    enum { FOUR_EXPONENTS = 4 << 7 };
-    struct rows keys = page_rows(writer->layouts[0], page, writer->head, KEYS, KEY_TILE);
-    int count = 0;
-    memset(mean, 0, sizeof *mean * (size_t)writer->width);
-    for (int j = 0; j < KEY_TILE; j++) {
-        int smaller = 0;
-        for (int i = 0; i < KEY_TILE; i++)
-            smaller += keys.scales[i] + FOUR_EXPONENTS < keys.scales[j];
-        if (smaller > KEY_TILE / 2)
-            continue;
-        writer->ops->decode(writer->stored.at, &keys, j);
-        for (int d = 0; d < writer->width; d++)
-            mean[d] += writer->stored.at[d];
-        count++;
+    const struct page_layout *layout = writer->layouts[0];
+    struct arriving_key key = {writer->given.at, writer->row.at,
+                               writer->has_stored ? writer->stored.at : NULL};
+    int slot = (int)(token % KEY_TILE);
+    if (slot == 0 || token == writer->update->position)
+        key_encoder_open(&writer->encoder, layout, writer->ops,
+                         page_rows(layout, page_for(writer, 0, token), writer->head, KEYS, slot));
+    if (slot == 0 && writer->has_stored) {
+        struct rows before =
+            page_rows(layout, page_for(writer, 0, token - 1), writer->head, KEYS, KEY_TILE);
+        key_encoder_follow(&writer->encoder, &before, key);
     }
-    for (int d = 0; d < writer->width; d++)
-        mean[d] /= (float)count;
-}
-
-/* A page's centre is the mean of the page before it, or else its own first key. It so depends on
- * nothing that comes later, and a key is stored once and for all. */
-static void choose_centre(struct head_writer *writer, struct centre *centre, int64_t token)
-{
-    const struct page *before = token ? page_for(writer, 0, token - 1) : NULL;
-    const float *mean = before ? writer->rest.at : writer->row.at;
-    if (before)
-        mean_of_page(writer, before, writer->rest.at);
-    centre->keys = 0;
-    if (!writer->ops->store((char *)centre->elements, ATTN_BF16, mean, 1, padded(writer->width)))
-        memset(centre->elements, 0, sizeof *centre->elements * (size_t)padded(writer->width));
-}
-
-/* The key less the centre, unless that is longer, as with a sink or after padding. */
-static const float *take_centre_out(struct head_writer *writer, struct centre *centre, int slot)
-{
-    float *rest = writer->rest.at;
-    writer->ops->to_f32(rest, (const char *)centre->elements, ATTN_BF16, writer->width);
-    for (int d = 0; d < writer->width; d++)
-        rest[d] = writer->row.at[d] - rest[d];
-    bool shorter = dot_product(rest, rest, writer->width) <
-                   dot_product(writer->row.at, writer->row.at, writer->width);
-    centre->keys = (centre->keys & low_bits(slot)) | (uint64_t)shorter << slot;
-    return shorter ? rest : writer->row.at;
+    return key_encoder_next(&writer->encoder, key, writer->rest.at);
 }
 
 /* Attention tells keys apart by their differences, so a key's error is held against its distance
@@ -129,7 +103,7 @@ static void measure_loss(struct head_writer *writer, int64_t token)
 {
     float *row = writer->row.at, *rest = writer->rest.at;
     bool differs = writer->side == KEYS && token > 0;
-    read_back(writer, token, &writer->stored);
+    writer->has_stored = read_back(writer, token, &writer->stored);
     for (int d = 0; d < writer->width; d++)
         rest[d] = row[d] - writer->stored.at[d];
     double error = dot_product(rest, rest, writer->width);
@@ -146,7 +120,8 @@ static void measure_loss(struct head_writer *writer, int64_t token)
 
 static void load_row(struct head_writer *writer, const struct rows *row)
 {
-    writer->ops->to_f32(writer->row.at, row->data, row->dtype, row->width);
+    writer->ops->to_f32(writer->given.at, row->data, row->dtype, row->width);
+    memcpy(writer->row.at, writer->given.at, sizeof(float) * (size_t)row->width);
     if (writer->side == KEYS && writer->layouts[0]->rotated)
         rotate(writer->row.at, row->width);
 }
@@ -161,10 +136,8 @@ static bool write_row(struct head_writer *writer, const struct rows *row, int64_
         return memcpy(page_row(layout, page, writer->head, writer->side, slot), row->data,
                       (size_t)row_bytes(row->dtype, row->width));
     load_row(writer, row);
-    struct centre *centre = writer->side == KEYS ? page_centre(layout, page, writer->head) : NULL;
-    if (centre && slot == 0)
-        choose_centre(writer, centre, token);
-    const float *floats = centre ? take_centre_out(writer, centre, slot) : writer->row.at;
+    const float *floats =
+        writer->side == KEYS && layout->transforms ? transform_key(writer, token) : writer->row.at;
     bool finite = true;
     for (int e = 0; (page = page_for(writer, e, token)); e++) {
         const struct kv_format *format = writer->layouts[e]->format;
@@ -206,13 +179,15 @@ static void open_head_writer(struct head_writer *writer, const struct writing *w
     writer->side = task % layout->sides;
     writer->width = layout->width[writer->side];
     writer->loss = (struct loss){0};
-    float_row *rows[] = {&writer->row, &writer->rest, &writer->stored, &writer->previous};
+    float_row *rows[] = {&writer->given, &writer->row, &writer->rest, &writer->stored,
+                         &writer->previous};
     for (size_t i = 0; i < COUNT(rows); i++)
         memset(rows[i], 0, sizeof(float) * (size_t)padded(writer->width));
     for (int e = 0; e < writer->extensions; e++)
         copy_prefix(writer, e);
-    if (layout->format->quantised && writer->side == KEYS)
-        read_back(writer, writer->update->position - 1, &writer->previous);
+    writer->has_stored = layout->format->quantised && writer->side == KEYS &&
+                         read_back(writer, writer->update->position - 1, &writer->stored);
+    memcpy(writer->previous.at, writer->stored.at, sizeof(float) * (size_t)writer->width);
 }
 
 static void write_head(void *context, int64_t task, struct worker *worker)

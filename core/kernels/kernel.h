@@ -5,50 +5,12 @@
 #ifndef ATTN_KERNEL_H
 #define ATTN_KERNEL_H
 
-#include "core/base/base.h"
+#include "row_format.h"
 
 enum {
-    KEY_TILE = 64, /* so that the keys which one query sees in a tile fit one word */
     MAX_TILE_ROWS = 64,
     NARROW_ROWS = 16, /* the most rows of a narrow kernel's tile */
-    PAD = 32,         /* rows in scratch memory are padded to a multiple of this many elements */
 };
-
-/* An offset that the keys of a tile share. */
-struct centre {
-    uint64_t keys;       /* bit j is set if it was taken out of key j */
-    uint16_t elements[]; /* [padded(width)] finite bf16 numbers */
-};
-
-/* Equally spaced rows of keys or values. A row stands for its elements times its scale, plus any
- * centre. An int4 element is its four bits less NIBBLE_MIDDLE, and the low bits of a byte come
- * first. */
-struct rows {
-    const char *data;
-    ptrdiff_t stride; /* bytes */
-    attn_dtype dtype;
-    int count, width;
-    const uint16_t *scales; /* of int8 and int4 rows: KEY_TILE bf16 factors; `count` are in use */
-    const struct centre *centre; /* of some keys */
-};
-
-static inline struct rows plain_rows(const void *data, ptrdiff_t stride, attn_dtype dtype,
-                                     int count, int width)
-{
-    return (struct rows){data, stride, dtype, count, width, NULL, NULL};
-}
-
-static inline const uint16_t *centre_of(const struct rows *rows, ptrdiff_t j)
-{
-    return rows->centre && rows->centre->keys >> j & 1 ? rows->centre->elements : NULL;
-}
-
-#define NIBBLE_MIDDLE 7.5f
-
-static inline ptrdiff_t row_bytes(attn_dtype dtype, int width)
-{
-    return dtype == ATTN_I4 ? (width + 1) / 2 : width * (ptrdiff_t)attn_dtype_size(dtype);
-}
 
 /* Walks the cache lines of rows that will be needed next. */
 struct prefetch {
@@ -125,13 +87,14 @@ struct step {
 
     /* The loop's. */
     _Alignas(CACHE_LINE) float bias[MAX_TILE_ROWS][KEY_TILE]; /* if `biased`: the float mask */
+    float offset[MAX_TILE_ROWS][KEY_TILE]; /* if `centred`: the query times the key's centre */
     float distance[MAX_TILE_ROWS];   /* if `alibi`: the query's position less the first key's */
     uint64_t visible[MAX_TILE_ROWS]; /* if `masked`: bit j is set if the row sees key j */
     struct rows keys, values;        /* packed */
     struct prefetch next_keys, next_values;
     enum reach reach; /* of a narrow kernel's prefetches */
     int count;        /* the keys that take part */
-    bool biased, alibi, masked;
+    bool biased, centred, alibi, masked;
     bool fast;
     /* A plain score stays a bare dot product, and `unit` is the scale. One that softcap, ALiBi or
      * a float mask changes is `adjusted`: multiplied by `scale` first, and `unit` is 1. */
@@ -145,8 +108,7 @@ struct work {
     int head_dim, value_dim;
     attn_dtype keys, values;
     attn_dtype precision; /* the narrowest allowed */
-    /* Keys may have a centre, and a tile may be of a float dtype instead of the above. */
-    bool mixed;
+    bool mixed;           /* a tile may be of a float dtype instead of the above */
 };
 
 struct kernel {
@@ -191,12 +153,10 @@ struct row_ops {
     /* Stores from[i] / divisor. False if a result is not finite in `dtype`. */
     bool (*store)(char *to, attn_dtype dtype, const float *from, float divisor, int count);
     bool (*finite)(const struct rows *rows);
+    /* Writes each query's products with the centres of the group's keys, or zero, to its line. */
+    void (*score_centres)(float lines[][KEY_TILE], const char *const queries[], int rows,
+                          attn_dtype dtype, int width, const struct key_group *group);
 };
-
-static inline int padded(int width)
-{
-    return (width + PAD - 1) / PAD * PAD;
-}
 
 /* Room for a tile's queries as floats, and beside them as whole numbers with a scale. */
 static inline size_t query_bytes(const struct kernel *kernel, int head_dim)

@@ -1,8 +1,9 @@
 /* The sketch of a full tile of keys and values, and the kernels that read it.
  *
- * It holds the mean key and the mean value. What is left of each key is rotated, so that its
- * channels are alike, and kept as a code from 0 to 3 for each channel. The code stands for
- * (code - 1.5) times the key's scale. Data folders hold this form, so it must never change.
+ * It holds the mean key and the mean value. What is left of each key is divided by any gains
+ * of the page and rotated, so that its channels are alike, and kept as a code from 0 to 3 for each
+ * channel. The code stands for (code - 1.5) times the key's scale. Data folders hold this form, so
+ * it must never change.
  *
  *   codes   [word][SKETCH_LANES][4]   Byte c of lane l holds channel 4 word + c. Its pairs of bits
  *                                     belong to keys l, l + 16, l + 32 and l + 48.
@@ -42,7 +43,8 @@ struct guess {
 
 struct scan_row {
     _Alignas(CACHE_LINE) float query[ATTN_MAX_HEAD_DIM]; /* padded with zeros */
-    int8_t rotated[ATTN_MAX_HEAD_DIM];                   /* likewise */
+    float gained[ATTN_MAX_HEAD_DIM];                     /* likewise, times the present gains */
+    int8_t rotated[ATTN_MAX_HEAD_DIM];                   /* likewise, from that */
     float sums[MOST_LANES], squares[MOST_LANES];         /* of the weights so far, in parts */
     float max;
     float unit, middle; /* a score is unit * (rotated . codes - middle) * the key's scale */
@@ -67,8 +69,9 @@ struct sketch_ops {
     /* Estimates each row's weights in a tile, and meanwhile prefetches the sketch at `next`. */
     void (*guess)(const struct scan *scan, const char *sketch, const char *next,
                   struct guess guesses[]);
-    /* Adds the true weights of the keys that each row sees to its sums. */
-    void (*weigh)(const struct scan *scan, const struct rows *keys, const uint64_t visible[]);
+    /* Adds the true weights of the group's keys that each row sees to its sums. */
+    void (*weigh)(const struct scan *scan, const struct rows *keys, const struct key_group *group,
+                  const uint64_t visible[]);
     /* Gives the keys that some row chooses, and adds the others to the tails, at the tile's mean
      * value of `width` padded elements. If more than `most` are chosen, all are. */
     uint64_t (*select_keys)(const uint16_t *mean, int width, const struct guess guesses[],

@@ -7,7 +7,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define SKETCH_TEXT "sketch true, "
+#define SKETCH_TEXT   "sketch true, "
+#define ADAPTIVE_TEXT ", adaptive true"
+#define MODEL_TEXT    ", model "
 
 const char *const dimension_names[DIMENSIONS] = {"kv_heads", "head_dim", "value_dim", "window"};
 
@@ -17,7 +19,7 @@ static const int64_t most[DIMENSIONS] = {4096, ATTN_MAX_HEAD_DIM, ATTN_MAX_HEAD_
 struct given {
     int64_t layers;
     const char *sizes[DIMENSIONS], *dtype, *model;
-    bool center_keys, sketch, value_from_key, says_center_keys;
+    bool center_keys, adaptive, sketch, value_from_key, says_center_keys;
     double sequence_ttl_s;
 };
 
@@ -97,10 +99,12 @@ static attn_status fill(struct cache_config *config, const struct given *given, 
     config->center_keys = given->says_center_keys
                               ? given->center_keys
                               : config->format->residual && !given->value_from_key;
+    config->adaptive = given->adaptive;
     memcpy(config->model, given->model, strlen(given->model));
-    if (config->center_keys && (!config->format->quantised || config->value_from_key))
+    if ((config->center_keys || config->adaptive) && !config->format->quantised)
         return attn_fail(error, ATTN_INVALID, "center_keys",
-                         "center_keys needs dtype int8 or int4, and no value_from_key");
+                         "center_keys needs a quantised dtype, such as int8");
+    config->center_keys &= !config->value_from_key; /* one centre never served a latent */
     for (int64_t layer = 0; config->value_from_key && layer < config->layers; layer++)
         if (config->sizes[layer][SIZE_VALUE_DIM] > config->sizes[layer][SIZE_HEAD_DIM])
             return attn_fail(error, ATTN_INVALID, "value_dim",
@@ -113,15 +117,11 @@ size_t cache_config_bytes(const struct cache_config *config)
     return sizeof *config + (size_t)config->layers * sizeof config->sizes[0];
 }
 
-attn_status cache_config_read(const char *const fields[], struct cache_config **config,
-                              double *sequence_ttl_s, attn_error *error)
+static attn_status create(const struct given *given, struct cache_config **config,
+                          attn_error *error)
 {
-    struct given given;
-    *config = NULL;
-    TRY(take_fields(fields, &given, error));
-    *sequence_ttl_s = given.sequence_ttl_s;
-    *config = calloc(1, cache_config_bytes(&(struct cache_config){.layers = given.layers}));
-    attn_status status = *config ? fill(*config, &given, error) : out_of_memory(error);
+    *config = calloc(1, cache_config_bytes(&(struct cache_config){.layers = given->layers}));
+    attn_status status = *config ? fill(*config, given, error) : out_of_memory(error);
     if (status != ATTN_OK) {
         free(*config);
         *config = NULL;
@@ -129,10 +129,31 @@ attn_status cache_config_read(const char *const fields[], struct cache_config **
     return status;
 }
 
+attn_status cache_config_read(const char *const fields[], struct cache_config **config,
+                              double *sequence_ttl_s, attn_error *error)
+{
+    struct given given;
+    *config = NULL;
+    TRY(take_fields(fields, &given, error));
+    *sequence_ttl_s = given.sequence_ttl_s;
+    TRY(create(&given, config, error));
+    (*config)->adaptive =
+        (*config)->format->quantised && (given.center_keys || !given.says_center_keys);
+    return ATTN_OK;
+}
+
+bool cache_config_same_rows(const struct cache_config *a, const struct cache_config *b)
+{
+    return a->format == b->format && a->value_from_key == b->value_from_key &&
+           strcmp(a->model, b->model) == 0 && a->layers == b->layers &&
+           memcmp(a->sizes, b->sizes, (size_t)a->layers * sizeof a->sizes[0]) == 0;
+}
+
+/* A stored cache that is not adaptive still answers to the fields that made it. */
 bool cache_config_satisfies(const struct cache_config *config, const struct cache_config *request)
 {
-    return config->layers == request->layers &&
-           memcmp(config, request, cache_config_bytes(config)) == 0;
+    return cache_config_same_rows(config, request) && config->sketch == request->sketch &&
+           (config->center_keys == request->center_keys || (config->adaptive && request->adaptive));
 }
 
 bool cache_config_is_uniform(const struct cache_config *config, enum dimension dimension)
@@ -166,8 +187,8 @@ char *cache_config_to_text(const struct cache_config *config)
     end += sprintf(end, ", dtype %s", arithmetic_name(config->format->dtype));
     if (config->center_keys || config->format->residual)
         end += sprintf(end, ", center_keys %s", config->center_keys ? "true" : "false");
-    sprintf(end, "%s%s%s", config->value_from_key ? ", value_from_key true" : "",
-            *config->model ? ", model " : "", config->model);
+    sprintf(end, "%s%s%s%s", config->value_from_key ? ", value_from_key true" : "",
+            config->adaptive ? ADAPTIVE_TEXT : "", *config->model ? MODEL_TEXT : "", config->model);
     return text;
 }
 
@@ -176,21 +197,39 @@ attn_status cache_config_from_text(const char *text, struct cache_config **confi
 {
     const char *fields[32] = {0};
     char *copy = strdup(text), *rest = copy;
+    *config = NULL;
     if (!copy)
         return out_of_memory(error);
-    for (size_t i = 0; rest && i + 2 < COUNT(fields); i += 2) {
-        fields[i] = strsep(&rest, " ");
-        fields[i + 1] = rest;
-        rest =
-            rest && strcmp(fields[i], "model") != 0 ? strstr(rest, ", ") : NULL; /* which is last */
+    bool adaptive = false; /* which is no field of a request */
+    for (size_t count = 0; rest && count + 2 < COUNT(fields);) {
+        const char *name = strsep(&rest, " "), *value = rest ? rest : "";
+        /* The model comes last, and may hold anything. */
+        rest = rest && strcmp(name, "model") != 0 ? strstr(rest, ", ") : NULL;
         if (rest) {
             *rest = '\0';
             rest += 2;
         }
+        if (strcmp(name, "adaptive") == 0 && strcmp(value, "true") == 0) {
+            adaptive = true;
+        } else {
+            fields[count++] = name;
+            fields[count++] = value;
+        }
     }
-    attn_status status = cache_config_read(fields, config, &(double){0}, error);
+    struct given given;
+    attn_status status = take_fields(fields, &given, error);
+    given.adaptive = adaptive;
+    if (status == ATTN_OK)
+        status = create(&given, config, error);
     free(copy);
     return status;
+}
+
+bool cache_config_text_is_adaptive(const char *text, size_t size)
+{
+    const char *model = memmem(text, size, MODEL_TEXT, strlen(MODEL_TEXT));
+    return memmem(text, model ? (size_t)(model - text) : size, ADAPTIVE_TEXT,
+                  strlen(ADAPTIVE_TEXT));
 }
 
 const char *cache_config_text_of_rows(const char *text)

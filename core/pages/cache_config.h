@@ -1,4 +1,4 @@
-/* All that is fixed when a cache is made. The public geometry cannot grow, and this can. */
+/* All that is fixed when a cache is made. */
 #ifndef ATTN_CACHE_CONFIG_H
 #define ATTN_CACHE_CONFIG_H
 
@@ -11,7 +11,10 @@ extern const char *const dimension_names[DIMENSIONS];
 
 struct cache_config {
     const struct kv_format *format;
-    bool center_keys, sketch, value_from_key;
+    bool sketch, value_from_key;
+    /* With the first, a page has room for one centre. With the second, it has room for all of
+     * key_transform.h. New quantised caches have that unless they are refused center_keys. */
+    bool center_keys, adaptive;
     char model[MOST_MODEL_BYTES + 1];
     int64_t layers;
     int64_t sizes[][DIMENSIONS];
@@ -29,8 +32,14 @@ char *cache_config_to_text(const struct cache_config *config);
 attn_status cache_config_from_text(const char *text, struct cache_config **config,
                                    attn_error *error);
 
+/* Whether the text, which need not end in a zero, is that of an adaptive config. */
+bool cache_config_text_is_adaptive(const char *text, size_t size);
+
 /* The part of that text on which stored rows depend. */
 const char *cache_config_text_of_rows(const char *text);
+
+/* Whether the two have rows of the same shapes and formats, from the same model. */
+bool cache_config_same_rows(const struct cache_config *a, const struct cache_config *b);
 
 /* Whether a cache that has this config is one that the request asks for. */
 bool cache_config_satisfies(const struct cache_config *config, const struct cache_config *request);

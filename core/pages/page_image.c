@@ -1,5 +1,6 @@
 #include "page_image.h"
 
+#include "key_encoder.h"
 #include "sketch_encode.h"
 
 #include <string.h>
@@ -19,30 +20,22 @@ static void add_span(struct span_list *spans, ptrdiff_t offset, ptrdiff_t bytes)
     spans->at[spans->count++].bytes = bytes;
 }
 
-/* The parts of each head that hold the slots. A centre is chosen with the first slot, and has a bit
- * for every other. */
+/* The parts of each head that hold the slots. The transforms come first, and whole, since any slot
+ * may add one. */
 static struct span_list spans_of(const struct page_layout *layout, struct slots slots)
 {
     struct span_list spans = {0};
     ptrdiff_t count = slots.end - slots.first, scale_bytes = sizeof(uint16_t);
-    if (layout->centre)
-        add_span(&spans, layout->centre,
-                 (ptrdiff_t)(slots.first ? sizeof(struct centre) : centre_bytes(layout)));
+    if (layout->transforms)
+        add_span(&spans, layout->transforms,
+                 (ptrdiff_t)transforms_bytes(&layout->transform_layout));
     for (int side = KEYS; side < layout->sides; side++) {
         add_span(&spans, layout->rows[side] + slots.first * layout->row_bytes[side],
                  count * layout->row_bytes[side]);
-        if (layout->format->quantised)
+        if (layout->scales[side])
             add_span(&spans, layout->scales[side] + slots.first * scale_bytes, count * scale_bytes);
     }
     return spans;
-}
-
-static void clear_later_bits(char *centre, int end)
-{
-    uint64_t keys;
-    memcpy(&keys, centre, sizeof keys);
-    keys &= low_bits(end);
-    memcpy(centre, &keys, sizeof keys);
 }
 
 void page_image(const struct page_layout *layout, const struct page *page, int tokens, char *image)
@@ -55,8 +48,9 @@ void page_image(const struct page_layout *layout, const struct page *page, int t
         for (int i = 0; i < spans.count; i++)
             memcpy(image + head + spans.at[i].offset, page->data + head + spans.at[i].offset,
                    (size_t)spans.at[i].bytes);
-        if (layout->centre)
-            clear_later_bits(image + head + layout->centre, tokens);
+        if (layout->transforms)
+            transforms_truncate(image + head + layout->transforms, &layout->transform_layout,
+                                tokens);
     }
 }
 
@@ -74,12 +68,12 @@ void page_pack(const struct page_layout *layout, const struct page *page, struct
 {
     struct span_list spans = spans_of(layout, slots);
     for (int64_t head = 0; head < layout->heads; head++) {
-        char *centre = packed;
+        char *transforms = packed;
         for (int i = 0; i < spans.count; i++)
             packed = mempcpy(packed, page->data + head * layout->head_bytes + spans.at[i].offset,
                              (size_t)spans.at[i].bytes);
-        if (layout->centre)
-            clear_later_bits(centre, slots.end);
+        if (layout->transforms)
+            transforms_truncate(transforms, &layout->transform_layout, slots.end);
     }
 }
 

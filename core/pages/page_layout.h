@@ -1,8 +1,8 @@
 /* The layout of a page: KEY_TILE tokens of one layer, so that a key tile never spans two.
  *
  * For each head it holds the keys' rows, then the values', in the order that a kernel reads them.
- * A quantised format follows these with a bf16 scale for each key row, and one for each value row.
- * Then come the keys' centre and the sketch, if the cache keeps them. With value_from_key, the
+ * A scaled format follows these with a bf16 scale for each key row, and one for each value row.
+ * Then come the keys' transforms and the sketch, if the cache keeps them. With value_from_key, the
  * values' rows and scales are the keys'. Data folders hold whole pages, so this must never change.
  */
 #ifndef ATTN_PAGE_LAYOUT_H
@@ -18,18 +18,27 @@ struct page_layout {
     bool rotated; /* keys, and so queries too */
     int width[2]; /* by side */
     ptrdiff_t row_bytes[2];
-    ptrdiff_t rows[2], scales[2], centre,
-        sketch; /* offsets within a head; the last three may be 0 for none */
+    /* Offsets within a head. The last three are 0 for none. */
+    ptrdiff_t rows[2], scales[2], transforms, sketch;
+    struct transform_layout transform_layout;
     ptrdiff_t head_bytes;
     int64_t heads;
 };
 
-static inline size_t centre_bytes(const struct page_layout *layout)
+/* A latent's gains must span its channels' sizes, and a rotated key's only their square roots. */
+static inline struct transform_layout transform_layout_of(const struct cache_config *config,
+                                                          int64_t layer)
 {
-    return sizeof(struct centre) + sizeof(uint16_t) * (size_t)padded(layout->width[KEYS]);
+    return (struct transform_layout){.centres =
+                                         config->adaptive ? MOST_CENTRES : config->center_keys,
+                                     .gains = config->adaptive ? MOST_GAINS : 0,
+                                     .gain_bits = config->value_from_key ? 4 : 3,
+                                     .width = (int)config->sizes[layer][SIZE_HEAD_DIM],
+                                     .rotated = !config->value_from_key,
+                                     .of_values = config->value_from_key};
 }
 
-/* Residual pages go by the centre and the sketch of the pages that they double. */
+/* Residual pages go by the transforms and the sketch of the pages that they copy. */
 static inline struct page_layout page_layout_of(const struct cache_config *config, int64_t layer,
                                                 bool residual)
 {
@@ -38,6 +47,7 @@ static inline struct page_layout page_layout_of(const struct cache_config *confi
                                  config->value_from_key ? 1 : 2,
                                  config->format->quantised && !config->value_from_key,
                                  {(int)sizes[SIZE_HEAD_DIM], (int)sizes[SIZE_VALUE_DIM]},
+                                 .transform_layout = transform_layout_of(config, layer),
                                  .heads = sizes[SIZE_KV_HEADS]};
     ptrdiff_t bytes = 0;
     for (int side = KEYS; side < layout.sides; side++) {
@@ -46,13 +56,14 @@ static inline struct page_layout page_layout_of(const struct cache_config *confi
         layout.rows[side] = bytes;
         bytes += KEY_TILE * layout.row_bytes[side];
     }
-    for (int side = KEYS; side < layout.sides && layout.format->quantised; side++) {
+    for (int side = KEYS; side < layout.sides && row_format_of(layout.format->dtype).scaled;
+         side++) {
         layout.scales[VALUES] = layout.scales[side] = bytes;
         bytes += KEY_TILE * sizeof(uint16_t);
     }
-    if (config->center_keys && !residual) {
-        layout.centre = bytes;
-        bytes += round_up((int64_t)centre_bytes(&layout), CACHE_LINE);
+    if (layout.transform_layout.centres && !residual) {
+        layout.transforms = bytes;
+        bytes += round_up((int64_t)transforms_bytes(&layout.transform_layout), CACHE_LINE);
     }
     if (config->sketch && !residual) {
         layout.sketch = bytes;
@@ -74,21 +85,24 @@ static inline char *page_row(const struct page_layout *layout, const struct page
            slot * layout->row_bytes[side];
 }
 
-/* NULL unless the format is quantised. */
+/* NULL unless the format is scaled. */
 static inline uint16_t *page_scales(const struct page_layout *layout, const struct page *page,
                                     int64_t head, enum side side)
 {
-    return layout->format->quantised
+    return layout->scales[side]
                ? (uint16_t *)(page->data + head * layout->head_bytes + layout->scales[side])
                : NULL;
 }
 
-/* NULL unless keys are centred. */
-static inline struct centre *page_centre(const struct page_layout *layout, const struct page *page,
-                                         int64_t head)
+static inline struct key_transforms page_transforms(const struct page_layout *layout,
+                                                    const struct page *page, int64_t head,
+                                                    enum side side)
 {
-    return layout->centre ? (void *)(page->data + head * layout->head_bytes + layout->centre)
-                          : NULL;
+    if (!layout->transforms || (side == VALUES && layout->sides > 1))
+        return (struct key_transforms){0};
+    return (struct key_transforms){
+        &layout->transform_layout,
+        (uint64_t *)(page->data + head * layout->head_bytes + layout->transforms)};
 }
 
 static inline char *page_sketch(const struct page_layout *layout, const struct page *page,
@@ -106,7 +120,7 @@ static inline struct rows page_rows(const struct page_layout *layout, const stru
                          count,
                          layout->width[side],
                          page_scales(layout, page, head, side),
-                         side == KEYS ? page_centre(layout, page, head) : NULL};
+                         page_transforms(layout, page, head, side)};
 }
 
 /* The pages of one layer of a sequence as a request sees them: those that it keeps from the stored

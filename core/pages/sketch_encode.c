@@ -29,7 +29,8 @@ static bool store_mean(char *to, const struct rows *rows, float *mean)
  *
  * For normal numbers, four even levels do best one deviation apart. The scale then keeps the key's
  * length. Scores so keep their spread, on which the sum of their exponentials depends. */
-static float code_key(uint8_t *codes, const struct rows *keys, const float *mean, int j)
+static float code_key(uint8_t *codes, const struct rows *keys, const float *mean,
+                      const float *inverse_gains, int j)
 {
     float rest[ATTN_MAX_HEAD_DIM];
     uint8_t coded[ATTN_MAX_HEAD_DIM];
@@ -39,6 +40,8 @@ static float code_key(uint8_t *codes, const struct rows *keys, const float *mean
     memset(coded, 0, (size_t)padded(width));
     for (int d = 0; d < width; d++)
         rest[d] -= mean[d];
+    if (inverse_gains)
+        gains_apply(rest, inverse_gains, keys->transforms.layout);
     rotate(rest, width);
     float squares = dot_product(rest, rest, width), deviation = sqrtf(squares / (float)width);
     for (int d = 0; d < width; d++) {
@@ -66,8 +69,14 @@ void page_summarise(const struct page_layout *layout, const struct page *page, i
     bool finite = store_mean(sketch + parts.means[side], &rows, mean);
     if (side == KEYS) {
         memset(sketch, 0, (size_t)parts.scales);
+        const uint32_t *gains = sketch_gains(rows.transforms);
+        float inverse[ATTN_MAX_HEAD_DIM];
+        if (gains)
+            gains_unpack(inverse, gains, rows.transforms.layout);
+        for (int d = 0; gains && d < rows.width; d++)
+            inverse[d] = 1 / inverse[d];
         for (int j = 0; j < KEY_TILE; j++)
-            scales[j] = code_key((uint8_t *)sketch, &rows, mean, j);
+            scales[j] = code_key((uint8_t *)sketch, &rows, mean, gains ? inverse : NULL, j);
         finite &= ops->store(sketch + parts.scales, ATTN_BF16, scales, 1, KEY_TILE);
     }
     if (!finite)

@@ -22,6 +22,7 @@ struct key_source {
     /* If set, gives the sketch of a tile that is full. */
     const char *(*sketch)(const void *context, int64_t batch, int64_t kv_head, int64_t tile);
     size_t room_bytes;
+    const struct transform_layout *transforms; /* if its keys may have any */
 };
 
 #endif

@@ -27,7 +27,7 @@ static void read_options(struct problem *problem, const struct options *options)
     attn_dtype keys = problem->source.dtypes[KEYS];
     bool all_bf16 = problem->q.dtype == ATTN_BF16 && keys == problem->source.dtypes[VALUES] &&
                     (keys == ATTN_BF16 || !attn_dtype_is_float(keys));
-    bool narrow = all_bf16 || keys == ATTN_I4; /* whose own error is a hundred times as large */
+    bool narrow = all_bf16 || row_format_of(keys).coarse;
     problem->precision = options->precision ? options->precision : narrow ? ATTN_BF16 : ATTN_F32;
 }
 

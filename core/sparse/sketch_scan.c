@@ -9,6 +9,7 @@
 #include "sketch_scan.h"
 
 #include "core/pages/formats/int8.h"
+#include "core/pages/sketch_encode.h"
 #include "core/problem/visibility.h"
 
 #include <float.h>
@@ -111,29 +112,56 @@ double sketch_scan_bytes(const struct problem *problem)
 
 /* ---- Estimating ---- */
 
-static void prepare_row(const struct sketch_scanner *scanner, struct scan_row *row,
-                        const char *query)
+/* A scan's rows, and the gains that they are ready for. */
+struct gained_scan {
+    struct scan scan;
+    const uint32_t *gains;
+};
+
+static void prepare_rows(const struct problem *problem, struct gained_scan *gained,
+                         const uint32_t *gains)
 {
-    const struct problem *problem = scanner->problem;
-    int width = problem->head_dim, total = 0;
-    float rotated[ATTN_MAX_HEAD_DIM];
+    int width = problem->head_dim;
+    float factors[ATTN_MAX_HEAD_DIM], rotated[ATTN_MAX_HEAD_DIM];
+    gained->gains = gains;
+    if (gains)
+        gains_unpack(factors, gains, problem->source.transforms);
+    for (struct scan_row *row = gained->scan.rows; row < gained->scan.rows + gained->scan.count;
+         row++) {
+        memcpy(row->gained, row->query, sizeof(float) * (size_t)width);
+        if (gains)
+            gains_apply(row->gained, factors, problem->source.transforms);
+        memcpy(rotated, row->gained, sizeof(float) * (size_t)width);
+        rotate(rotated, width);
+        uint16_t unit = quantise(row->rotated, rotated, width);
+        int total = 0;
+        for (int d = 0; d < width; d++)
+            total += row->rotated[d];
+        row->unit = (float)attn_load(&unit, ATTN_BF16, 0);
+        row->middle = CODE_MIDDLE * (float)total;
+    }
+}
+
+static void meet_gains(const struct problem *problem, struct gained_scan *gained,
+                       const uint32_t *gains)
+{
+    if (!key_basis_equal((struct key_basis){.gains = gained->gains},
+                         (struct key_basis){.gains = gains}, problem->source.transforms))
+        prepare_rows(problem, gained, gains);
+}
+
+static void clear_row(struct scan_row *row, int width)
+{
     memset(row->query, 0, sizeof(float) * (size_t)padded(width));
+    memset(row->gained, 0, sizeof(float) * (size_t)padded(width));
     memset(row->rotated, 0, (size_t)padded(width));
     memset(row->sums, 0, sizeof row->sums);
     memset(row->squares, 0, sizeof row->squares);
-    scanner->run->backend->ops->to_f32(row->query, query, problem->q.dtype, width);
-    memcpy(rotated, row->query, sizeof(float) * (size_t)width);
-    rotate(rotated, width);
-    uint16_t unit = quantise(row->rotated, rotated, width);
-    for (int d = 0; d < width; d++)
-        total += row->rotated[d];
-    row->unit = (float)attn_load(&unit, ATTN_BF16, 0);
-    row->middle = CODE_MIDDLE * (float)total;
     row->max = -FLT_MAX;
 }
 
-static struct scan open_scan(const struct sketch_scanner *scanner, const struct chunk *chunk,
-                             struct visibility *visibility, struct worker *worker)
+static struct gained_scan open_scan(const struct sketch_scanner *scanner, const struct chunk *chunk,
+                                    struct visibility *visibility, struct worker *worker)
 {
     const struct problem *problem = scanner->problem;
     int count = (int)scanner->selections[chunk->batch].rows;
@@ -142,17 +170,20 @@ static struct scan open_scan(const struct sketch_scanner *scanner, const struct 
                         count, (float)problem->scale, (float)problem->softcap};
     struct row_id ids[MAX_TILE_ROWS];
     int64_t batches[MAX_TILE_ROWS];
+    for (int r = 0; r < room; r++)
+        clear_row(&scan.rows[r], problem->head_dim);
     for (int r = 0; r < count; r++) {
         ids[r] = (struct row_id){chunk->kv_head * problem->group + r % problem->group,
                                  r / problem->group};
         batches[r] = chunk->batch;
-        prepare_row(scanner, &scan.rows[r],
-                    view_row(&problem->q, chunk->batch, ids[r].head, ids[r].index));
+        scanner->run->backend->ops->to_f32(
+            scan.rows[r].query, view_row(&problem->q, chunk->batch, ids[r].head, ids[r].index),
+            problem->q.dtype, problem->head_dim);
     }
-    for (int r = count; r < room; r++)
-        memset(scan.rows[r].query, 0, sizeof(float) * (size_t)padded(problem->head_dim));
     visibility_init(visibility, problem, &scanner->run->summary, batches, ids, count);
-    return scan;
+    struct gained_scan gained = {.scan = scan};
+    prepare_rows(problem, &gained, NULL);
+    return gained;
 }
 
 static const char *sketch_at(const struct sketch_scanner *scanner, const struct chunk *chunk,
@@ -171,7 +202,7 @@ static bool is_sound(const struct sketch_layout *layout, const char *sketch)
 }
 
 static void weigh_exactly(const struct sketch_scanner *scanner, const struct chunk *chunk,
-                          const struct scan *scan, const struct visibility *visibility,
+                          struct gained_scan *gained, const struct visibility *visibility,
                           int64_t first)
 {
     struct rows keys, values;
@@ -179,7 +210,41 @@ static void weigh_exactly(const struct sketch_scanner *scanner, const struct chu
     problem_fetch(scanner->problem, chunk->batch, chunk->kv_head,
                   (struct span){first, visibility->any.end}, NULL, &keys, &values);
     visibility_bits(visibility, first, visible);
-    scanner->run->backend->sketching->weigh(scan, &keys, visible);
+    struct key_group group;
+    for (uint64_t left = low_bits(keys.count); key_group_next(keys.transforms, &left, &group);) {
+        meet_gains(scanner->problem, gained, group.basis.gains);
+        scanner->run->backend->sketching->weigh(&gained->scan, &keys, &group, visible);
+    }
+}
+
+static struct key_transforms transforms_at(const struct sketch_scanner *scanner,
+                                           const struct chunk *chunk, int64_t tile)
+{
+    struct rows keys, values;
+    problem_fetch(scanner->problem, chunk->batch, chunk->kv_head,
+                  (struct span){min64(tile, chunk->tiles.end - 1) * KEY_TILE, UNLIMITED}, NULL,
+                  &keys, &values);
+    return keys.transforms;
+}
+
+static void guess_tile(const struct sketch_scanner *scanner, const struct chunk *chunk,
+                       struct gained_scan *gained, int64_t tile)
+{
+    const struct problem *problem = scanner->problem;
+    const char *sketch = sketch_at(scanner, chunk, tile);
+    int64_t i = tile - chunk->tiles.first;
+    if (problem->source.transforms && problem->source.transforms->gains) {
+        struct key_transforms ahead = transforms_at(scanner, chunk, tile + TILES_AHEAD);
+        __builtin_prefetch(ahead.keys);
+        if (gained->gains)
+            __builtin_prefetch(gains_at(ahead, 0));
+        meet_gains(problem, gained, sketch_gains(transforms_at(scanner, chunk, tile)));
+    }
+    scanner->run->backend->sketching->guess(&gained->scan, sketch,
+                                            sketch_at(scanner, chunk, tile + TILES_AHEAD),
+                                            chunk->guesses + i * gained->scan.count);
+    memcpy(chunk->means + i * padded(problem->value_dim), sketch + scanner->layout.means[VALUES],
+           mean_bytes(problem));
 }
 
 static struct mass mass_of(const struct scan_row *row)
@@ -200,37 +265,37 @@ static uint64_t *chosen_of(const struct sketch_scanner *scanner, const struct ch
 }
 
 /* The first keys are often sinks, which would spoil their tile's mean, and the latest keys nearly
- * always matter. So those tiles are read in full. A biased tile is left out of the sums, which can
- * only make more keys count. */
+ * always matter. Padding may stand before the one and behind the other. So a tile is read in full
+ * unless both its neighbours are plainly visible too. A biased tile is left out of the sums, which
+ * can only make more keys count. */
 static void estimate_chunk(void *context, int64_t task, struct worker *worker)
 {
     const struct sketch_scanner *scanner = context;
     const struct chunk *chunk = &scanner->chunks[task];
     struct visibility *visibility = worker_scratch(worker, sizeof *visibility);
-    struct scan scan = open_scan(scanner, chunk, visibility, worker);
+    struct gained_scan gained = open_scan(scanner, chunk, visibility, worker);
+    const struct scan *scan = &gained.scan;
     uint64_t *chosen = chosen_of(scanner, chunk);
-    int64_t recent = visibility->any.end / KEY_TILE - 1, scanned = 0;
-    for (int64_t i = 0, tile = chunk->tiles.first; tile < chunk->tiles.end; i++, tile++) {
+    int64_t first = chunk->tiles.first, recent = visibility->any.end / KEY_TILE - 1, scanned = 0;
+    unsigned before = first ? visibility_survey(visibility, (first - 1) * KEY_TILE) : SOME_HIDDEN,
+             content = visibility_survey(visibility, first * KEY_TILE);
+    for (int64_t i = 0, tile = first; tile < chunk->tiles.end; i++, tile++) {
         if (i % TILES_PER_CHECK == TILES_PER_CHECK - 1 && !worker_proceed(worker))
             return;
-        unsigned content = visibility_survey(visibility, tile * KEY_TILE);
-        const char *sketch = sketch_at(scanner, chunk, tile);
-        bool guessed = content == SOME_VISIBLE && tile > 0 && tile < recent &&
-                       is_sound(&scanner->layout, sketch);
+        unsigned after = visibility_survey(visibility, (tile + 1) * KEY_TILE);
+        bool guessed = (before | content | after) == SOME_VISIBLE && tile < recent &&
+                       is_sound(&scanner->layout, sketch_at(scanner, chunk, tile));
         chosen[i] = guessed ? 0 : ALL_KEYS;
         scanned += guessed;
-        if (guessed) {
-            scanner->run->backend->sketching->guess(&scan, sketch,
-                                                    sketch_at(scanner, chunk, tile + TILES_AHEAD),
-                                                    chunk->guesses + i * scan.count);
-            memcpy(chunk->means + i * padded(scanner->problem->value_dim),
-                   sketch + scanner->layout.means[VALUES], mean_bytes(scanner->problem));
-        } else if ((content & (SOME_VISIBLE | SOME_BIASED)) == SOME_VISIBLE) {
-            weigh_exactly(scanner, chunk, &scan, visibility, tile * KEY_TILE);
-        }
+        if (guessed)
+            guess_tile(scanner, chunk, &gained, tile);
+        else if ((content & (SOME_VISIBLE | SOME_BIASED)) == SOME_VISIBLE)
+            weigh_exactly(scanner, chunk, &gained, visibility, tile * KEY_TILE);
+        before = content;
+        content = after;
     }
-    for (int r = 0; r < scan.count; r++)
-        chunk->masses[chunk->number * scan.count + r] = mass_of(&scan.rows[r]);
+    for (int r = 0; r < scan->count; r++)
+        chunk->masses[chunk->number * scan->count + r] = mass_of(&scan->rows[r]);
     scanner->selections[chunk->batch].tiles_scanned += scanned;
 }
 

@@ -35,8 +35,8 @@ static inline bool narrow_accepts(const struct work *work)
 INLINE struct prefetcher narrow_pacer(const struct tile *tile, const struct step *step)
 {
     return prefetcher_open(tile, step,
-                           step->count * (bytes_of(step->keys.dtype, tile->head_dim) +
-                                          bytes_of(step->values.dtype, tile->value_dim)));
+                           step->count * (row_bytes(step->keys.dtype, tile->head_dim) +
+                                          row_bytes(step->values.dtype, tile->value_dim)));
 }
 
 static void narrow_begin(struct tile *tile, const char *const queries[], attn_dtype dtype,
@@ -115,6 +115,8 @@ INLINE void narrow_weigh(struct tile *tile, struct step *step, struct prefetcher
 
 static void narrow_softmax(struct tile *tile, struct step *step, struct prefetcher *prefetcher)
 {
+    for (ptrdiff_t v = 0; step->centred && v < (ptrdiff_t)tile->rows * KEY_VECTORS; v++)
+        ((vec *)step->scores)[v] += ((const vec *)step->offset)[v];
     for (int r = 0; (step->adjusted || step->masked || step->count < KEY_TILE) && r < tile->rows;
          r++)
         narrow_adjust(tile, step, r);

@@ -17,7 +17,8 @@ INLINE int block_columns(int rows)
 
 static void narrow_pack(struct rows *rows, void *buffer)
 {
-    if (rows->dtype == ATTN_F64 || rows->dtype == ATTN_I4 || rows->width % LANES)
+    if (rows->dtype == ATTN_F64 || row_format_of(rows->dtype).block_elements > 1 ||
+        rows->width % LANES)
         pack_f32(rows, buffer);
 }
 
@@ -173,41 +174,11 @@ static void apply_scales(const struct tile *tile, struct step *step, const uint1
     }
 }
 
-/* Likewise, the keys' centre is multiplied once for the tile. */
-static void apply_centre(const struct tile *tile, struct step *step)
-{
-    const struct centre *centre = step->keys.centre;
-    if (!centre)
-        return;
-    uvec centred[KEY_VECTORS];
-    UNROLL
-    for (int v = 0; v < KEY_VECTORS; v++)
-        centred[v] = -(((uvec){0} + (uint32_t)(centre->keys >> v * LANES)) >> lane_numbers() & 1);
-    for (ptrdiff_t first = 0, rows = tile->rows; first < rows; first += 4) {
-        vec sums[4] = {0};
-        for (ptrdiff_t v = 0; v * LANES < tile->head_dim; v++) {
-            vec channels = vec_load_bf16(centre->elements + v * LANES);
-            UNROLL
-            for (int i = 0; i < 4; i++)
-                sums[i] =
-                    vec_fma(narrow_query(tile, min64(first + i, rows - 1))[v], channels, sums[i]);
-        }
-        quad products = vec_sum4(sums[0], sums[1], sums[2], sums[3]);
-        for (ptrdiff_t r = first; r < min64(first + 4, rows); r++) {
-            uvec product = (uvec)vec_splat(products[r - first]);
-            UNROLL
-            for (int v = 0; v < KEY_VECTORS; v++)
-                ((vec *)step->scores)[r * KEY_VECTORS + v] += (vec)(product & centred[v]);
-        }
-    }
-}
-
 static inline void narrow_score(const struct tile *tile, struct step *step,
                                 struct prefetcher *prefetcher)
 {
     BY_PACKED_DTYPE(step->keys.dtype, score_as, tile, step, prefetcher);
     apply_scales(tile, step, step->keys.scales);
-    apply_centre(tile, step);
 }
 
 static inline void narrow_accumulate(struct tile *tile, struct step *step,

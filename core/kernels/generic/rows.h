@@ -18,14 +18,10 @@
      : (dtype) == ATTN_I4 ? function(ATTN_I4, __VA_ARGS__)                                         \
                           : BY_DTYPE(dtype, function, __VA_ARGS__))
 
+/* For a dtype whose blocks are single elements. */
 INLINE ptrdiff_t size_of(attn_dtype dtype)
 {
-    return dtype == ATTN_F64 ? 8 : dtype == ATTN_F32 ? 4 : dtype == ATTN_I8 ? 1 : 2;
-}
-
-INLINE ptrdiff_t bytes_of(attn_dtype dtype, ptrdiff_t elements)
-{
-    return dtype == ATTN_I4 ? (elements + 1) / 2 : elements * size_of(dtype);
+    return row_format_of(dtype).block_bytes;
 }
 
 INLINE vec vec_load_i4(const void *from)
@@ -58,7 +54,7 @@ INLINE vec vec_load(attn_dtype dtype, const void *from)
 INLINE vec vec_load_part(attn_dtype dtype, const void *from, int count)
 {
     char bytes[sizeof(double_vec)] = {0};
-    memcpy(bytes, from, (size_t)bytes_of(dtype, count));
+    memcpy(bytes, from, (size_t)row_bytes(dtype, count));
     vec x = vec_load(dtype, bytes);
     if (dtype == ATTN_I4)
         x = (vec)((ivec)x & ((ivec)lane_numbers() < count));
@@ -94,49 +90,43 @@ INLINE float row_scale(attn_dtype dtype, const struct rows *rows, ptrdiff_t j)
     union {
         uint32_t bits;
         float value;
-    } scale = {dtype == ATTN_I8 || dtype == ATTN_I4 ? (uint32_t)rows->scales[j] << 16 : 0x3f800000};
+    } scale = {row_format_of(dtype).scaled ? (uint32_t)rows->scales[j] << 16 : 0x3f800000};
     return scale.value;
 }
 
-/* What the elements from `i` on stand for, of which there are `count`: LANES, or else fewer. */
-INLINE vec vec_decode(attn_dtype dtype, const char *row, ptrdiff_t i, int count, float scale,
-                      const uint16_t *centre)
+/* The elements from `i` on times the scale, of which there are `count`: LANES, or else fewer. */
+INLINE vec vec_decode(attn_dtype dtype, const char *row, ptrdiff_t i, int count, float scale)
 {
-    const char *from = row + bytes_of(dtype, i);
-    vec x = (count == LANES ? vec_load(dtype, from) : vec_load_part(dtype, from, count)) * scale;
-    if (centre)
-        x += vec_load_bf16(centre + i);
-    return x;
+    const char *from = row + row_bytes(dtype, i);
+    return (count == LANES ? vec_load(dtype, from) : vec_load_part(dtype, from, count)) * scale;
 }
 
 /* Converts a row to f32, and pads it with zeros to a whole vector. */
-INLINE void load_row(attn_dtype dtype, float *to, const char *from, int count, float scale,
-                     const uint16_t *centre)
+INLINE void load_row(attn_dtype dtype, float *to, const char *from, int count, float scale)
 {
     int i = 0;
     for (; i + LANES <= count; i += LANES)
-        vec_store(ATTN_F32, to + i, vec_decode(dtype, from, i, LANES, scale, centre));
+        vec_store(ATTN_F32, to + i, vec_decode(dtype, from, i, LANES, scale));
     if (i < count)
-        vec_store(ATTN_F32, to + i, vec_decode(dtype, from, i, count - i, scale, centre));
+        vec_store(ATTN_F32, to + i, vec_decode(dtype, from, i, count - i, scale));
 }
 
 static inline void to_f32(float *to, const char *from, attn_dtype dtype, int count)
 {
-    BY_DTYPE(dtype, load_row, to, from, count, 1, NULL);
+    BY_DTYPE(dtype, load_row, to, from, count, 1);
 }
 
-INLINE void decode_row_as(attn_dtype dtype, float *to, const struct rows *rows, ptrdiff_t j)
+/* Row j as it is stored, with its transforms still in it. */
+INLINE void dequantise_as(attn_dtype dtype, float *to, const struct rows *rows, ptrdiff_t j)
 {
-    const char *from = rows->data + j * rows->stride;
-    if (centre_of(rows, j))
-        load_row(dtype, to, from, rows->width, row_scale(dtype, rows, j), rows->centre->elements);
-    else
-        load_row(dtype, to, from, rows->width, row_scale(dtype, rows, j), NULL);
+    load_row(dtype, to, rows->data + j * rows->stride, rows->width, row_scale(dtype, rows, j));
 }
 
 static inline void decode_row(float *to, const struct rows *rows, ptrdiff_t j)
 {
-    BY_STORED_DTYPE(rows->dtype, decode_row_as, to, rows, j);
+    BY_STORED_DTYPE(rows->dtype, dequantise_as, to, rows, j);
+    if (rows->transforms.layout)
+        transforms_undo(to, rows->width, rows->transforms, j);
 }
 
 /* Magnitudes order as their bits do, with NaN above infinity. So adding what lies between a
@@ -210,16 +200,14 @@ INLINE bool widen_rows_as(attn_dtype dtype, double *to, struct rows rows)
     for (int j = 0; j < rows.count; j++, rows.data += rows.stride, to += rows.width) {
         int i = 0;
         for (; i + LANES <= rows.width; i += LANES) {
-            const char *from = rows.data + bytes_of(dtype, i);
+            const char *from = rows.data + row_bytes(dtype, i);
             __builtin_prefetch((const void *)((uintptr_t)from + ROWS_AHEAD * rows.stride));
-            vec x = vec_decode(dtype, rows.data, i, LANES, row_scale(dtype, &rows, j),
-                               centre_of(&rows, j));
+            vec x = vec_decode(dtype, rows.data, i, LANES, row_scale(dtype, &rows, j));
             vec_store(ATTN_F64, to + i, x);
             past |= past_limit(ATTN_F32, x);
         }
         if (i < rows.width) {
-            vec x = vec_decode(dtype, rows.data, i, rows.width - i, row_scale(dtype, &rows, j),
-                               centre_of(&rows, j));
+            vec x = vec_decode(dtype, rows.data, i, rows.width - i, row_scale(dtype, &rows, j));
             vec_store_part(ATTN_F64, to + i, x, rows.width - i);
             past |= past_limit(ATTN_F32, x);
         }
@@ -231,18 +219,66 @@ INLINE bool widen_rows_as(attn_dtype dtype, double *to, struct rows rows)
 
 static inline bool to_f64(double *to, const struct rows *rows)
 {
-    return BY_STORED_DTYPE(rows->dtype, widen_rows_as, to, *rows);
+    if (!rows->transforms.layout)
+        return BY_STORED_DTYPE(rows->dtype, widen_rows_as, to, *rows);
+    _Alignas(CACHE_LINE) float row[ATTN_MAX_HEAD_DIM];
+    bool finite = true;
+    for (ptrdiff_t j = 0; j < rows->count; j++, to += rows->width) {
+        decode_row(row, rows, j);
+        finite &= widen_rows_as(ATTN_F32, to, plain_rows(row, 0, ATTN_F32, 1, rows->width));
+    }
+    return finite;
+}
+
+/* Up to four queries share each load of a centre, and the sum of their lanes. */
+INLINE quad multiply_centre(attn_dtype dtype, const char *const queries[], int rows, int width,
+                            const uint16_t *centre)
+{
+    vec sums[4] = {0};
+    for (int d = 0; d < width; d += LANES) {
+        vec channels = vec_load_bf16(centre + d);
+        UNROLL
+        for (int i = 0; i < 4; i++)
+            sums[i] = vec_fma(
+                vec_decode(dtype, queries[min64(i, rows - 1)], d, (int)min64(width - d, LANES), 1),
+                channels, sums[i]);
+    }
+    return vec_sum4(sums[0], sums[1], sums[2], sums[3]);
+}
+
+static inline void score_centres(float lines[][KEY_TILE], const char *const queries[], int rows,
+                                 attn_dtype dtype, int width, const struct key_group *group)
+{
+    for (int c = 0; c < group->centre_count; c++) {
+        const struct centre *centre = &group->centres[c];
+        ivec centred[KEY_TILE / LANES];
+        UNROLL
+        for (int v = 0; v < KEY_TILE / LANES; v++)
+            centred[v] =
+                (((uvec){0} + (uint32_t)(centre->keys >> v * LANES)) >> lane_numbers() & 1) != 0;
+        for (int first = 0; first < rows; first += 4) {
+            quad products = BY_DTYPE(dtype, multiply_centre, queries + first, rows - first, width,
+                                     centre->elements);
+            for (int r = first; r < min64(first + 4, rows); r++) {
+                vec *line = (vec *)lines[r];
+                UNROLL
+                for (int v = 0; v < KEY_TILE / LANES; v++)
+                    line[v] = vec_select(centred[v], vec_splat(products[r - first]),
+                                         c ? line[v] : (vec){0});
+            }
+        }
+    }
 }
 
 #define ROW_OPS                                                                                    \
     {                                                                                              \
-        to_f32, decode_row, to_f64, store_row, rows_finite                                         \
+        to_f32, decode_row, to_f64, store_row, rows_finite, score_centres                          \
     }
 
 INLINE void pack_rows_as(attn_dtype dtype, struct rows from, char *to)
 {
     for (ptrdiff_t j = 0; j < from.count; j++)
-        decode_row_as(dtype, (float *)(to + j * PACKED_STRIDE), &from, j);
+        dequantise_as(dtype, (float *)(to + j * PACKED_STRIDE), &from, j);
 }
 
 /* Copies rows into `buffer` as f32, each padded with zeros to a whole vector. */

@@ -65,15 +65,16 @@ INLINE void multiply_codes(int count, const struct scan_row *rows, const uvec *c
 }
 
 /* The products of up to four queries with one row, which is padded with zeros. */
-INLINE quad multiply_row(attn_dtype dtype, int count, const struct scan_row *rows, const void *row,
-                         int width)
+INLINE quad multiply_row(attn_dtype dtype, int count, const struct scan_row *rows, bool gained,
+                         const void *row, int width)
 {
     vec sums[4] = {0};
     for (ptrdiff_t i = 0; i < width; i += LANES) {
         vec x = vec_load(dtype, (const char *)row + i * size_of(dtype));
         UNROLL
         for (int r = 0; r < count; r++)
-            sums[r] = vec_fma(vec_load(ATTN_F32, rows[r].query + i), x, sums[r]);
+            sums[r] = vec_fma(vec_load(ATTN_F32, (gained ? rows[r].gained : rows[r].query) + i), x,
+                              sums[r]);
     }
     return vec_sum4(sums[0], sums[1], sums[2], sums[3]);
 }
@@ -131,7 +132,8 @@ INLINE void guess_block(int count, const struct scan *scan, struct scan_row *row
         }
         first = end;
     } while (first < layout->words);
-    quad means = multiply_row(ATTN_BF16, count, rows, sketch + layout->means[0], layout->widths[0]);
+    quad means =
+        multiply_row(ATTN_BF16, count, rows, false, sketch + layout->means[0], layout->widths[0]);
     ptrdiff_t share = ceil_div(layout->bytes - layout->scales, count);
     for (int r = 0; r < count; r++) {
         for (ptrdiff_t at = 0; at < share; at += CACHE_LINE)
@@ -163,24 +165,34 @@ static void sketch_guess(const struct scan *scan, const char *sketch, const char
                     : guess_block(3, scan, scan->rows + r, sketch, next, guesses + r);
 }
 
-static void sketch_weigh(const struct scan *scan, const struct rows *keys, const uint64_t visible[])
+static void sketch_weigh(const struct scan *scan, const struct rows *keys,
+                         const struct key_group *group, const uint64_t visible[])
 {
     _Alignas(CACHE_LINE) float key[ATTN_MAX_HEAD_DIM];
     for (int first = 0; first < scan->count; first += 4) {
         struct scan_row *rows = scan->rows + first;
         tile_scores scores[4] = {0};
-        for (int j = 0; j < keys->count; j++) {
-            decode_row(key, keys, j);
-            quad products = multiply_row(ATTN_F32, 4, rows, key, keys->width);
+        for (const struct centre *centre = group->centres;
+             centre < group->centres + group->centre_count; centre++) {
+            quad products = multiply_row(ATTN_BF16, 4, rows, false, centre->elements, keys->width);
+            for (uint64_t left = centre->keys; left; left &= left - 1)
+                for (int r = 0; r < 4; r++)
+                    ((float *)scores[r])[__builtin_ctzll(left)] = products[r];
+        }
+        for (uint64_t left = group->keys; left; left &= left - 1) {
+            int j = __builtin_ctzll(left);
+            BY_STORED_DTYPE(keys->dtype, dequantise_as, key, keys, j);
+            quad products = multiply_row(ATTN_F32, 4, rows, true, key, keys->width);
             UNROLL
             for (int r = 0; r < 4; r++)
-                ((float *)scores[r])[j] = products[r];
+                ((float *)scores[r])[j] += products[r];
         }
         for (int r = 0; r < 4 && first + r < scan->count; r++) {
             for (int v = 0; v < TILE_VECTORS; v++)
-                scores[r][v] = vec_keep(logits_of(scan, scores[r][v]),
-                                        (uvec){0} + (uint32_t)(visible[first + r] >> v * LANES),
-                                        ((uvec){0} + 1) << lane_numbers());
+                scores[r][v] = vec_keep(
+                    logits_of(scan, scores[r][v]),
+                    (uvec){0} + (uint32_t)((visible[first + r] & group->keys) >> v * LANES),
+                    ((uvec){0} + 1) << lane_numbers());
             absorb(&rows[r], scores[r]);
         }
     }

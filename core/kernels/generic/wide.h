@@ -79,23 +79,31 @@ static void wide_find_peak(struct step *step, ptrdiff_t v)
     ((vec *)step->peak)[v] = vec_max(even, odd);
 }
 
-/* Applies the options and the masks to vector `v` of the scores, and finds its peak. */
+/* Adds a line of numbers for each row to vector `v` of the scores. */
+static void wide_add_lines(struct step *step, ptrdiff_t v, const float *lines)
+{
+    vec columns[KEY_TILE];
+    transpose((float *)columns, LANES, lines + v * LANES * KEY_TILE, KEY_TILE, LANES, step->count);
+    for (int j = 0, count = step->count; j < count; j++)
+        ((tile_line *)step->scores)[j][v] += columns[j];
+}
+
+/* Applies the centres, the options and the masks to vector `v` of the scores, and finds its peak.
+ */
 static void wide_adjust(const struct tile *tile, struct step *step, ptrdiff_t v)
 {
     tile_line *scores = (tile_line *)step->scores;
     int count = step->count;
+    if (step->centred)
+        wide_add_lines(step, v, (const float *)step->offset);
     if (step->adjusted) {
         struct adjustment by = adjustment_of(step);
         vec slope = ((const vec *)tile->slope)[v], distance = ((vec *)step->distance)[v];
         for (int j = 0; j < count; j++)
             scores[j][v] = vec_adjust(by, scores[j][v], slope, distance - (float)j);
     }
-    if (step->biased) {
-        vec bias[KEY_TILE];
-        transpose((float *)bias, LANES, step->bias[v * LANES], KEY_TILE, LANES, count);
-        for (int j = 0; j < count; j++)
-            scores[j][v] += bias[j];
-    }
+    if (step->biased)
+        wide_add_lines(step, v, (const float *)step->bias);
     for (int half = 0; step->masked && half < count; half += 32) {
         uvec words = {0}, bit = words + 1;
         for (int lane = 0; lane < LANES; lane++)

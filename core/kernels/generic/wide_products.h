@@ -148,7 +148,8 @@ INLINE void multiply_scores(struct product product, const struct tile *tile, str
     for (int v = 0; v < TILE_VECTORS; v++)
         ((vec *)step->peak)[v] = vec_splat(-INFINITY);
     multiply(product, SCORES, tile_vectors(tile));
-    for (int v = 0; (step->adjusted || step->masked) && v < tile_vectors(tile); v++)
+    for (int v = 0; (step->centred || step->adjusted || step->masked) && v < tile_vectors(tile);
+         v++)
         wide_adjust(tile, step, v);
 }
 

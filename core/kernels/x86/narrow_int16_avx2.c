@@ -6,7 +6,7 @@
  * in registers. A query, and a step's weights, are whole numbers of up to 15 bits that share a
  * unit.
  *
- * Tiles of floats, such as the wide ones of an int4 cache, take the f32 products. So the state is
+ * Tiles of floats, such as the bf16 copies of an int4 cache, take the f32 products. So the state is
  * the narrow layout's, and the queries as whole numbers follow those as floats.
  *
  * The last vector of a row may reach into what follows it, which a page always has. Those lanes
@@ -147,7 +147,7 @@ INLINE void score_whole_rows(attn_dtype dtype, int rows, const struct tile *tile
         for (int i = 0; i < LANES; i += BLOCK_KEYS) {
             const char *key[] = {keys.data + min64(j + i, count - 1) * keys.stride,
                                  keys.data + min64(j + i + 1, count - 1) * keys.stride};
-            multiply_keys(dtype, rows, query, key, bytes_of(dtype, keys.width), sums + i,
+            multiply_keys(dtype, rows, query, key, row_bytes(dtype, keys.width), sums + i,
                           prefetcher);
         }
         UNROLL
@@ -236,7 +236,7 @@ INLINE void accumulate_whole_rows(attn_dtype dtype, int rows, struct tile *tile,
             __m256i sums[BLOCK_ROWS][MOST_PARTS];
             UNROLL
             for (int part = 0; part < parts_of(dtype); part += 2)
-                multiply_values(dtype, rows, step, bytes_of(dtype, d), high, part, weights, sums,
+                multiply_values(dtype, rows, step, row_bytes(dtype, d), high, part, weights, sums,
                                 prefetcher);
             for (int r = 0; r < rows; r++)
                 add_to_output(dtype, sums[r], high, &weights[r], step->decay[first + r],
@@ -251,7 +251,6 @@ INLINE void step_as(attn_dtype dtype, struct tile *tile, struct step *step)
     struct prefetcher prefetcher = narrow_pacer(tile, step);
     order_queries(dtype, tile);
     BY_ROWS(score_whole_rows, dtype, tile, step, &prefetcher);
-    apply_centre(tile, step);
     narrow_softmax(tile, step, &prefetcher);
     BY_ROWS(accumulate_whole_rows, dtype, tile, step, &prefetcher);
 }
@@ -268,7 +267,7 @@ static void step_int16(struct tile *tile, struct step *step)
 
 static bool accepts(const struct work *work)
 {
-    return narrow_accepts(work) && !attn_dtype_is_float(work->keys);
+    return narrow_accepts(work) && row_format_of(work->keys).scaled;
 }
 
 const struct kernel narrow_int16_avx2 = {

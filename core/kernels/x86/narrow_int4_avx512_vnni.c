@@ -189,7 +189,6 @@ static void step_int4(struct tile *tile, struct step *step)
     }
     struct prefetcher idle = {0};
     BY_ROWS(score_codes, ATTN_I4, tile, step, &idle);
-    apply_centre(tile, step);
     narrow_softmax(tile, step, &idle);
     narrow_weights(tile, step);
     BY_ROWS(accumulate_codes, ATTN_I4, tile, step, &idle);

@@ -114,7 +114,7 @@ INLINE void score_codes(attn_dtype dtype, int rows, const struct tile *tile, str
         for (int r = 0; r < rows; r++)
             sums[r] = _mm256_setzero_si256();
         NO_UNROLL
-        for (ptrdiff_t at = 0; at < bytes_of(dtype, keys.width); at += RUN_BYTES) {
+        for (ptrdiff_t at = 0; at < row_bytes(dtype, keys.width); at += RUN_BYTES) {
             __m256i bytes[4];
             beat(prefetcher);
             transpose_run(keys.data + j * keys.stride + at, keys.stride, bytes);
@@ -227,7 +227,6 @@ static void step_int8(struct tile *tile, struct step *step)
     }
     struct prefetcher prefetcher = narrow_pacer(tile, step);
     BY_ROWS(score_codes, ATTN_I4, tile, step, &prefetcher);
-    apply_centre(tile, step);
     narrow_softmax(tile, step, &prefetcher);
     BY_ROWS(accumulate_codes, ATTN_I4, tile, step, &prefetcher);
 }

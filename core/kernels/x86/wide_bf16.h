@@ -49,7 +49,7 @@ static void bf16_begin(struct tile *tile, const char *const queries[], attn_dtyp
     wide_place(tile, spare, words);
 }
 
-/* Rounding a key with its centre would lose what centring has saved. */
+/* A cache that keeps bf16 copies is promised f32 products over them. */
 static bool bf16_accepts(const struct work *work)
 {
     return !work->mixed;

@@ -1,5 +1,5 @@
 /* How a cache stores a row of keys or values. A format is one file here, and one row of the table
- * in format.c. Kernels read it by its dtype. */
+ * in format.c. Kernels read it by its dtype, which core/kernels/row_format.h describes. */
 #ifndef ATTN_FORMAT_H
 #define ATTN_FORMAT_H
 
@@ -10,9 +10,11 @@ struct kv_format {
     /* Stores one row, which is padded with zeros. False if what is stored may not be finite. */
     bool (*encode)(const struct kv_format *format, const struct row_ops *ops, const float *row,
                    int width, char *to, uint16_t *scale);
-    bool quantised; /* each row has a bf16 scale; keys are rotated, and may be centred */
-    const struct kv_format
-        *residual; /* if set, the first and the latest tokens are also kept in this */
+    bool quantised; /* keys are rotated and have transforms, and a write reports its loss */
+    double
+        least_saving; /* keys stay plain unless a transform divides their squared error by this */
+    /* If set, the first and the latest tokens are also kept in this format. */
+    const struct kv_format *residual;
 };
 
 extern const struct kv_format format_f32, format_f16, format_bf16, format_int8, format_int4;

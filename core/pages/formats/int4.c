@@ -49,4 +49,5 @@ static bool encode(const struct kv_format *format, const struct row_ops *ops, co
     return *scale < 0x7e00; /* 7.5 times it is finite */
 }
 
-const struct kv_format format_int4 = {ATTN_I4, encode, .quantised = true, .residual = &format_bf16};
+const struct kv_format format_int4 = {ATTN_I4, encode, .quantised = true, .least_saving = 1.06,
+                                      .residual = &format_bf16};

@@ -1,10 +1,5 @@
 /* The int8 form of a row: whole numbers from -127 to 127, times one bf16 scale.
  *
- * A few channels of a real model's keys are far larger than the rest, and would take the whole
- * range. So a key is first rotated, which spreads them over all channels, and a query is rotated
- * likewise, which leaves their product as it was. Unlike scales for each channel, this depends on
- * no other token, so what is stored is the same however writes are chunked, retried or rolled back.
- *
  * Exported sequences hold this form, so it must never change. docs/caches.md defines it. */
 #ifndef ATTN_INT8_H
 #define ATTN_INT8_H
@@ -12,8 +7,6 @@
 #include "format.h"
 
 enum { BF16_NAN = 0x7fc0 };
-
-void rotate(float *row, int width);
 
 /* Not finite if some element is not. */
 float largest_magnitude(const float *row, int width);
