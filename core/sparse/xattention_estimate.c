@@ -2,8 +2,6 @@
  * a time, with a running softmax. Only each row's sums over blocks are kept, never the cells. */
 #include "xattention_estimate.h"
 
-#include "core/problem/mask.h"
-
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>
@@ -28,13 +26,16 @@ struct estimate {
     int rows, tile_count;
     struct row_id ids[ESTIMATE_ROWS]; /* `index` is the first of the row's queries */
     struct span spans[ESTIMATE_ROWS], span;
+    struct query_mask *queries;     /* [rows][stride], if there is a mask of either kind */
+    int64_t leading[ESTIMATE_ROWS]; /* likewise: the first key that the row sees, or -1 */
     /* What each row sees of the present tile of cells, and the keys there that any row sees. */
     uint64_t cells[ESTIMATE_ROWS], keys[ATTN_MAX_STRIDE];
-    /* A segment is a block's part of a tile of cells, and is numbered by the sum of both numbers.
-     */
+    float bias[ESTIMATE_ROWS][KEY_TILE]; /* of those cells, if `biased` */
+    bool biased;
+    /* A segment is a block's part of a tile of cells. Its number is the sum of theirs. */
     float (*sums)[ESTIMATE_ROWS]; /* by segment */
-    float (
-        *maxima)[ESTIMATE_ROWS]; /* by tile of cells: the maximum that its sums are relative to */
+    /* By tile of cells: the maximum that its sums are relative to. */
+    float (*maxima)[ESTIMATE_ROWS];
 };
 
 static int chunk_size(const struct estimate *estimate, int chunk)
@@ -45,6 +46,14 @@ static int chunk_size(const struct estimate *estimate, int chunk)
 static float *staged(const struct estimate *estimate, ptrdiff_t row, ptrdiff_t token)
 {
     return (float *)(estimate->staging + row * PACKED_STRIDE) + token * estimate->problem->head_dim;
+}
+
+/* Whether query i of row r exists, and is no padding, which may hold anything. */
+static bool takes_part(const struct estimate *estimate, ptrdiff_t r, int i)
+{
+    return estimate->ids[r].index + i <
+               estimate->problem->sequences[estimate->region->batch].q_len &&
+           !(estimate->queries && query_is_padding(&estimate->queries[r * estimate->stride + i]));
 }
 
 static void begin_tile(struct estimate *estimate, int t, int chunk, float *spare)
@@ -60,12 +69,13 @@ static void begin_tile(struct estimate *estimate, int t, int chunk, float *spare
     for (int r = 0; r < tile->rows; r++) {
         struct row_id id = estimate->ids[t * tile_rows + r];
         queries[r] = (const char *)staged(estimate, r, 0);
+        tile->slope[r] = (float)head_value(&problem->slopes, id.head, 0) * (float)estimate->stride;
         for (int i = 0; i < tokens; i++) {
-            int64_t index = id.index + estimate->stride - 1 - (chunk * estimate->chunk_tokens + i);
-            if (index < problem->sequences[batch].q_len)
-                estimate->run->backend->ops->to_f32(staged(estimate, r, i),
-                                                    view_row(&problem->q, batch, id.head, index),
-                                                    problem->q.dtype, problem->head_dim);
+            int query = estimate->stride - 1 - (chunk * estimate->chunk_tokens + i);
+            if (takes_part(estimate, t * tile_rows + r, query))
+                estimate->run->backend->ops->to_f32(
+                    staged(estimate, r, i), view_row(&problem->q, batch, id.head, id.index + query),
+                    problem->q.dtype, problem->head_dim);
             else
                 memset(staged(estimate, r, i), 0, sizeof(float) * (size_t)problem->head_dim);
         }
@@ -75,39 +85,6 @@ static void begin_tile(struct estimate *estimate, int t, int chunk, float *spare
         tile->sum[r] = 0;
     }
     estimate->kernel->begin(tile, queries, ATTN_F32, spare);
-}
-
-static uint64_t span_bits(struct span span, int64_t first)
-{
-    return low_bits(span.end - first) & ~low_bits(span.first - first);
-}
-
-/* The keys of the tile at `first` that the masks let through to any of a row's queries. */
-static uint64_t unmasked_keys(const struct estimate *estimate, struct row_id id, int64_t first)
-{
-    const struct problem *problem = estimate->problem;
-    const struct view *summary = &estimate->run->summary, *mask = &problem->mask;
-    int64_t batch = estimate->region->batch;
-    int count = (int)min64(problem->kv_rows - first, KEY_TILE);
-    uint64_t kept = UINT64_MAX, any = 0;
-    if (problem->block_mask.data)
-        kept = blocks_visible(
-            problem, view_row(&problem->block_mask, batch, id.head, id.index / problem->block_size),
-            first, count);
-    if (!mask->data)
-        return kept;
-    int64_t end = mask->stride[2]
-                      ? min64(id.index + estimate->stride, problem->sequences[batch].q_len)
-                      : id.index + 1;
-    for (int64_t i = id.index; kept && i < end; i++) {
-        char cell =
-            view_row(summary, batch, id.head, i / CELL_ROWS)[first / KEY_TILE * summary->stride[3]];
-        if (!(cell & SOME_HIDDEN))
-            return kept;
-        if (cell & SOME_VISIBLE)
-            any |= mask_visible(mask, view_row(mask, batch, id.head, i), first, count);
-    }
-    return kept & any;
 }
 
 /* The cells that hold these keys, which start `offset` keys into the tile of cells. */
@@ -124,11 +101,47 @@ static uint64_t cells_of(uint64_t keys, int offset, int stride)
     return cells;
 }
 
-/* Fills `cells` and `keys` for the tile of cells whose first key is `first`. */
-static void look(struct estimate *estimate, int64_t first)
+/* Raises each cell's bias to that of these keys, which start `offset` keys into the tile of cells.
+ */
+static void raise_bias(float bias[KEY_TILE], const struct tile_mask *tile, int offset, int stride)
+{
+    if (!tile->biased) {
+        for (uint64_t cells = cells_of(tile->keys, offset, stride); cells; cells &= cells - 1)
+            bias[__builtin_ctzll(cells)] = 0;
+        return;
+    }
+    for (int j = 0, cell = offset / stride; j < KEY_TILE; cell++)
+        for (int end = (int)min64((cell + 1) * stride - offset, KEY_TILE); j < end; j++)
+            bias[cell] =
+                tile->keys >> j & 1 && tile->bias[j] > bias[cell] ? tile->bias[j] : bias[cell];
+}
+
+/* The keys of the tile at `first` that any of row r's queries sees. */
+static uint64_t survey_row(struct estimate *estimate, ptrdiff_t r, int64_t first, int offset)
+{
+    uint64_t most = span_bits(estimate->spans[r], first), keys = 0, unbiased = 0;
+    for (int i = estimate->stride - 1; i >= 0 && unbiased != most; i--) {
+        struct tile_mask tile;
+        if (!takes_part(estimate, r, i))
+            continue;
+        query_mask_read(estimate->run, &estimate->queries[r * estimate->stride + i], first, &tile);
+        keys |= tile.keys;
+        unbiased |= tile.biased ? 0 : tile.keys;
+        estimate->biased |= tile.biased;
+        if (tile.keys && estimate->region->peaks->data)
+            raise_bias(estimate->bias[r], &tile, offset, estimate->stride);
+    }
+    if (keys && estimate->leading[r] < 0)
+        estimate->leading[r] = first + __builtin_ctzll(keys);
+    return keys;
+}
+
+/* Fills `cells`, `keys` and `bias` for the tile of cells whose first key is `first`. */
+static void survey(struct estimate *estimate, int64_t first)
 {
     int stride = estimate->stride;
-    bool masked = estimate->problem->mask.data || estimate->problem->block_mask.data;
+    bool masked = estimate->queries;
+    estimate->biased = false;
     for (int word = 0; word < stride; word++)
         estimate->keys[word] = masked ? 0 : span_bits(estimate->span, first + word * KEY_TILE);
     for (int r = 0; r < estimate->rows; r++) {
@@ -137,9 +150,10 @@ static void look(struct estimate *estimate, int64_t first)
         if (!masked && span.first < span.end)
             estimate->cells[r] = span_bits(
                 (struct span){span.first / stride, ceil_div(span.end, stride)}, first / stride);
+        for (int cell = 0; estimate->region->peaks->data && cell < KEY_TILE; cell++)
+            estimate->bias[r][cell] = -FLT_MAX;
         for (int word = 0; masked && word < stride; word++) {
-            uint64_t keys = span_bits(span, first + word * KEY_TILE);
-            keys &= keys ? unmasked_keys(estimate, estimate->ids[r], first + word * KEY_TILE) : 0;
+            uint64_t keys = survey_row(estimate, r, first + word * KEY_TILE, word * KEY_TILE);
             estimate->keys[word] |= keys;
             estimate->cells[r] |= cells_of(keys, word * KEY_TILE, stride);
         }
@@ -198,9 +212,17 @@ static void weigh_cells(struct estimate *estimate, int t, int64_t cell_tile)
     memcpy(step->visible, estimate->cells + top, sizeof *step->visible * (size_t)tile->rows);
     for (int r = 0; r < tile->rows; r++)
         step->masked |= step->visible[r] != low_bits(step->count);
+    int64_t shift = estimate->problem->sequences[estimate->region->batch].shift;
+    for (int r = 0; step->alibi && r < tile->rows; r++) /* in cells, as the slopes are */
+        step->distance[r] = (float)(estimate->ids[top + r].index + shift -
+                                    cell_tile * KEY_TILE * estimate->stride) /
+                            (float)estimate->stride;
+    if (estimate->biased)
+        memcpy(step->bias, estimate->bias[top], sizeof *step->bias * (size_t)tile->rows);
+    step->biased = estimate->biased;
     step->adjusted = true;
     estimate->kernel->weigh(tile, step);
-    step->adjusted = step->masked = false;
+    step->adjusted = step->masked = step->biased = false;
 
     memcpy(estimate->maxima[cell_tile] + top, tile->max, sizeof(float) * (size_t)tile->rows);
     int64_t per_block = estimate->problem->block_size / estimate->stride;
@@ -214,7 +236,7 @@ static void visit_cell_tile(struct estimate *estimate, int64_t cell_tile)
     struct step *step = &estimate->step;
     int64_t first = cell_tile * KEY_TILE * estimate->stride;
     int tile_rows = estimate->kernel->tile_rows;
-    look(estimate, first);
+    survey(estimate, first);
     int count = cells_seen(estimate->cells, estimate->rows);
     for (int chunk = 0; count && chunk < estimate->chunks; chunk++) {
         stage_keys(estimate, first, count, chunk);
@@ -235,6 +257,46 @@ static void visit_cell_tile(struct estimate *estimate, int64_t cell_tile)
     }
 }
 
+/* The mean logit of row r's queries for one key. */
+static double mean_logit(const struct estimate *estimate, int r, int64_t key)
+{
+    const struct problem *problem = estimate->problem;
+    const struct row_ops *ops = estimate->run->backend->ops;
+    struct row_id id = estimate->ids[r];
+    int64_t batch = estimate->region->batch;
+    float *channels = staged(estimate, 0, 0), *query = staged(estimate, 1, 0);
+    struct rows keys, values;
+    problem_fetch(problem, batch, estimate->region->kv_head,
+                  (struct span){key / KEY_TILE * KEY_TILE, key + 1}, estimate->room, &keys,
+                  &values);
+    ops->decode(channels, &keys, key % KEY_TILE);
+    double sum = 0;
+    int count = 0;
+    for (int i = 0; i < estimate->stride; i++) {
+        if (!takes_part(estimate, r, i))
+            continue;
+        ops->to_f32(query, view_row(&problem->q, batch, id.head, id.index + i), problem->q.dtype,
+                    problem->head_dim);
+        for (int d = 0; d < problem->head_dim; d++)
+            sum += query[d] * channels[d];
+        count++;
+    }
+    return problem->scale * sum / count;
+}
+
+/* `log_sum` is that of the weights of the row's cells, each of which stands for `stride` keys. */
+static void weigh_leading_key(const struct estimate *estimate, int r, double log_sum,
+                              struct leading_key *leading)
+{
+    int64_t key = estimate->leading[r];
+    if (key < estimate->problem->block_size)
+        return;
+    if (key != leading->key)
+        *leading = (struct leading_key){.key = key};
+    leading->log_weights += mean_logit(estimate, r, key) - log_sum - log(estimate->stride);
+    leading->rows++;
+}
+
 /* Normalises row r's sums, and adds them to its block row's mass. */
 static void collect(const struct estimate *estimate, int r, struct span cell_tiles)
 {
@@ -245,9 +307,9 @@ static void collect(const struct estimate *estimate, int r, struct span cell_til
           sum = estimate->tiles[r / tile_rows][0].sum[r % tile_rows];
     int64_t per_block = problem->block_size / estimate->stride;
     int64_t block_row = estimate->ids[r].index / problem->block_size - region->block_rows.first;
-    float *mass =
-        region->mass +
-        (block_row * problem->group + estimate->ids[r].head % problem->group) * region->columns;
+    int64_t line = block_row * problem->group + estimate->ids[r].head % problem->group;
+    float *mass = region->mass + line * region->columns;
+    weigh_leading_key(estimate, r, max + logf(sum), &region->leading[line]);
     for (int64_t tile = cell_tiles.first; sum != 0 && tile < cell_tiles.end; tile++) {
         float factor = expf(fminf(estimate->maxima[tile][r] - max, 0)) / sum;
         int64_t end = min64(ceil_div((tile + 1) * KEY_TILE, per_block), region->columns);
@@ -271,6 +333,10 @@ static attn_status estimate_panel(struct estimate *estimate, int64_t first_row,
             (struct row_id){region->kv_head * problem->group + row % problem->group, index};
         estimate->spans[r] =
             problem_union(problem, region->batch, index, min64(index + estimate->stride, q_len));
+        estimate->leading[r] = -1;
+        for (int i = 0; estimate->queries && i < min64(estimate->stride, q_len - index); i++)
+            estimate->queries[r * estimate->stride + i] = query_mask_of(
+                estimate->run, region->peaks, region->batch, estimate->ids[r].head, index + i);
     }
     estimate->span =
         (struct span){estimate->spans[0].first, estimate->spans[estimate->rows - 1].end};
@@ -323,6 +389,11 @@ attn_status estimate_mass(const struct run *run, const struct region *region, st
     memset(&estimate->step, 0, sizeof estimate->step);
     estimate->step.scale = (float)(problem->scale / estimate->stride);
     estimate->step.unit = 1;
+    estimate->step.alibi = problem->slopes.data;
+    estimate->queries = problem->mask.data || problem->block_mask.data
+                            ? worker_scratch(worker, sizeof(struct query_mask) * ESTIMATE_ROWS *
+                                                         (size_t)estimate->stride)
+                            : NULL;
 
     int tile_rows = estimate->kernel->tile_rows,
         panel_rows = estimate->chunks > 1 ? MAX_TILE_ROWS : ESTIMATE_ROWS;

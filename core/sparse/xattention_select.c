@@ -12,10 +12,14 @@
  * blocks, those that are always kept leave too little to save. */
 enum { LEAST_QUERIES = 64, LEAST_KEY_BLOCKS = 5 };
 
+/* The weight from which the first key behind padding counts as a sink. */
+static const double SINK_WEIGHT = 0.2;
+
 struct selection {
     const struct run *run;
     const attn_tensor *blocks;
     int64_t rows_per_task, tasks_per_head; /* block rows */
+    struct view peaks;                     /* the mask's */
     _Atomic attn_status status;
 };
 
@@ -136,6 +140,52 @@ static struct span diagonal_of(const struct problem *problem, int64_t batch, int
                          clamp64(last + sequence->shift, 0, sequence->kv_len - 1) / size + 1};
 }
 
+static void keep_sink(const struct problem *problem, const struct leading_key *leading, bool kept[])
+{
+    if (leading->rows && leading->log_weights > leading->rows * log(SINK_WEIGHT))
+        kept[leading->key / problem->block_size] = true;
+}
+
+static bool sees_block(const struct run *run, const struct query_mask *query, int64_t block)
+{
+    int64_t size = run->problem->block_size;
+    struct span keys = {max64(block * size, query->span.first),
+                        min64((block + 1) * size, query->span.end)};
+    for (int64_t first = keys.first / KEY_TILE * KEY_TILE;
+         keys.first < keys.end && first < keys.end; first += KEY_TILE) {
+        struct tile_mask tile;
+        query_mask_read(run, query, first, &tile);
+        if (tile.keys & span_bits(keys, first))
+            return true;
+    }
+    return false;
+}
+
+/* The estimate speaks for a block row as a whole. A query that sees none of the blocks chosen for
+ * it has other needs than its neighbours, and keeps all that it sees. */
+static void serve_every_query(const struct selection *selection, int64_t batch, int64_t head,
+                              int64_t row)
+{
+    const struct run *run = selection->run;
+    int64_t size = run->problem->block_size,
+            end = min64((row + 1) * size, run->problem->sequences[batch].q_len);
+    bool *kept = block_row(selection->blocks, batch, head, row);
+    int64_t served = 0; /* the block that the last query saw, which the next will likely see too */
+    for (int64_t index = row * size; index < end; index++) {
+        struct query_mask query = query_mask_of(run, &selection->peaks, batch, head, index);
+        if (query.top == -INFINITY || (kept[served] && sees_block(run, &query, served)))
+            continue;
+        int64_t first = query.span.first / size, last = (query.span.end - 1) / size, block = first;
+        while (block <= last && !(kept[block] && sees_block(run, &query, block)))
+            block++;
+        if (block <= last)
+            served = block;
+        else
+            for (block = first; block <= last; block++)
+                kept[block] |= sees_block(run, &query, block);
+    }
+}
+
 static void select_region(void *context, int64_t task, struct worker *worker)
 {
     struct selection *selection = context;
@@ -144,7 +194,7 @@ static void select_region(void *context, int64_t task, struct worker *worker)
     int64_t first = (selection->tasks_per_head - 1 - task % selection->tasks_per_head) *
                     selection->rows_per_task;
     struct region region = {plane / problem->kv_heads, plane % problem->kv_heads,
-                            .columns = columns};
+                            .columns = columns, .peaks = &selection->peaks};
     int64_t used_rows = ceil_div(problem->sequences[region.batch].q_len, problem->block_size);
     region.block_rows = (struct span){first, min64(first + selection->rows_per_task, used_rows)};
     int64_t lines = (region.block_rows.end - first) * problem->group;
@@ -153,16 +203,23 @@ static void select_region(void *context, int64_t task, struct worker *worker)
 
     uint64_t *heap = calloc((size_t)columns, sizeof *heap);
     region.mass = calloc((size_t)(lines * columns), sizeof *region.mass);
-    attn_status status =
-        heap && region.mass ? estimate_mass(selection->run, &region, worker) : ATTN_NO_MEMORY;
+    region.leading = calloc((size_t)lines, sizeof *region.leading);
+    attn_status status = heap && region.mass && region.leading
+                             ? estimate_mass(selection->run, &region, worker)
+                             : ATTN_NO_MEMORY;
     for (int64_t line = 0; status == ATTN_OK && line < lines && worker_proceed(worker); line++) {
         int64_t row = first + line / problem->group,
                 head = region.kv_head * problem->group + line % problem->group;
-        choose(block_row(selection->blocks, region.batch, head, row), region.mass + line * columns,
-               columns, diagonal_of(problem, region.batch, row), problem->sparse_threshold, heap);
+        bool *kept = block_row(selection->blocks, region.batch, head, row);
+        choose(kept, region.mass + line * columns, columns, diagonal_of(problem, region.batch, row),
+               problem->sparse_threshold, heap);
+        keep_sink(problem, &region.leading[line], kept);
+        if (problem->mask.data || problem->block_mask.data)
+            serve_every_query(selection, region.batch, head, row);
     }
     if (status != ATTN_OK)
         selection->status = status;
+    free(region.leading);
     free(region.mass);
     free(heap);
 }
@@ -196,6 +253,9 @@ attn_status select_blocks(const struct run *run, attn_tensor *blocks)
     struct job job = {select_region, &selection,
                       problem->batch * problem->kv_heads * selection.tasks_per_head,
                       0.01 * pairs * problem->head_dim / problem->sparse_stride};
-    TRY(pool_run(run->pool, &job, run->control));
-    return selection.status;
+    attn_status status = mask_find_peaks(run, &selection.peaks);
+    if (status == ATTN_OK)
+        status = pool_run(run->pool, &job, run->control);
+    free(selection.peaks.data);
+    return status == ATTN_OK ? selection.status : status;
 }
