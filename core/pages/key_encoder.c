@@ -120,6 +120,7 @@ void key_encoder_open(struct key_encoder *encoder, const struct page_layout *lay
     encoder->channels = (struct channels){shape, layout->width[shape->of_values ? VALUES : KEYS]};
     encoder->least_saving = layout->format->least_saving;
     encoder->page = page;
+    encoder->explained = false;
     encoder->centre_count = sets_in_use(transforms.keys, shape->centres);
     encoder->gains_count = sets_in_use(keys_with_gains(transforms), shape->gains);
     for (int i = 0; i < encoder->centre_count; i++)
@@ -247,8 +248,11 @@ static void follow_gains(struct key_encoder *encoder, const struct history *hist
     gains_fit(fitted, excess, channels);
     gains_unpack(kept, old, channels.layout);
     double best = gains_noise(fitted, spread, excess, channels);
+    /* Real queries are often large where keys are, and a rotated key then gains nothing. */
     if (gains_noise(encoder->factors, spread, excess, channels) <=
-        best * (old ? 1 : fmax(encoder->least_saving, SAME_GAINS)))
+        best * (old                        ? SAME_GAINS
+                : channels.layout->rotated ? MISFIT
+                                           : SAME_GAINS))
         return;
     add_gains(encoder, old && gains_noise(kept, spread, excess, channels) <= best * SAME_GAINS
                            ? kept
@@ -273,6 +277,12 @@ void key_encoder_follow(struct key_encoder *encoder, const struct rows *before,
     follow_centre(encoder, &history, centre_of(old, KEY_TILE - 1));
     if (old.layout->gains)
         follow_gains(encoder, &history, gains_of(old, KEY_TILE - 1));
+    double deviations = 0;
+    for (int d = 0; d < width_of(encoder); d++) {
+        double deviation = key.channels[d] - history.mean[d];
+        deviations += deviation * deviation / history.variance[d];
+    }
+    encoder->explained = deviations <= MISFIT * width_of(encoder);
 }
 
 /* ---- Within a page ---- */
@@ -325,6 +335,17 @@ static double misfit(const struct key_encoder *encoder, const float *key, const 
            gains_noise(fitted, excess, excess, channels);
 }
 
+/* A channel that stands out after a few keys may be turning, and so go on growing for the rest of
+ * the page. A rotated key loses little if it does not. */
+static void expect_drift(const struct key_encoder *encoder, double *excess, int samples)
+{
+    double growth = (double)(KEY_TILE - encoder->page.count) / samples, largest = 1;
+    for (int d = 0; d < width_of(encoder); d++)
+        largest = fmax(largest, excess[d]);
+    for (int d = 0; growth > 1 && d < width_of(encoder); d++)
+        excess[d] = excess[d] > 1 ? fmin(excess[d] * growth * growth, largest) : 1;
+}
+
 /* Gains from the page's keys so far, if this key fits them. */
 static bool gains_from_history(const struct key_encoder *encoder, struct arriving_key key,
                                const float *centre, float *factors)
@@ -344,6 +365,8 @@ static bool gains_from_history(const struct key_encoder *encoder, struct arrivin
     }
     if (!channel_excess(excess, spread, history.count + !has_room, encoder->channels))
         return false;
+    if (encoder->channels.layout->rotated)
+        expect_drift(encoder, excess, history.count);
     gains_fit(factors, excess, encoder->channels);
     return misfit(encoder, key.channels, centre, factors, unused) < MISFIT;
 }
@@ -370,7 +393,8 @@ static bool starts_an_offset(const struct key_encoder *encoder, struct arriving_
     if (is_long && encoder->centre_count && centre == NONE && encoder->page.count &&
         centre_of(encoder->page.transforms, encoder->page.count - 1))
         return true;
-    return length > 2 * MISFIT * distance(own, previous, factors, width);
+    double chance = 1 + 40.0 / width; /* narrow keys often lie close for no reason */
+    return length > 2 * MISFIT * chance * distance(own, previous, factors, width);
 }
 
 /* Adds a centre or gains if the key calls for them, and gives its centre. */
@@ -384,7 +408,7 @@ static int adapt(struct key_encoder *encoder, struct arriving_key key)
     const float *centre = centre_channels(encoder, number);
     bool centre_room = encoder->centre_count < layout->centres,
          gains_room = encoder->gains_count < layout->gains;
-    if (!isfinite(length) || !(centre_room || gains_room) ||
+    if (encoder->explained || !isfinite(length) || !(centre_room || gains_room) ||
         length <= ROUNDING * distance(centre, ZEROS, present_factors(encoder), layout->width))
         return number;
 
@@ -441,6 +465,7 @@ const float *key_encoder_next(struct key_encoder *encoder, struct arriving_key k
         room[d] = (key.channels[d] - centre[d]) / encoder->factors[d];
     if (!plain && page.layout->rotated)
         rotate(room, width);
+    encoder->explained = false;
     if (encoder->page.count++ == 0)
         drop_unused(encoder);
     return plain ? key.rotated : room;

@@ -15,6 +15,7 @@ struct key_encoder {
     double least_saving;
     struct rows page;              /* its `count` is the next slot */
     int centre_count, gains_count; /* in use so far; the latest gains are the present ones */
+    bool explained;                /* the page before has shown the next key to be of its kind */
     float centres[MOST_CENTRES][ATTN_MAX_HEAD_DIM], factors[ATTN_MAX_HEAD_DIM];
 };
 
