@@ -79,7 +79,7 @@ def test_version_2_files_open_whole(server, name):
     assert rel_l2(output, exact(seen)) < (0.2 if DESIGNS[name]["dtype"] == "int4" else 0.02)
 
 
-def test_int4_is_small_and_keeps_its_ends_wide(server):
+def test_int4_is_small_and_keeps_its_ends_in_bf16(server):
     caches = {
         dtype: Cache(server, f"size-{dtype}", layers=1, head_dim=128, dtype=dtype)
         for dtype in ("bf16", "int4")
@@ -95,7 +95,7 @@ def test_int4_is_small_and_keeps_its_ends_wide(server):
         assert reply.metrics["accuracy"]["rel_l2"] < 2e-4
 
 
-def test_an_int4_prefill_sees_its_own_tokens_wide(server):
+def test_an_int4_prefill_sees_its_own_tokens_in_bf16(server):
     tensors = normal(1, 4, 2, 500, 500, 64)
     cache = Cache(server, "prefill-int4", head_dim=64, dtype="int4")
     assert (
@@ -130,8 +130,8 @@ def test_centring_undoes_a_shared_bias_and_the_metrics_show_the_need(server, que
     results = {}
     for name, design in {
         "f32": {},
-        "plain": {"dtype": "int8"},
-        "centred": {"dtype": "int8", "center_keys": True},
+        "plain": {"dtype": "int8", "center_keys": False},
+        "centred": {"dtype": "int8"},
     }.items():
         cache = Cache(server, f"bias-{name}-{queries}", head_dim=64, **design)
         results[name] = cache.attend(tensors, position=0, return_lse=True)
