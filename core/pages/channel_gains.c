@@ -40,7 +40,8 @@ static double ordinary_spread(const double *spread, int count, double floor)
 bool channel_excess(double *excess, const double *spread, int samples, struct channels channels)
 {
     int width = channels.layout->width, split = channels.split;
-    double largest = 0, chance = 1 + 20 / sqrt(samples);
+    /* How far a channel may stand out by chance, and the ordinary spread be misjudged. */
+    double largest = 0, chance = (1 + 20 / sqrt(samples)) * (1 + 32.0 / width / samples);
     for (int d = 0; d < width; d++) {
         largest = spread[d] > largest ? spread[d] : largest;
         excess[d] = 1;

@@ -11,7 +11,10 @@ def rope(keys, base):
     angles = torch.arange(keys.shape[-2])[:, None] * base ** (-torch.arange(half) / half)
     first, second = keys[..., :half], keys[..., half:]
     return torch.cat(
-        [first * angles.cos() - second * angles.sin(), first * angles.sin() + second * angles.cos()],
+        [
+            first * angles.cos() - second * angles.sin(),
+            first * angles.sin() + second * angles.cos(),
+        ],
         -1,
     )
 
@@ -30,9 +33,10 @@ def drifting(q, k):
 
 
 def rotating(q, k, channels=(44, 52, 60)):
-    k[..., channels] += 200
+    offset = torch.zeros_like(k)
+    offset[..., channels] = 200
     q[..., [*channels, *(each + WIDTH // 2 for each in channels)]] /= 50
-    k[:] = rope(k, 1e4)
+    k += rope(offset, 1e4)
 
 
 def outliers(q, k, channels=(3, 17, 18, 50, 77, 120), size=50):
@@ -73,10 +77,14 @@ KINDS = {
 }
 
 
-def keys_of(kind, queries, keys, q_heads=4, seed=0):
-    """The cache's fields, and q, k and v."""
+def keys_of(kind, queries, keys, q_heads=4, seed=0, heavy=None):
+    """The cache's fields, and q, k and v. The `heavy` keys get most of the first query's weight."""
     latent = kind.startswith("latent")
     tensors = normal(1, q_heads, 1, queries, keys, LATENT + ROTARY if latent else WIDTH, seed=seed)
+    if heavy:
+        query = tensors["q"][0, 0, 0]
+        query[[5, 40, 99, *range(44, 61, 8), *range(108, 125, 8)]] = 0
+        tensors["k"][:, :, heavy] += 9 * query / query.norm()
     KINDS[kind](tensors["q"], tensors["k"])
     fields = {"layers": 1, "kv_heads": 1, "head_dim": tensors["k"].shape[-1]}
     if latent:
