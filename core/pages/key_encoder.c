@@ -218,8 +218,9 @@ static void follow_centre(struct key_encoder *encoder, const struct history *his
     /* A mean fits its own samples better than it will fit the next keys. */
     double best = gains_noise(factors, history->variance, excess, encoder->channels) *
                   (history->count + 1) / (history->count - 1);
+    double chance = 1 + 8.0 / width; /* a few channels give a rough measure */
     if (noise_about(encoder, history, ZEROS, factors, excess) <=
-        best * (old ? SAME_CENTRE : encoder->least_saving))
+        best * (old ? SAME_CENTRE : 1 + (encoder->least_saving - 1) * chance))
         return;
     if (old)
         load_centre(encoder, centre, old);

@@ -151,14 +151,15 @@ static attn_tensor image_of_last_page(attn_cache *cache, int64_t length)
     return image;
 }
 
-/* One cache gets just the first tokens. The other gets them all, and is then cut back. */
+/* One cache gets just the first tokens. The other gets as many as int4 keeps copies of, and is then
+ * cut back. */
 START_TEST(nothing_stale_leaves_a_page)
 {
-    static const int64_t lengths[] = {1, PADDING, PADDING + 1, PADDING + 2, PADDING + 9, 127};
+    static const int64_t lengths[] = {1, PADDING, PADDING + 1, PADDING + 2, PADDING + 9, 126};
     struct random random = random_seeded((uint64_t)_i);
     struct shape shape = random_shape(&random);
     int64_t length = lengths[(size_t)_i % COUNT(lengths)];
-    struct request write = write_for(NULL, shape, 128, &random);
+    struct request write = write_for(NULL, shape, 127, &random);
     attn_sequence_data data[2];
     attn_tensor images[2];
     for (int i = 0; i < 2; i++) {
@@ -166,7 +167,7 @@ START_TEST(nothing_stale_leaves_a_page)
         write.cache = open_cache(engine, shape);
         poison_pages(write.cache, i ? 0xff : 0x3c);
         write.options.position = 0;
-        write.kv_lens = filled(TENSOR(ATTN_I64, 1), i ? 128 : (double)length);
+        write.kv_lens = filled(TENSOR(ATTN_I64, 1), i ? 127 : (double)length);
         run_request(engine, &write);
         write.options.position = length;
         write.kv_lens = filled(TENSOR(ATTN_I64, 1), 0);
