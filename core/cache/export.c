@@ -119,6 +119,8 @@ static void export_transforms(struct key_transforms page, const struct transform
     } else if (file->centres) {
         memcpy(to, page.keys, sizeof *page.keys);
         memcpy(to + sizeof *page.keys, centre_at(page, 0), centre_bytes(file));
+        if (page.layout->gains && *page.keys && !(*page.keys & low_bits(tokens)))
+            memset(to + sizeof *page.keys, 0, centre_bytes(file)); /* it is a later key's */
     }
     transforms_truncate(to, file, tokens);
 }

@@ -2,6 +2,7 @@
 
 #include "core/pages/formats/int8.h"
 #include "core/pages/key_encoder.h"
+#include "core/pages/single_centre.h"
 #include "core/pages/sketch_encode.h"
 
 #include <math.h>
@@ -86,14 +87,18 @@ static const float *transform_key(struct head_writer *writer, int64_t token)
     struct arriving_key key = {writer->given.at, writer->row.at,
                                writer->has_stored ? writer->stored.at : NULL};
     int slot = (int)(token % KEY_TILE);
+    struct rows page = page_rows(layout, page_for(writer, 0, token), writer->head, KEYS, slot),
+                before;
+    bool follows = slot == 0 && writer->has_stored;
+    if (follows)
+        before = page_rows(layout, page_for(writer, 0, token - 1), writer->head, KEYS, KEY_TILE);
+    if (!layout->transform_layout.gains)
+        return single_centre_next(writer->ops, &page, follows ? &before : NULL, key.rotated,
+                                  writer->rest.at);
     if (slot == 0 || token == writer->update->position)
-        key_encoder_open(&writer->encoder, layout, writer->ops,
-                         page_rows(layout, page_for(writer, 0, token), writer->head, KEYS, slot));
-    if (slot == 0 && writer->has_stored) {
-        struct rows before =
-            page_rows(layout, page_for(writer, 0, token - 1), writer->head, KEYS, KEY_TILE);
+        key_encoder_open(&writer->encoder, layout, writer->ops, page);
+    if (follows)
         key_encoder_follow(&writer->encoder, &before, key);
-    }
     return key_encoder_next(&writer->encoder, key, writer->rest.at);
 }
 

@@ -46,7 +46,7 @@ bool channel_excess(double *excess, const double *spread, int samples, struct ch
         largest = spread[d] > largest ? spread[d] : largest;
         excess[d] = 1;
     }
-    if (largest == 0)
+    if (largest == 0 || width * samples < LEAST_PART_SAMPLES)
         return false;
     if (min64(split, width - split) * samples < LEAST_PART_SAMPLES)
         split = width;

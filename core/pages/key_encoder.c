@@ -91,8 +91,9 @@ void transforms_truncate(void *transforms, const struct transform_layout *layout
         size_t bytes = i < layout->centres ? centre_bytes(layout) : gains_bytes(layout);
         uint64_t keys;
         memcpy(&keys, set, sizeof keys);
-        /* A centre that no key ever used may come from an export, which must stay as it is. */
-        if (keys && !(keys & low_bits(tokens)))
+        /* A single centre comes with the page's first key, whichever use it. So does one that no
+         * key ever used, which is from an export. */
+        if (layout->gains && keys && !(keys & low_bits(tokens)))
             memset(transform, 0, bytes);
         keys &= low_bits(tokens);
         memcpy(set, &keys, sizeof keys);
@@ -276,8 +277,7 @@ void key_encoder_follow(struct key_encoder *encoder, const struct rows *before,
         return;
     }
     follow_centre(encoder, &history, centre_of(old, KEY_TILE - 1));
-    if (old.layout->gains)
-        follow_gains(encoder, &history, gains_of(old, KEY_TILE - 1));
+    follow_gains(encoder, &history, gains_of(old, KEY_TILE - 1));
     double deviations = 0;
     for (int d = 0; d < width_of(encoder); d++) {
         double deviation = key.channels[d] - history.mean[d];

@@ -21,14 +21,16 @@ static void add_span(struct span_list *spans, ptrdiff_t offset, ptrdiff_t bytes)
 }
 
 /* The parts of each head that hold the slots. The transforms come first, and whole, since any slot
- * may add one. */
+ * may add one. But a single centre is chosen with the first slot, and others only add a bit. */
 static struct span_list spans_of(const struct page_layout *layout, struct slots slots)
 {
     struct span_list spans = {0};
     ptrdiff_t count = slots.end - slots.first, scale_bytes = sizeof(uint16_t);
     if (layout->transforms)
         add_span(&spans, layout->transforms,
-                 (ptrdiff_t)transforms_bytes(&layout->transform_layout));
+                 (ptrdiff_t)(slots.first && !layout->transform_layout.gains
+                                 ? sizeof(uint64_t)
+                                 : transforms_bytes(&layout->transform_layout)));
     for (int side = KEYS; side < layout->sides; side++) {
         add_span(&spans, layout->rows[side] + slots.first * layout->row_bytes[side],
                  count * layout->row_bytes[side]);
