@@ -96,6 +96,7 @@ void folder_close(struct folder *folder)
 {
     index_close(folder->index);
     close(folder->pages);
+    flock(folder->root, LOCK_UN); /* a forked child may have the descriptor too */
     close(folder->root);
 }
 
