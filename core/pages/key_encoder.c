@@ -176,6 +176,7 @@ static void spread_about(const struct key_encoder *encoder, const struct history
                          const float *centre, double *spread)
 {
     for (int d = 0; d < width_of(encoder); d++) {
+        // NOLINTNEXTLINE(clang-analyzer-core.Undefined*): callers check that there are samples
         double bias = history->mean[d] - centre[d];
         spread[d] = history->variance[d] + bias * bias;
     }
