@@ -292,6 +292,11 @@ const struct storage_counters *storage_counters(const struct storage *storage)
     return &storage->counters;
 }
 
+struct folder *storage_folder(struct storage *storage)
+{
+    return &storage->folder;
+}
+
 int64_t storage_bytes(const struct storage *storage)
 {
     return index_folder_bytes(storage->folder.index);

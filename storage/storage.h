@@ -28,6 +28,7 @@ attn_status storage_finish(struct storage *storage, attn_error *error);
 void storage_close(struct storage *storage);
 
 const struct storage_counters *storage_counters(const struct storage *storage);
+struct folder *storage_folder(struct storage *storage);
 int64_t storage_bytes(const struct storage *storage);
 
 /* ---- Caches. Each is attached before anyone uses it, and detached before it is destroyed. ---- */

@@ -139,6 +139,8 @@ attn_status cache_lock(attn_cache *cache, struct sequence_lock *lock, struct con
     TRY(sequence_lock_take(&cache->locks, lock, control));
     if (cache->manager->pager) {
         mutex_lock(&lru->mutex);
+        while (lru->pauses)
+            mutex_wait(&lru->mutex, &lru->unlocked, INT64_MAX, &(struct control){0});
         lru->lockers++;
         mutex_unlock(&lru->mutex);
     }

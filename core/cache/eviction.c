@@ -30,7 +30,7 @@ static attn_status await_unlock(struct lru *lru, int64_t unlocks, int64_t until_
     mutex_lock(&lru->mutex);
     lru->starved++;
     while (status == ATTN_OK && lru->unlocks == unlocks)
-        if (lru->lockers <= lru->starved)
+        if (lru->lockers <= lru->starved && !lru->pauses) /* or else others are about to run */
             status = lru->lockers > 1 ? ATTN_BUSY : ATTN_CACHE_FULL;
         else if (now_ns() >= until_ns)
             status = ATTN_CACHE_FULL;

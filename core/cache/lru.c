@@ -44,3 +44,26 @@ void lru_remove(struct lru *lru, struct cached_sequence *sequence)
     unlist(lru, sequence);
     lru_mark_clean(lru, sequence);
 }
+
+bool lru_pause(struct lru *lru, int64_t until_ns, struct control *control)
+{
+    mutex_lock(&lru->mutex);
+    lru->pauses++;
+    while (lru->lockers && now_ns() < until_ns &&
+           mutex_wait(&lru->mutex, &lru->unlocked, until_ns, control))
+        continue;
+    bool quiet = !lru->lockers;
+    mutex_unlock(&lru->mutex);
+    if (!quiet)
+        lru_resume(lru);
+    return quiet;
+}
+
+void lru_resume(struct lru *lru)
+{
+    mutex_lock(&lru->mutex);
+    lru->pauses--;
+    lru->unlocks++;
+    pthread_cond_broadcast(&lru->unlocked);
+    mutex_unlock(&lru->mutex);
+}

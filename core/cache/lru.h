@@ -13,12 +13,18 @@ struct lru {
     struct sequence_queue by_use; /* least recently used first */
     struct sequence_queue dirty;  /* by their first change */
     pthread_cond_t dirtied;       /* a first sequence, or any block, has become dirty */
-    pthread_cond_t unlocked;      /* `unlocks` has grown */
+    pthread_cond_t unlocked;      /* `unlocks` has grown, or a pause has ended */
     int64_t unlocks;              /* of sequences, which may then leave memory */
     int lockers, starved;         /* threads that hold sequences, and those that wait for memory */
+    int pauses;
 };
 
 void lru_init(struct lru *lru);
+
+/* Keeps threads from using the sequence locks that they get, and waits until none is in use. False,
+ * with no pause begun, if that is not so by `until_ns`. */
+bool lru_pause(struct lru *lru, int64_t until_ns, struct control *control);
+void lru_resume(struct lru *lru);
 
 /* These need the mutex. */
 void lru_touch(struct lru *lru, struct cached_sequence *sequence);

@@ -28,6 +28,17 @@ bool mutex_wait(struct mutex *mutex, pthread_cond_t *condition, int64_t until_ns
     return proceed;
 }
 
+bool control_sleep(struct control *control, int64_t until_ns)
+{
+    struct mutex mutex = MUTEX(RANK_LEAF);
+    pthread_cond_t never = PTHREAD_COND_INITIALIZER;
+    mutex_lock(&mutex);
+    while (now_ns() < until_ns && mutex_wait(&mutex, &never, until_ns, control))
+        continue;
+    mutex_unlock(&mutex);
+    return control->status == ATTN_OK;
+}
+
 struct io_waiter {
     struct io_waiter *next;
 };

@@ -61,6 +61,9 @@ static inline void mutex_unlock(struct mutex *mutex)
 bool mutex_wait(struct mutex *mutex, pthread_cond_t *condition, int64_t until_ns,
                 struct control *control);
 
+/* Sleeps as part of a request. False if that has stopped. */
+bool control_sleep(struct control *control, int64_t until_ns);
+
 /* A lock that is held across I/O. Its waiters take turns, and leave when their requests stop. */
 struct io_lock {
     struct mutex mutex;

@@ -23,6 +23,14 @@ struct inbound {
     bool unread;             /* the reply went out before the body came in */
 };
 
+/* Where a reply's body comes from, if it is not in memory. The body's size is known all the same.
+ */
+struct reply_stream {
+    ssize_t (*read)(void *context, char *buffer, size_t size); /* -1 cuts the connection */
+    void (*close)(void *context);
+    void *context;
+};
+
 struct exchange {
     struct server *server;
     struct MHD_Connection *connection;
@@ -31,8 +39,9 @@ struct exchange {
     struct inbound in;
     struct invocation invocation;
     struct buffer reply_buffer; /* which holds the invocation's reply, unless that is short */
-    char allow[32];             /* for the Allow header of a 405 */
-    attn_error error;           /* the reply, if its status is not ATTN_OK */
+    struct reply_stream stream;
+    char allow[32];   /* for the Allow header of a 405 */
+    attn_error error; /* the reply, if its status is not ATTN_OK */
     struct record record;
 };
 

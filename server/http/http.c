@@ -23,6 +23,7 @@ enum {
     DRAINED_BYTES = 1 << 20,      /* a refused body up to this size keeps its connection */
     SPARE_CONNECTIONS = 256, /* for those that are closing, and for probes when all others work */
     LEAST_BYTES_PER_S = 1 << 20, /* at which a client must send a body, or take a reply */
+    STREAM_BYTES = 256 << 10,
     STACK_BYTES = 1 << 20,
     RETRY_AFTER_S = 1,
 };
@@ -62,7 +63,24 @@ static void reply_with_error(struct exchange *exchange)
     }
 }
 
+static ssize_t read_stream(void *context, uint64_t position, char *buffer, size_t size)
+{
+    (void)position;
+    const struct reply_stream *stream = context;
+    ssize_t got = stream->read(stream->context, buffer, size);
+    return got > 0 ? got : MHD_CONTENT_READER_END_WITH_ERROR;
+}
+
 /* The reply's memory is the exchange's, which lives until on_completed. */
+static struct MHD_Response *create_response(struct exchange *exchange)
+{
+    struct bytes body = exchange->invocation.reply.body;
+    return exchange->stream.read
+               ? MHD_create_response_from_callback(body.size, STREAM_BYTES, read_stream,
+                                                   &exchange->stream, NULL)
+               : MHD_create_response_from_buffer(body.size, body.data, MHD_RESPMEM_PERSISTENT);
+}
+
 static enum MHD_Result queue_reply(struct exchange *exchange)
 {
     unsigned status = statuses[exchange->error.status].http;
@@ -87,9 +105,7 @@ static enum MHD_Result queue_reply(struct exchange *exchange)
         {"Access-Control-Allow-Headers", asked ? asked : ""},
         {"Connection", exchange->server->admission.state != SERVING ? "close" : ""},
     };
-    struct MHD_Response *response = MHD_create_response_from_buffer(
-        exchange->invocation.reply.body.size, exchange->invocation.reply.body.data,
-        MHD_RESPMEM_PERSISTENT);
+    struct MHD_Response *response = create_response(exchange);
     if (!response)
         return MHD_NO;
     bool ready = true;
@@ -220,6 +236,8 @@ static void on_completed(void *unused, struct MHD_Connection *connection, void *
         return;
     struct server *server = exchange->server;
     exchange->record.delivered = how == MHD_REQUEST_TERMINATED_COMPLETED_OK;
+    if (exchange->stream.close)
+        exchange->stream.close(exchange->stream.context);
     buffers_give(&server->buffers, &exchange->in.buffer);
     buffers_give(&server->buffers, &exchange->reply_buffer);
     account_for(exchange);

@@ -274,15 +274,8 @@ static attn_status judge(const struct transfer *transfer, attn_error *error)
 /* Exponential, with jitter. False if the request has stopped. */
 static bool back_off(int tries, struct control *control)
 {
-    struct mutex mutex = MUTEX(RANK_LEAF);
-    pthread_cond_t never = PTHREAD_COND_INITIALIZER;
     uint64_t most_ns = (uint64_t)FIRST_BACKOFF_NS << tries;
-    int64_t until_ns = now_ns() + (int64_t)(most_ns / 2 + random_id() % (most_ns / 2));
-    mutex_lock(&mutex);
-    while (now_ns() < until_ns && mutex_wait(&mutex, &never, until_ns, control))
-        continue;
-    mutex_unlock(&mutex);
-    return control->status == ATTN_OK;
+    return control_sleep(control, now_ns() + (int64_t)(most_ns / 2 + random_id() % (most_ns / 2)));
 }
 
 /* A refusal is tried once more, with credentials that have been read afresh. */

@@ -10,8 +10,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#define INDEX_FILE "index.sqlite"
-
 enum { LEAST_SEGMENT_BYTES = 64 << 10, MOST_SEGMENT_BYTES = 32 << 20 };
 
 /* ---- Opening ---- */
@@ -47,6 +45,26 @@ static int open_directory(int parent, const char *path)
     return directory;
 }
 
+/* The index comes last in a backup, so all of it is there if the index is. */
+static attn_status check_backup(const struct folder *folder, const char *path, attn_error *error)
+{
+    char text[24] = "";
+    struct stat index;
+    int marker = openat(folder->root, BACKUP_MARKER, O_RDONLY | O_CLOEXEC);
+    if (marker < 0)
+        return ATTN_OK;
+    bool whole = read(marker, text, sizeof text - 1) > 0 &&
+                 fstatat(folder->root, INDEX_FILE, &index, 0) == 0 &&
+                 index.st_size == strtoll(text, NULL, 10);
+    close(marker);
+    if (!whole)
+        return attn_fail(error, ATTN_DAMAGED, "data-dir",
+                         "the data folder %s is from a backup that was cut off: its " INDEX_FILE
+                         " is missing or short",
+                         path);
+    return unlinkat(folder->root, BACKUP_MARKER, 0) == 0 ? ATTN_OK : open_failure(path, error);
+}
+
 static attn_status open_files(struct folder *folder, const char *path, attn_error *error)
 {
     if ((folder->root = open_directory(AT_FDCWD, path)) < 0)
@@ -55,6 +73,7 @@ static attn_status open_files(struct folder *folder, const char *path, attn_erro
         return errno != EWOULDBLOCK ? open_failure(path, error)
                                     : attn_fail(error, ATTN_CONFLICT, "data-dir",
                                                 "another attnd is using the data folder %s", path);
+    TRY(check_backup(folder, path, error));
     bool has_pages = false;
     if ((folder->pages = open_directory(folder->root, "pages")) < 0 ||
         (errno = segments_sweep(folder->pages, note_segment, &has_pages)))
@@ -102,23 +121,37 @@ void folder_close(struct folder *folder)
 
 /* ---- Changing ---- */
 
-attn_status folder_revise(struct folder *folder, const struct revision *revision, attn_error *error)
+static void request_scrub(struct folder *folder)
 {
     struct lru *lru = &folder->manager->lru;
+    mutex_lock(&lru->mutex);
+    folder->unscrubbed = true;
+    pthread_cond_signal(&lru->dirtied);
+    mutex_unlock(&lru->mutex);
+}
+
+void folder_end_backup(struct folder *folder)
+{
+    io_lock_take_patiently(&folder->writer);
+    folder->backups--;
+    segments_sweep(folder->pages, is_indexed, folder->index);
+    io_lock_release(&folder->writer);
+    request_scrub(folder);
+}
+
+attn_status folder_revise(struct folder *folder, const struct revision *revision, attn_error *error)
+{
     struct outcome outcome;
     attn_status status = index_revise(folder->index, revision, &outcome, error);
     folder->erasures += outcome.unused_count > 0;
     for (size_t i = 0; i < outcome.unused_count; i++) {
         page_pool_forget(&folder->manager->pool, outcome.unused[i], 0, INT64_MAX);
-        segment_remove(folder->pages, outcome.unused[i]);
+        if (!folder->backups)
+            segment_remove(folder->pages, outcome.unused[i]);
     }
     free(outcome.unused);
-    if (outcome.dead_pages) {
-        mutex_lock(&lru->mutex);
-        folder->unscrubbed = true;
-        pthread_cond_signal(&lru->dirtied);
-        mutex_unlock(&lru->mutex);
-    }
+    if (outcome.dead_pages)
+        request_scrub(folder);
     return status;
 }
 

@@ -14,6 +14,11 @@
 #include "storage/base/cache_table.h"
 #include "storage/base/common.h"
 
+#define INDEX_FILE "index.sqlite"
+
+/* An unpacked backup has this file, with the size of the index, until it is first opened. */
+#define BACKUP_MARKER "attnd-backup"
+
 struct folder {
     struct cache_manager *manager;
     struct storage_counters *counters;
@@ -22,6 +27,7 @@ struct folder {
     struct index *index;
     int64_t limit, segment_bytes;
     struct io_lock writer;
+    int backups; /* that are being read, so that nothing may be erased; `writer` guards it */
     _Atomic int64_t
         erasures;    /* of pages or segments, so that a reader can tell that it raced one */
     bool unscrubbed; /* some segment may have dead pages; the LRU's mutex guards it */
@@ -48,6 +54,9 @@ attn_status folder_define(attn_cache *cache, const struct cache_record *record, 
 attn_status folder_drop(attn_cache *cache, struct control *control, attn_error *error);
 attn_status folder_erase(attn_cache *cache, const struct sequence_name *name,
                          struct control *control, attn_error *error);
+
+/* Erases what was kept for a backup. */
+void folder_end_backup(struct folder *folder);
 
 /* Fills in the row of this name, and checks it. ATTN_NOT_FOUND if it is an evicted block, or its
  * cache has been deleted. Free its manifest. */

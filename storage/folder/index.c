@@ -48,7 +48,8 @@ static const char setup[] =
 
 enum statement {
     DEFINE, ADD_SEGMENT, ERASE, PUT, SET_STATE, USE, ERASE_CACHE, COLLECT, MARK, SCRUBBED, FORGET,
-    GET, SEGMENT_BYTES, UNSCRUBBED, NEXT_USER, OLDEST, CACHES, SEQUENCES, FILE_PAGES, STATEMENTS
+    GET, SEGMENT_BYTES, UNSCRUBBED, SEGMENTS, NEXT_USER, OLDEST,
+    CACHES, SEQUENCES, FILE_PAGES, STATEMENTS
 };
 
 #define THE_ENTRY " WHERE (cache, is_block, name) = (?1, ?2, ?3)"
@@ -73,6 +74,7 @@ static const char *const texts[STATEMENTS] = {
     [GET] = SELECT_ENTRY THE_ENTRY,
     [SEGMENT_BYTES] = "SELECT bytes FROM segments WHERE number = ?",
     [UNSCRUBBED] = "SELECT number, bytes FROM segments WHERE unscrubbed LIMIT ?",
+    [SEGMENTS] = "SELECT number, bytes FROM segments",
     [NEXT_USER] = "SELECT cache, name, entry FROM uses JOIN entries ON id = entry"
                   " WHERE segment = ? AND entry > ? ORDER BY entry LIMIT 1",
     [OLDEST] = "SELECT cache, name FROM entries WHERE is_block ORDER BY used LIMIT ?",
@@ -493,6 +495,35 @@ attn_status index_visit(struct index *index, const struct index_visitor *visitor
     while (sqlite3_step(caches) == SQLITE_ROW)
         TRY(visit_cache(index, caches, visitor, error));
     return explain(sqlite3_reset(caches), error);
+}
+
+attn_status index_copy(struct index *index, const char *name, attn_error *error)
+{
+    mutex_lock(&index->mutex);
+    const char *path = sqlite3_db_filename(index->db, "main");
+    char *command =
+        sqlite3_mprintf("VACUUM INTO '%.*q/%q'", (int)(strrchr(path, '/') - path), path, name);
+    int result = command ? sqlite3_exec(index->db, command, NULL, NULL, NULL) : SQLITE_NOMEM;
+    mutex_unlock(&index->mutex);
+    sqlite3_free(command);
+    return explain(result, error);
+}
+
+attn_status index_list_segments(struct index *index, struct segment **segments, int64_t *count,
+                                attn_error *error)
+{
+    bool fits = true;
+    mutex_lock(&index->mutex);
+    sqlite3_stmt *statement = index->statements[SEGMENTS];
+    for (*count = 0; fits && sqlite3_step(statement) == SQLITE_ROW;) {
+        struct segment *more = reallocarray(*segments, (size_t)*count + 1, sizeof *more);
+        if ((fits = more))
+            (*segments = more)[(*count)++] = (struct segment){
+                (uint64_t)sqlite3_column_int64(statement, 0), sqlite3_column_int64(statement, 1)};
+    }
+    int result = sqlite3_reset(statement);
+    mutex_unlock(&index->mutex);
+    return explain(fits ? result : SQLITE_NOMEM, error);
 }
 
 int64_t index_folder_bytes(const struct index *index)

@@ -85,6 +85,13 @@ struct index_visitor {
 attn_status index_visit(struct index *index, const struct index_visitor *visitor,
                         attn_error *error);
 
+/* Fills an empty file, which lies beside the index, with a copy of it. */
+attn_status index_copy(struct index *index, const char *name, attn_error *error);
+
+/* Free the list afterwards, whatever it returns. */
+attn_status index_list_segments(struct index *index, struct segment **segments, int64_t *count,
+                                attn_error *error);
+
 /* Of the segments, and of the index itself. */
 int64_t index_folder_bytes(const struct index *index);
 

@@ -91,7 +91,7 @@ attn_status scrub_a_segment(struct folder *folder, attn_error *error)
 {
     struct segment segment = index_unscrubbed_segment(folder->index);
     struct live_ranges live = {0};
-    if (!segment.number)
+    if (!segment.number || folder->backups)
         return ATTN_NOT_FOUND;
     attn_status status = find_live_ranges(folder, segment, &live, error);
     if (status == ATTN_OK)

@@ -4,7 +4,8 @@
 
 #include "folder.h"
 
-/* Scrubs one segment. ATTN_NOT_FOUND if none needs it. It needs the writer lock. */
+/* Scrubs one segment. ATTN_NOT_FOUND if none needs it, or a backup is being read. It needs the
+ * writer lock. */
 attn_status scrub_a_segment(struct folder *folder, attn_error *error);
 
 #endif

@@ -1,14 +1,23 @@
 """Sequences whose contents follow from a list of tokens, so that any state can be checked."""
 
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import safetensors.numpy
+
+import attnd
+from bench.launch import Server
 
 LAYERS, HEADS, WIDTH = 2, 2, 16
 PAGE_BYTES = 64 * HEADS * 2 * WIDTH * 4
 BLOCK_BYTES = LAYERS * PAGE_BYTES
 TOKEN_BYTES = BLOCK_BYTES // 64
+
+
+@contextmanager
+def serving(folder, *flags):
+    with Server(f"--data-dir={folder}", *flags) as server, attnd.Client(server.url) as client:
+        yield server, client
 
 
 def create(client, name="kept", **fields):

@@ -5,7 +5,7 @@ import sqlite3
 import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -22,6 +22,7 @@ from stored import (
     folder_bytes,
     folder_contents,
     holds,
+    serving,
     text,
     traces,
     write,
@@ -34,12 +35,6 @@ from bench.launch import ROOT, Server
 @pytest.fixture
 def folder(tmp_path):
     return tmp_path / "data"
-
-
-@contextmanager
-def serving(folder, *flags):
-    with Server(f"--data-dir={folder}", *flags) as server, attnd.Client(server.url) as client:
-        yield server, client
 
 
 def kill(server):
