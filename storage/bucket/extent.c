@@ -64,7 +64,7 @@ static size_t row_bytes_in(const attn_cache *cache, const struct track_span *spa
 {
     size_t bytes = 0;
     for (struct piece_walk walk = walk_pieces(cache, spans, extent); next_piece(&walk);)
-        bytes += packed_bytes(walk.layout, walk.slots);
+        bytes += least_packed_bytes(walk.layout, walk.slots);
     return bytes;
 }
 
@@ -103,13 +103,17 @@ static attn_status upload_extent(struct bucket_io *io, const char *key,
                                  const struct track_span *spans, const struct row_extent *extent)
 {
     const attn_cache *cache = sequence->cache;
-    struct object object = {.size = span_bytes(cache) + row_bytes_in(cache, spans, extent)};
-    if (!(object.data = malloc(object.size + SEAL_BYTES)))
+    size_t room = span_bytes(cache) + SEAL_BYTES;
+    for (struct piece_walk walk = walk_pieces(cache, spans, extent); next_piece(&walk);)
+        room += most_packed_bytes(walk.layout, walk.slots);
+    struct object object = {.data = malloc(room)};
+    if (!object.data)
         return out_of_memory(&io->error);
-    char *packed = mempcpy(object.data, spans, span_bytes(cache));
-    for (struct piece_walk walk = walk_pieces(cache, spans, extent); next_piece(&walk);
-         packed += packed_bytes(walk.layout, walk.slots))
-        page_pack(walk.layout, sequence->tracks[walk.track].pages[walk.index], walk.slots, packed);
+    char *end = mempcpy(object.data, spans, span_bytes(cache));
+    for (struct piece_walk walk = walk_pieces(cache, spans, extent); next_piece(&walk);)
+        end =
+            page_pack(walk.layout, sequence->tracks[walk.track].pages[walk.index], walk.slots, end);
+    object.size = (size_t)(end - object.data);
     attn_status status = bucket_put(io, key, NULL, &object);
     free(object.data);
     io->bucket->counters->uploads += status == ATTN_OK;
@@ -297,14 +301,16 @@ static attn_status unpack_extent(struct download *download, const struct row_ext
 {
     const attn_cache *cache = download->sequence->cache;
     const struct track_span *spans = (const struct track_span *)object->data;
-    if (!has_spans(cache, object) ||
-        object->size != span_bytes(cache) + row_bytes_in(cache, spans, extent))
+    if (!has_spans(cache, object))
         return malformed(download->io);
-    const char *packed = object->data + span_bytes(cache);
+    const char *packed = object->data + span_bytes(cache), *end = object->data + object->size;
+    size_t bytes;
     for (struct piece_walk walk = walk_pieces(cache, spans, extent); next_piece(&walk);
-         packed += packed_bytes(walk.layout, walk.slots)) {
+         packed += bytes) {
         const struct page_table *table = &download->sequence->tracks[walk.track];
-        if (walk.slots.end > tokens_in_page(table->length, walk.index))
+        bytes = packed_bytes(walk.layout, walk.slots, packed, (size_t)(end - packed));
+        if (bytes > (size_t)(end - packed) ||
+            walk.slots.end > tokens_in_page(table->length, walk.index))
             return malformed(download->io);
         if (walk.index < download->first_page || !table->pages[walk.index])
             continue;

@@ -233,6 +233,17 @@ def test_only_what_is_saved_or_published_is_uploaded(replica, s3):
         assert len(s3.stored()) < 100  # the tombstone
 
 
+def test_a_quantised_token_is_saved_without_its_pages_centres(replica, s3):
+    k = np.random.default_rng(0).normal(size=(8, 100, 128)) + 200 * (np.arange(128) < 3)
+    with replica("a") as a:
+        cache = create(a, layers=1, kv_heads=8, head_dim=128, dtype="int8")
+        for position, count in (0, 99), (99, 1):
+            uploaded(s3)
+            cache.write(*[k[:, position : position + count]] * 2, position=position)
+            cache.save(0)
+            assert uploaded(s3) < 1.2 * count * 8 * 2 * 130
+
+
 def test_saves_that_fail_leave_nothing_behind(replica, s3):
     with replica("a") as a:
         cache = create(a)
