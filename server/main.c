@@ -8,38 +8,64 @@
 #include <semaphore.h>
 #include <signal.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/resource.h>
 
 enum { BUFFER_IDLE_S = 10, MOST_IDLE_BYTES = 512 << 20 };
 
-static sem_t stop_requested;
+static sem_t signalled;
+static atomic_int stops_requested;
+static atomic_bool reload_requested;
 
 /* A handler, not sigwait: OpenBLAS starts threads before main, and they block no signals. */
 static void on_signal(int number)
 {
-    (void)number;
-    sem_post(&stop_requested);
+    if (number == SIGHUP)
+        reload_requested = true;
+    else
+        stops_requested++;
+    sem_post(&signalled);
 }
 
-static void catch_signals(void)
+static void catch_signals(const struct settings *settings)
 {
-    sem_init(&stop_requested, 0, 0);
+    sem_init(&signalled, 0, 0);
     struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESTART};
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
+    if (settings->tenants_file)
+        sigaction(SIGHUP, &action, NULL);
     sigaction(SIGPIPE, &(struct sigaction){.sa_handler = SIG_IGN}, NULL);
 }
 
-/* Waits, and then lets go of late connections and idle memory. False if a signal came. It must not
- * touch the disk, or a signal would wait for that. */
+/* Waits, and then lets go of late connections and idle memory. False if a signal says stop. It must
+ * not touch the disk, or a signal would wait for that. */
 static bool wait_and_trim(struct server *server, int64_t wait_ms)
 {
     struct timespec until = timespec_in(wait_ms * 1000000);
-    bool signalled = sem_clockwait(&stop_requested, CLOCK_MONOTONIC, &until) == 0;
+    sem_clockwait(&signalled, CLOCK_MONOTONIC, &until);
     connections_drop_late(&server->connections);
     attn_engine_trim(server->service.engine);
     buffers_trim(&server->buffers, BUFFER_IDLE_S * INT64_C(1000000000));
-    return !signalled;
+    bool stop = stops_requested > 0;
+    stops_requested -= stop;
+    return !stop;
+}
+
+static void reload_tenants(struct server *server)
+{
+    struct tenants_file file;
+    attn_error error;
+    char line[sizeof error.message + 64];
+    if (access_read_tenants(&server->access, server->settings, &file, &error) == ATTN_OK &&
+        tenants_apply(&server->tenants, &file, &error) == ATTN_OK)
+        snprintf(line, sizeof line, "attnd: read the tenants file again; it lists %zu\n",
+                 file.entry_count);
+    else
+        snprintf(line, sizeof line, "attnd: warning: the tenants stay as they were: %s\n",
+                 error.message);
+    log_line(server->log, line, strlen(line));
+    tenants_file_free(&file);
 }
 
 /* Fails readiness, then refuses new requests, and waits for the rest. Another signal cuts it short.
@@ -81,7 +107,7 @@ int main(int argc, char **argv)
 {
     static struct settings settings;
     settings_read(&settings, argc, argv);
-    catch_signals();
+    catch_signals(&settings);
     raise_descriptor_limit();
     json_heap_install();
     routes_init();
@@ -103,22 +129,28 @@ int main(int argc, char **argv)
     struct storage_settings storage = {settings.data_dir, settings.store_url, settings.data_limit};
     static attn_engine *engine;
     static struct http http;
+    static struct tenants_file tenants;
     struct listener listener;
     attn_error error;
     if (access_load(&server.access, &settings, &error) != ATTN_OK ||
+        access_read_tenants(&server.access, &settings, &tenants, &error) != ATTN_OK ||
         listener_resolve(&listener, settings.host, (int)settings.port,
                          server.access.has_key || settings.allow_anonymous, &error) != ATTN_OK ||
         attn_engine_create(&config, &engine, &error) != ATTN_OK ||
         service_open(&server.service, engine, limits, &storage, &error) != ATTN_OK ||
+        tenants_open(&server.tenants, &server.service.registry, &error) != ATTN_OK ||
+        tenants_apply(&server.tenants, &tenants, &error) != ATTN_OK ||
         log_start(&log, &error) != ATTN_OK ||
         http_start(&http, &server, &listener, &error) != ATTN_OK)
         errx(error.status == ATTN_INVALID ? USAGE_ERROR : 1, "%s", error.message);
+    tenants_file_free(&tenants);
     for (int i = 0; attn_engine_notice(engine, i); i++)
         warnx("warning: %s", attn_engine_notice(engine, i));
     greet(&http, engine);
 
     while (wait_and_trim(&server, 250))
-        continue;
+        if (atomic_exchange(&reload_requested, false))
+            reload_tenants(&server);
     drain(&server);
 
     http_stop(&http);
@@ -127,6 +159,7 @@ int main(int argc, char **argv)
     bool saved = service_close(&server.service, &error) == ATTN_OK;
     if (!saved)
         warnx("some caches could not be saved: %s", error.message);
+    tenants_close(&server.tenants);
     access_free(&server.access);
     attn_engine_destroy(engine);
     return saved ? 0 : 1;

@@ -36,7 +36,7 @@ static attn_status keep_within_limits(struct listing *listing)
 static attn_status print_cache(struct listing *listing, const struct named_cache *entry, int64_t id)
 {
     int64_t lengths[MOST_LAYERS], count = 0, limit = listing->invocation->paging.limit;
-    if (!print_cache_start(listing->out, entry->name, entry->cache, entry->ttl_s))
+    if (!print_cache_start(listing->out, plain_name(entry->name), entry->cache, entry->ttl_s))
         return out_of_memory(listing->invocation->error);
     for (; count < limit && cache_next(entry->cache, &id, lengths); count++) {
         print_sequence(listing->out, count == 0, id, lengths, entry->cache->config->layers);
@@ -47,29 +47,44 @@ static attn_status print_cache(struct listing *listing, const struct named_cache
     return keep_within_limits(listing);
 }
 
+/* The owner's own limit, or else that of memory, and the owner's bytes that count against it. */
+static void print_totals(const struct listing *listing)
+{
+    struct quota *quota = &listing->invocation->owner->quota;
+    struct quota_usage usage = quota_usage(quota);
+    int64_t limit = quota->limit;
+    fprintf(listing->out, "\"bytes\":%" PRId64 ",\"limit\":%" PRId64,
+            limit ? usage.bytes : usage.resident_bytes, limit ? limit : quota->manager->pool.limit);
+}
+
 static attn_status print_caches(struct listing *listing)
 {
     struct registry *registry = listing->invocation->registry;
+    const struct owner *owner = listing->invocation->owner;
     struct paging paging = listing->invocation->paging;
-    char last[MAX_NAME_LENGTH + 1];
-    snprintf(last, sizeof last, "%s", paging.after ? paging.after : "");
+    struct stored_name last = owner_qualify(owner, paging.after ? paging.after : "");
+    if (!owner_has(owner, last.text))
+        return attn_fail(listing->invocation->error, ATTN_INVALID, "after",
+                         "after has a slash, but must be the name of a cache");
     fputs("{\"caches\":[", listing->out);
     struct named_cache *entry;
-    for (int64_t count = 0; (entry = registry_hold_next(registry, last)); count++) {
-        if (count == paging.limit) {
+    bool more = false;
+    for (int64_t count = 0; (entry = registry_hold_next(registry, last.text)); count++) {
+        bool own = owner_has(owner, entry->name);
+        if (!own || count == paging.limit) {
+            more = own;
             registry_release(registry, entry, false);
             break;
         }
         fputs(count ? "," : "", listing->out);
         attn_status status = print_cache(listing, entry, -1);
-        memcpy(last, entry->name, sizeof last);
+        memcpy(last.text, entry->name, sizeof last.text);
         registry_release(registry, entry, false);
         TRY(status);
     }
-    attn_engine_info info = attn_engine_describe(listing->invocation->service->engine);
-    fprintf(listing->out, "],\"bytes\":%" PRId64 ",\"limit\":%" PRId64, info.cache_bytes,
-            info.cache_memory);
-    fprintf(listing->out, entry ? ",\"next\":\"%s\"}" : "}%.0s", last);
+    fputs("],", listing->out);
+    print_totals(listing);
+    fprintf(listing->out, more ? ",\"next\":\"%s\"}" : "}%.0s", plain_name(last.text));
     return ATTN_OK;
 }
 
@@ -99,8 +114,9 @@ attn_status create_cache(struct invocation *invocation, attn_error *error)
 {
     struct cache_request request;
     TRY(decode_cache(invocation->json, &request, error));
-    attn_status status = registry_create(invocation->registry, invocation->message.cache, &request,
-                                         &invocation->control, &invocation->held, error);
+    attn_status status =
+        registry_create(invocation->registry, invocation_cache_name(invocation).text, &request,
+                        &invocation->control, &invocation->held, error);
     free(request.config);
     if (request.ttl_s || request.sequence_ttl_s)
         service_expire_within(invocation->service, 0);
@@ -124,6 +140,6 @@ attn_status describe_cache(struct invocation *invocation, attn_error *error)
 
 attn_status delete_cache(struct invocation *invocation, attn_error *error)
 {
-    return registry_delete(invocation->registry, invocation->message.cache, &invocation->control,
-                           error);
+    return registry_delete(invocation->registry, invocation_cache_name(invocation).text,
+                           &invocation->control, error);
 }

@@ -6,8 +6,18 @@
 void invocation_init(struct invocation *invocation, struct service *service,
                      const struct caller *caller, void *context, attn_error *error)
 {
-    *invocation = (struct invocation){service, &service->registry,       caller, context,
-                                      error,   .paging.limit = INT64_MAX};
+    *invocation = (struct invocation){.service = service,
+                                      .registry = &service->registry,
+                                      .owner = &service->registry.owners,
+                                      .caller = caller,
+                                      .context = context,
+                                      .error = error,
+                                      .paging.limit = INT64_MAX};
+}
+
+struct stored_name invocation_cache_name(const struct invocation *invocation)
+{
+    return owner_qualify(invocation->owner, invocation->message.cache);
 }
 
 static double timeout_or_default(const struct invocation *invocation, double timeout_ms)
@@ -23,8 +33,8 @@ void invocation_start_clock(struct invocation *invocation, double timeout_ms)
 
 attn_status invocation_hold(struct invocation *invocation)
 {
-    TRY(registry_hold(invocation->registry, invocation->message.cache, &invocation->control,
-                      &invocation->held, invocation->error));
+    TRY(registry_hold(invocation->registry, invocation_cache_name(invocation).text,
+                      &invocation->control, &invocation->held, invocation->error));
     /* It may just have come from the bucket, with times to live that the thread has not seen. */
     const double ttls_s[] = {invocation->held->ttl_s, invocation->held->cache->sequence_ttl_s};
     for (size_t i = 0; i < COUNT(ttls_s); i++)

@@ -41,7 +41,8 @@ struct message {
 
 struct invocation {
     struct service *service;
-    struct registry *registry; /* the caches that this caller may reach */
+    struct registry *registry;
+    struct owner *owner; /* of the caches that this caller may reach; at first the operator */
     const struct caller *caller;
     void *context;
     attn_error *error;
@@ -74,6 +75,9 @@ struct invocation {
 
 void invocation_init(struct invocation *invocation, struct service *service,
                      const struct caller *caller, void *context, attn_error *error);
+
+/* The stored name of the cache that the message names. */
+struct stored_name invocation_cache_name(const struct invocation *invocation);
 
 /* Holds the cache that the message names. Start the clock first, if a bucket may be asked. */
 attn_status invocation_hold(struct invocation *invocation);

@@ -11,7 +11,22 @@
 /* A named_cache starts with its name, so a name alone serves as a key. */
 static int compare_names(const void *a, const void *b)
 {
-    return strcmp(a, b);
+    return compare_stored_names(a, b);
+}
+
+static struct owner *owner_of(struct registry *registry, const char *name)
+{
+    mutex_lock(&registry->mutex);
+    struct owner *owner = owners_find(&registry->owners, name);
+    mutex_unlock(&registry->mutex);
+    return owner;
+}
+
+struct owner *registry_owner(struct registry *registry, const char *tenant)
+{
+    struct stored_name name;
+    snprintf(name.text, sizeof name.text, "%s/", tenant);
+    return owner_of(registry, name.text);
 }
 
 static void destroy_cache(attn_cache *cache)
@@ -105,9 +120,11 @@ static int64_t idle_until(struct registry *registry, struct named_cache *held, i
 static attn_status add(struct registry *registry, const char *name, attn_cache *cache,
                        int64_t used_ns, struct named_cache **held, attn_error *error)
 {
-    struct named_cache *entry = malloc(sizeof *entry);
+    struct owner *owner = owner_of(registry, name);
+    struct named_cache *entry = owner ? malloc(sizeof *entry) : NULL;
     *held = NULL;
     if (entry) {
+        quota_join(&owner->quota, cache);
         *entry = (struct named_cache){.cache = cache, .last_used_ns = used_ns};
         snprintf(entry->name, sizeof entry->name, "%s", name);
         mutex_lock(&registry->mutex);
@@ -155,7 +172,7 @@ attn_status registry_hold(struct registry *registry, const char *name, struct co
     if (*held)
         return ATTN_OK;
     return attn_fail(error, ATTN_NOT_FOUND, "name", "there is no cache '%s'; it may have expired%s",
-                     name, registry->storage ? "" : ", or the server restarted");
+                     plain_name(name), registry->storage ? "" : ", or the server restarted");
 }
 
 void registry_release(struct registry *registry, struct named_cache *held, bool used)
@@ -198,7 +215,7 @@ static attn_status hold_or_make(struct registry *registry, const char *name,
                                 const struct cache_config *config, struct control *control,
                                 struct named_cache **held, attn_error *error)
 {
-    TRY(check_name(name, error));
+    TRY(check_name(plain_name(name), error));
     TRY(hold_anywhere(registry, name, true, control, held, error));
     if (*held)
         return ATTN_OK;
@@ -218,8 +235,8 @@ static attn_status define(struct registry *registry, struct named_cache *entry,
     bool sketch = request->config->sketch && !cache->config->sketch;
     if (!cache_config_satisfies(cache->config, request->config))
         return attn_fail(error, ATTN_CONFLICT, "name",
-                         "cache '%s' exists with another geometry: %.400s%s", entry->name,
-                         cache->text, sketch ? ", and no sketch" : "");
+                         "cache '%s' exists with another geometry: %.400s%s",
+                         plain_name(entry->name), cache->text, sketch ? ", and no sketch" : "");
     if (registry->storage)
         TRY(storage_define(cache, request->ttl_s, request->sequence_ttl_s, control, error));
     entry->ttl_s = request->ttl_s;
@@ -271,7 +288,7 @@ static int64_t expire(struct registry *registry, struct named_cache *held)
 int64_t registry_expire(struct registry *registry)
 {
     int64_t next = INT64_MAX;
-    char last[MAX_NAME_LENGTH + 1] = "";
+    char last[sizeof(struct stored_name)] = "";
     for (struct named_cache *entry; (entry = registry_hold_next(registry, last));) {
         memcpy(last, entry->name, sizeof last);
         next = min64(next, expire(registry, entry));
@@ -299,6 +316,7 @@ attn_status registry_open(struct registry *registry, attn_engine *engine,
                           const struct storage_settings *settings, attn_error *error)
 {
     *registry = (struct registry){MUTEX(RANK_REGISTRY), .manager = &engine->caches};
+    quota_init(&registry->owners.quota, registry->manager);
     if (!settings->folder)
         return ATTN_OK;
     return storage_open(settings, registry->manager, restore, registry, &registry->storage, error);
@@ -310,5 +328,6 @@ attn_status registry_close(struct registry *registry, attn_error *error)
     attn_status status = registry->storage ? storage_finish(registry->storage, error) : ATTN_OK;
     tdestroy(registry->by_name, destroy);
     storage_close(registry->storage);
+    owners_free(&registry->owners);
     return status;
 }

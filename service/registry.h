@@ -1,14 +1,14 @@
-/* The caches by name, and their expiry. Its mutex is never held while a cache is made or freed. */
+/* The caches by their stored names, as owners.h has them, and their expiry. Its mutex is never held
+ * while a cache is made or freed. */
 #ifndef SERVICE_REGISTRY_H
 #define SERVICE_REGISTRY_H
 
+#include "owners.h"
 #include "proto/caches.h"
 #include "storage/storage.h"
 
-enum { MAX_NAME_LENGTH = 128 };
-
 struct named_cache {
-    char name[MAX_NAME_LENGTH + 1];
+    char name[sizeof(struct stored_name)];
     attn_cache *cache;
     _Atomic double ttl_s; /* 0: it never expires */
     int64_t last_used_ns;
@@ -22,6 +22,7 @@ struct registry {
     void *by_name;               /* a tsearch tree */
     struct named_cache *expired; /* out of the tree, and soon to be freed */
     struct cache_manager *manager;
+    struct owner owners;     /* the operator, and a list of the rest */
     struct storage *storage; /* NULL if caches end with the process */
 };
 
@@ -32,6 +33,9 @@ attn_status registry_open(struct registry *registry, attn_engine *engine,
 
 /* Once no request is left. It fails if something unsaved cannot be written. */
 attn_status registry_close(struct registry *registry, attn_error *error);
+
+/* The owner of a tenant's caches, which is made if need be. NULL if memory ran out. */
+struct owner *registry_owner(struct registry *registry, const char *tenant);
 
 /* Each of these two holds the cache on success. The first makes it, unless it exists as asked. */
 attn_status registry_create(struct registry *registry, const char *name,

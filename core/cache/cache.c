@@ -87,6 +87,7 @@ void attn_cache_destroy(attn_cache *cache)
     if (!cache)
         return;
     cache_unlist(cache);
+    quota_leave(cache);
     tdestroy(cache->blocks, destroy_node);
     tdestroy(cache->sequences, destroy_node);
     account_free(&cache->account, cache, cache_bytes(cache->config, cache->text));

@@ -7,6 +7,7 @@
 
 #include "lru.h"
 #include "pager.h"
+#include "quota.h"
 #include "sequence_lock.h"
 
 enum { ROLLBACK_MARGIN = 128 }; /* tokens that a layer keeps beyond its window */
@@ -27,6 +28,9 @@ struct attn_cache {
     _Atomic int64_t next_expiry_ns;
     struct cache_manager *manager;
     struct account account;
+    struct quota *quota; /* or NULL */
+    LIST_ENTRY(attn_cache) in_quota;
+    _Atomic int64_t stored_bytes, placed_bytes; /* in storage, and of those also in memory */
     struct lock_queue locks;
     struct mutex mutex;
     void *sequences, *blocks; /* tsearch trees; the LRU's mutex guards the second */

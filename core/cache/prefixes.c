@@ -181,5 +181,10 @@ attn_status prefix_match(attn_cache *cache, int64_t id, const struct prompt *pro
     cache->manager->matches++;
     cache->manager->hits += *length > 0;
     cache->manager->hit_tokens += *length;
+    if (cache->quota) {
+        cache->quota->prefixes.matches++;
+        cache->quota->prefixes.hits += *length > 0;
+        cache->quota->prefixes.hit_tokens += *length;
+    }
     return ATTN_OK;
 }

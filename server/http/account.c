@@ -37,6 +37,8 @@ static void log_exchange(const struct exchange *exchange)
                    statuses[error->status].http, exchange->in.body.size,
                    exchange->invocation.reply.body.size, record->ms[TOTAL], record->ms[QUEUE],
                    record->ms[COMPUTE]);
+    if (exchange->tenant && exchange->server->settings->tenants_file)
+        end = write_quoted(stpcpy(end, ",\"tenant\":"), exchange->tenant->name);
     if (error->status)
         end = write_client_text(stpcpy(end, ",\"error\":"), error->message);
     end =
@@ -56,9 +58,10 @@ void account_for(struct exchange *exchange)
     record->ms[COMPUTE] = record->metrics.compute_ms;
     record->ms[VERIFY] = record->metrics.verify_ms;
     record->ms[TOTAL] = ms_since(record->start_ns);
-    telemetry_count(&server->telemetry, record,
-                    exchange->in.route ? (int)(exchange->in.route - server->routes) : MAX_ROUTES,
-                    exchange->error.status);
+    int route = exchange->in.route ? (int)(exchange->in.route - server->routes) : MAX_ROUTES;
+    telemetry_count(&server->telemetry, record, route, exchange->error.status);
+    if (exchange->tenant)
+        telemetry_count(&exchange->tenant->telemetry, record, route, exchange->error.status);
     int64_t level = server->settings->log;
     if (level == LOG_ALL ||
         (level == LOG_ERRORS && (exchange->error.status != ATTN_OK || !record->delivered)))

@@ -24,9 +24,14 @@ attn_status dispatch_admit(struct exchange *exchange, const char *method, const 
     }
     if (matched == ATTN_OK && exchange->in.route->traits & PROBE)
         return ATTN_OK;
-    TRY(access_check(&server->access, exchange_header(exchange, "Authorization"),
-                     &exchange->error));
+    TRY(access_check(&server->access, &server->tenants, exchange_header(exchange, "Authorization"),
+                     &exchange->tenant, &exchange->error));
+    exchange->invocation.owner = exchange->tenant->owner;
     TRY(matched);
+    if (exchange->in.route->traits & OPERATOR_ONLY && !tenant_is_operator(exchange->tenant))
+        return attn_fail(&exchange->error, ATTN_FORBIDDEN, NULL,
+                         "%s needs the operator's key, but this is a key of tenant '%s'",
+                         exchange->in.route->pattern, exchange->tenant->name);
     TRY(admission_enter(&server->admission, &exchange->permit, &exchange->error));
     TRY(body_begin(exchange));
     return exchange->in.route->traits & QUEUED ? await_room(exchange) : ATTN_OK;

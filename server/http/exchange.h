@@ -35,6 +35,7 @@ struct exchange {
     struct server *server;
     struct MHD_Connection *connection;
     struct peer *peer;
+    struct tenant *tenant; /* NULL for a probe, and until the key has been accepted */
     struct permit permit;
     struct inbound in;
     struct invocation invocation;

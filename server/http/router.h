@@ -8,9 +8,10 @@
 typedef attn_status handler(struct exchange *exchange);
 
 enum route_trait {
-    PROBE = 1,  /* needs no key, and no limit applies to it */
-    QUEUED = 2, /* may take long, so it needs a place in the queue */
-    EXACT = 4,  /* a trailing slash does not match: it may be what is left of a missing id */
+    PROBE = 1,         /* needs no key, and no limit applies to it */
+    QUEUED = 2,        /* may take long, so it needs a place in the queue */
+    EXACT = 4,         /* a trailing slash does not match: it may be what is left of a missing id */
+    OPERATOR_ONLY = 8, /* it tells of all tenants, so each of those gets 403 */
 };
 
 struct route {

@@ -15,6 +15,7 @@ attn_status run_operation(struct exchange *exchange, const struct operation *ope
 /* Each line's are in one file. */
 handler serve_index, serve_info, serve_health, serve_readiness, serve_openapi;
 handler serve_metrics;
+handler serve_tenants;
 handler serve_backup;
 handler serve_v2_server, serve_v2_live, serve_v2_ready, serve_model_metadata, serve_model_ready,
     serve_model_config, serve_inference;

@@ -1,29 +1,10 @@
 #include "access.h"
 
-#include "core/base/sha256.h"
-
-#include <ctype.h>
 #include <errno.h>
-#include <nettle/memops.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
-
-/* Digests are compared, not keys, so that the time says nothing of the key's length either.
- * Returns that length, without the white space around it. */
-static size_t digest_key(const char *key, uint8_t digest[SHA256_DIGEST_SIZE])
-{
-    key += strspn(key, " \t\r\n");
-    size_t length = strlen(key);
-    while (length && isspace((unsigned char)key[length - 1]))
-        length--;
-    struct sha256_ctx hash;
-    sha256_init(&hash);
-    sha256_update(&hash, length, (const uint8_t *)key);
-    sha256_finish(&hash, digest);
-    return length;
-}
 
 /* Leaves `*text` alone if there is no path. */
 static attn_status read_file(const char *flag, const char *path, char **text, attn_error *error)
@@ -43,7 +24,8 @@ static attn_status read_file(const char *flag, const char *path, char **text, at
 
 attn_status access_load(struct access *access, const struct settings *settings, attn_error *error)
 {
-    *access = (struct access){.has_key = settings->api_key || settings->api_key_file};
+    *access = (struct access){.has_operator_key = settings->api_key || settings->api_key_file};
+    access->has_key = access->has_operator_key || settings->tenants_file;
     if (settings->api_key && settings->api_key_file)
         return attn_fail(error, ATTN_INVALID, NULL,
                          "give --api-key-file or ATTND_API_KEY, not both");
@@ -53,8 +35,10 @@ attn_status access_load(struct access *access, const struct settings *settings, 
     char *text = NULL;
     attn_status status = read_file("--api-key-file", settings->api_key_file, &text, error);
     const char *key = text ? text : settings->api_key;
-    if (status == ATTN_OK && key && digest_key(key, access->key_digest) == 0)
+    if (status == ATTN_OK && key && key_is_empty(key))
         status = attn_fail(error, ATTN_INVALID, NULL, "the API key is empty");
+    for (int ending = 0; status == ATTN_OK && key && ending < KEY_ENDINGS; ending++)
+        access->operator_key[ending] = key_digest(key, ending);
     free(text);
     TRY(status);
     TRY(read_file("--tls-cert", settings->tls_cert, &access->certificate, error));
@@ -68,17 +52,41 @@ void access_free(struct access *access)
     free(access->private_key);
 }
 
-attn_status access_check(const struct access *access, const char *authorization, attn_error *error)
+attn_status access_read_tenants(const struct access *access, const struct settings *settings,
+                                struct tenants_file *file, attn_error *error)
+{
+    *file = (struct tenants_file){0};
+    if (!settings->tenants_file)
+        return ATTN_OK;
+    return tenants_file_read(file, settings->tenants_file,
+                             access->has_operator_key ? access->operator_key : NULL, error);
+}
+
+/* Digests are compared, not keys, so that the time says nothing of a key's length either. */
+static struct tenant *holder_of(const struct access *access, struct tenants *tenants,
+                                const char *key)
+{
+    struct tenant *tenant = NULL;
+    for (int ending = 0; !tenant && ending < KEY_ENDINGS; ending++) {
+        struct key_digest digest = key_digest(key, ending);
+        tenant = access->has_operator_key && key_digests_equal(&digest, access->operator_key)
+                     ? &tenants->operator_tenant
+                     : tenants_find(tenants, &digest);
+    }
+    return tenant;
+}
+
+attn_status access_check(const struct access *access, struct tenants *tenants,
+                         const char *authorization, struct tenant **tenant, attn_error *error)
 {
     static const char scheme[] = "Bearer ";
-    if (!access->has_key)
+    if (!access->has_key) {
+        *tenant = &tenants->operator_tenant;
         return ATTN_OK;
+    }
     if (!authorization || strncasecmp(authorization, scheme, strlen(scheme)) != 0)
         return attn_fail(error, ATTN_DENIED, NULL,
                          "this server needs the header Authorization: Bearer KEY");
-    uint8_t digest[SHA256_DIGEST_SIZE];
-    digest_key(authorization + strlen(scheme), digest);
-    return memeql_sec(digest, access->key_digest, sizeof digest)
-               ? ATTN_OK
-               : attn_fail(error, ATTN_DENIED, NULL, "the API key is wrong");
+    *tenant = holder_of(access, tenants, authorization + strlen(scheme));
+    return *tenant ? ATTN_OK : attn_fail(error, ATTN_DENIED, NULL, "the API key is wrong");
 }

@@ -8,7 +8,7 @@
 #include "connections.h"
 #include "log.h"
 #include "service/service.h"
-#include "telemetry.h"
+#include "tenants.h"
 
 struct server {
     const struct settings *settings;
@@ -18,7 +18,8 @@ struct server {
     struct access access;
     struct admission admission;
     struct connections connections;
-    struct telemetry telemetry;
+    struct tenants tenants;
+    struct telemetry telemetry; /* of all requests */
     struct log *log;
 };
 

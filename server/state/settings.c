@@ -57,6 +57,8 @@ static const struct setting {
      "then wait for requests in flight"},
     {"api-key-file", AT(api_key_file), TEXT, NULL, 0, 0, "file that holds the bearer key"},
     {"api-key", AT(api_key), TEXT, NULL, 0, 0, "the key itself; as a flag, other users can see it"},
+    {"tenants-file", AT(tenants_file), TEXT, NULL, 0, 0,
+     "JSON file of tenants and their keys; SIGHUP reads it again"},
     {"allow-anonymous", AT(allow_anonymous), SWITCH, NULL, 0, 0,
      "listen beyond loopback with no key, and accept any Host"},
     {"allow-host", AT(allow_host), NAMES, NULL, 0, 0,
@@ -68,15 +70,23 @@ static const struct setting {
     {"log", AT(log), LEVEL, "all", 0, 0, "requests to log: all, errors or none"},
 };
 
-/* 1 for no suffix; 1024 for K, KB or KiB, and so on; NaN for anything else. */
+/* 1 for no suffix; 1024 for K, KB, Ki or KiB, and so on; NaN for anything else. */
 static double unit_of(const char *suffix)
 {
     static const char prefixes[] = "KMGT";
     const char *prefix = *suffix ? strchr(prefixes, toupper((unsigned char)*suffix)) : NULL;
     const char *rest = prefix ? suffix + 1 : suffix;
-    if (*rest && strcasecmp(rest, "B") != 0 && !(prefix && strcasecmp(rest, "iB") == 0))
+    if (*rest && strcasecmp(rest, "B") != 0 &&
+        !(prefix && (strcasecmp(rest, "iB") == 0 || strcmp(rest, "i") == 0)))
         return NAN;
     return prefix ? ldexp(1, 10 * (int)(prefix - prefixes + 1)) : 1;
+}
+
+double size_from_text(const char *text)
+{
+    char *end;
+    double value = strtod(text, &end);
+    return end == text ? NAN : floor(value * unit_of(end + strspn(end, " ")));
 }
 
 static int64_t read_level(const char *source, const char *text)
@@ -140,7 +150,7 @@ static void assign(struct settings *settings, const struct setting *setting, con
     }
     char *end;
     double value = strtod(text, &end);
-    value = setting->type == BYTES ? floor(value * unit_of(end)) : *end ? NAN : value;
+    value = setting->type == BYTES ? size_from_text(text) : *end ? NAN : value;
     if (end == text || value != floor(value) || value < (double)setting->least ||
         value > (double)setting->most)
         errx(USAGE_ERROR, "%s is '%s', but must be %s from %" PRId64 " to %" PRId64, source, text,

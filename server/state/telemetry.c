@@ -51,3 +51,11 @@ struct counters telemetry_read(struct telemetry *telemetry)
     pthread_mutex_unlock(&telemetry->lock);
     return counters;
 }
+
+int64_t counters_requests(const struct counters *counters, attn_status status)
+{
+    int64_t total = 0;
+    for (int route = 0; route <= MAX_ROUTES; route++)
+        total += counters->requests[route][status];
+    return total;
+}

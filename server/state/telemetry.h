@@ -49,4 +49,7 @@ void telemetry_count(struct telemetry *telemetry, const struct record *record, i
                      attn_status status);
 struct counters telemetry_read(struct telemetry *telemetry);
 
+/* The requests on all routes that ended with this status. */
+int64_t counters_requests(const struct counters *counters, attn_status status);
+
 #endif

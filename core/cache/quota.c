@@ -1,0 +1,88 @@
+#include "quota.h"
+
+#include "cache.h"
+
+#include <inttypes.h>
+
+void quota_init(struct quota *quota, struct cache_manager *manager)
+{
+    *quota = (struct quota){manager, .mutex = MUTEX(RANK_LEAF)};
+}
+
+void quota_join(struct quota *quota, attn_cache *cache)
+{
+    cache->quota = quota;
+    mutex_lock(&quota->mutex);
+    LIST_INSERT_HEAD(&quota->caches, cache, in_quota);
+    mutex_unlock(&quota->mutex);
+}
+
+void quota_leave(attn_cache *cache)
+{
+    if (!cache->quota)
+        return;
+    mutex_lock(&cache->quota->mutex);
+    LIST_REMOVE(cache, in_quota);
+    mutex_unlock(&cache->quota->mutex);
+}
+
+struct quota_usage quota_usage(struct quota *quota)
+{
+    struct quota_usage usage = {0};
+    mutex_lock(&quota->mutex);
+    for (attn_cache *cache = LIST_FIRST(&quota->caches); cache;
+         cache = LIST_NEXT(cache, in_quota)) {
+        int64_t resident = cache->account.bytes;
+        usage.caches++;
+        usage.resident_bytes += resident;
+        usage.bytes += resident + max64(cache->stored_bytes - cache->placed_bytes, 0);
+    }
+    mutex_unlock(&quota->mutex);
+    return usage;
+}
+
+int64_t quota_excess(struct quota *quota, int64_t more)
+{
+    int64_t limit = quota ? quota->limit : 0;
+    return limit ? quota_usage(quota).bytes + more - limit : 0;
+}
+
+/* Least recently used first. A block whose pages are shared frees little, so those go last. */
+static void evict_blocks(struct quota *quota, int64_t excess)
+{
+    struct lru *lru = &quota->manager->lru;
+    mutex_lock(&lru->mutex);
+    for (int shared_too = 0; shared_too < 2; shared_too++)
+        for (struct cached_sequence *block = TAILQ_FIRST(&lru->by_use), *next; block && excess > 0;
+             block = next) {
+            next = TAILQ_NEXT(block, by_use);
+            attn_cache *cache = block->cache;
+            if (cache->quota != quota || (!shared_too && track_own_bytes(block, 0, 0) == 0))
+                continue;
+            int64_t before = cache->account.bytes;
+            block_evict(block);
+            excess -= max64(before - cache->account.bytes, 0);
+            quota->manager->evictions++;
+        }
+    mutex_unlock(&lru->mutex);
+}
+
+attn_status quota_make_room(struct quota *quota, int64_t more, struct control *control,
+                            attn_error *error)
+{
+    int64_t excess = quota_excess(quota, more);
+    if (excess <= 0)
+        return ATTN_OK;
+    if (more <= quota->limit) { /* or else nothing should make room for it */
+        if (!quota->manager->pager)
+            evict_blocks(quota, excess);
+        (void)control;
+        excess = quota_excess(quota, more);
+    }
+    if (excess <= 0)
+        return ATTN_OK;
+    return attn_fail(error, ATTN_CACHE_FULL, NULL,
+                     "this tenant's caches would pass its cache_limit of %" PRId64
+                     " bytes by %" PRId64 "; delete sequences or caches, or have the limit raised",
+                     (int64_t)quota->limit, excess);
+}
