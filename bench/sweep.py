@@ -1,10 +1,13 @@
 """Every architecture of transformers through attnd, against eager attention. Writes docs/models.md.
 
-Arguments pick architectures by name, and leave the page as it is. It fails if any is wrong.
+Arguments pick architectures by name, and leave the page as it is. `--only` picks one of the two
+sweeps: attention itself, or prefix reuse. It fails if any architecture is wrong.
 """
 
 from __future__ import annotations
 
+import argparse
+import gc
 import json
 import logging
 import multiprocessing
@@ -23,7 +26,7 @@ import transformers
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 import attnd.hf
-from bench import tiny
+from bench import prefixes, tiny
 from bench.document import publish, table
 from bench.launch import Server
 
@@ -39,7 +42,7 @@ FAMILIES: dict[str, Any] = {
 }
 # From best to worst. An architecture gets the worst of its runs.
 RIGHT, LOCAL, REFUSED, WRONG = OUTCOMES = "right", "right, but local", "refused", "WRONG"
-UNBUILT = "not built"
+UNBUILT, EXHAUSTED = "not built", "it ran out of time or memory"
 TOKENS, TOLERANCE = 20, 2e-4
 SECONDS, MOST_BYTES = 30, 6 << 30  # for each architecture
 PADDINGS = {"none": slice(0), "left": slice(7), "right": slice(13, None)}
@@ -185,26 +188,26 @@ def examine(client: attnd.Client, family: str, name: str, **changes: Any) -> Ver
     return Verdict(UNBUILT, "", failures[min(1, len(failures) - 1)])
 
 
-def _examine_and_send(pipe: Connection, url: str, family: str, name: str) -> None:
+def _examine_and_send(pipe: Connection, examine: Any, url: str, *arguments: Any) -> None:
     resource.setrlimit(resource.RLIMIT_CPU, (SECONDS, SECONDS))
     resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
-    pipe.send(examine(attnd.Client(url), family, name))
+    pipe.send(examine(attnd.Client(url), *arguments))
 
 
-def examine_apart(url: str, family: str, name: str) -> Verdict:
-    """In a process of its own, since a configuration that will not shrink can take all memory."""
+def in_subprocess(examine: Any, url: str, *arguments: Any) -> Any:
+    """A configuration that will not shrink can take all time or memory. That gives None."""
     receiver, sender = multiprocessing.Pipe(duplex=False)
     process = multiprocessing.get_context("fork").Process(
-        target=_examine_and_send, args=(sender, url, family, name)
+        target=_examine_and_send, args=(sender, examine, url, *arguments)
     )
     process.start()
     sender.close()
     try:
-        verdict: Verdict = receiver.recv()
+        return receiver.recv()
     except EOFError:
-        verdict = Verdict(UNBUILT, "", "it ran out of time or memory")
-    process.join()
-    return verdict
+        return None
+    finally:
+        process.join()
 
 
 def architectures() -> dict[str, str]:
@@ -244,18 +247,49 @@ def report(verdicts: dict[str, Verdict]) -> str:
     return "\n\n".join(parts)
 
 
+def sweep_attention(url: str, names: list[str]) -> bool:
+    """Says whether none is wrong."""
+    families, verdicts = architectures(), {}
+    for name in names or families:
+        verdict = in_subprocess(examine, url, families[name], name)
+        verdicts[name] = verdict or Verdict(UNBUILT, "", EXHAUSTED)
+        print(name, json.dumps(verdicts[name])[:400], flush=True)
+    if not names:
+        publish("models.md", "sweep", report(verdicts))
+    return not any(WRONG in verdict for verdict in verdicts.values())
+
+
+def sweep_prefixes(url: str, names: list[str]) -> bool:
+    """Says whether none is wrong."""
+    with attnd.Client(url) as client:  # so that each child need not import what they all use
+        prefixes.examine(client, transformers.AutoModelForCausalLM, "llama")
+    gc.freeze()  # or each child's collector would copy all of this process's pages
+    verdicts = {}
+    for (family, name), auto in prefixes.architectures().items():
+        if name in names or not names:
+            verdict = in_subprocess(prefixes.examine, url, auto, name)
+            verdicts[family, name] = verdict = verdict or prefixes.Verdict(UNBUILT, EXHAUSTED)
+            print(name, prefixes.as_shipped(verdict), json.dumps(verdict), flush=True)
+    if unlisted := prefixes.unlisted(verdicts.values()):
+        print("These could be added to attnd.hf._architectures:", *unlisted)
+    if not names:
+        publish("models.md", "prefixes", prefixes.report(verdicts))
+    return WRONG not in map(prefixes.as_shipped, verdicts.values())
+
+
 def main() -> None:
+    sweeps = {"attention": sweep_attention, "prefixes": sweep_prefixes}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--only", choices=sweeps)
+    given = parser.parse_args()
     torch.set_num_threads(1)  # a forked child cannot use its parent's threads
     transformers.logging.set_verbosity(logging.CRITICAL)
     warnings.simplefilter("ignore")
-    families, verdicts = architectures(), {}
     with Server() as server:
-        for name in sys.argv[1:] or families:
-            verdicts[name] = examine_apart(server.url, families[name], name)
-            print(name, json.dumps(verdicts[name])[:400], flush=True)
-    if not sys.argv[1:]:
-        publish("models.md", "sweep", report(verdicts))
-    sys.exit(any(WRONG in verdict for verdict in verdicts.values()))
+        chosen = [sweep for name, sweep in sweeps.items() if given.only in (None, name)]
+        passed = [sweep(server.url, given.names) for sweep in chosen]
+    sys.exit(not all(passed))
 
 
 if __name__ == "__main__":

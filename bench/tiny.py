@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+import transformers
 
 VOCABULARY, WIDTH, LAYERS = 128, 64, 4
 MOST_PARAMETERS = 130e6
@@ -147,3 +149,11 @@ def build(auto: Any, config: Any, implementation: str) -> Any:
             spread = weight.shape[1:].numel() ** -0.5 if weight.ndim > 1 else 0.1
             weight.data += spread * torch.randn_like(weight)
     return model.eval()
+
+
+@functools.cache
+def assistant(vocabulary: int) -> Any:
+    """A draft model for assisted decoding. Making it leaves the random generator as it was."""
+    config = transformers.GPT2Config(vocab_size=vocabulary, n_embd=8, n_layer=1, n_head=1)
+    with torch.random.fork_rng():
+        return build(transformers.AutoModelForCausalLM, config, "eager")

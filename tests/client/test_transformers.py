@@ -7,23 +7,13 @@ import pickle
 import pytest
 import torch
 import transformers
+from small_models import GROUPED, SMALL, assert_same, prompt, tiny_twins, twins
 from wire import send
 
 import attnd.capture
 import attnd.hf
-from bench import models, sweep, tiny
+from bench import models, sweep
 
-SMALL = {
-    "vocab_size": 97,
-    "hidden_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "initializer_range": 0.3,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": None,
-}
-GROUPED = SMALL | {"num_key_value_heads": 2, "intermediate_size": 64, "head_dim": 12}
 ARCHITECTURES = {
     "gpt2": SMALL,
     "llama": GROUPED,
@@ -43,13 +33,6 @@ def registered(client):
     attnd.hf.register(client)
     with torch.no_grad():
         yield
-
-
-def twins(architecture, sizes, auto=transformers.AutoModelForCausalLM):
-    config = transformers.AutoConfig.for_model(architecture, **sizes)
-    for implementation in ("eager", "attnd"):
-        torch.manual_seed(0)
-        yield auto.from_config(copy.deepcopy(config), attn_implementation=implementation).eval()
 
 
 def batch(padding):
@@ -141,6 +124,10 @@ def test_a_real_model_generates_the_same_tokens():
     model.set_attn_implementation("attnd")
     with attnd.hf.RemoteCache(model) as cache:
         assert generate(model, inputs, cache=cache) == expected
+    for matched in 0, 192:
+        with attnd.hf.RemoteCache(model, prefix=inputs["input_ids"]) as cache:
+            assert (cache.matched, generate(model, inputs, cache=cache)) == (matched, expected)
+    cache.remote.delete()
 
 
 KINDS = {
@@ -185,18 +172,7 @@ def test_each_kind_of_model_is_right_or_refused(client, kind):
     assert list(verdict[:2]) == expected, verdict.note
 
 
-def tiny_twins(name):
-    config = next(tiny.configurations(transformers.CONFIG_MAPPING[name]))
-    return [
-        tiny.build(transformers.AutoModelForCausalLM, config, each) for each in ("eager", "attnd")
-    ]
-
-
 IDS = batch(slice(0))["input_ids"]
-
-
-def assert_same(got, expected):
-    torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["mistral", "gemma4_text", "qwen3_5_text"])
@@ -237,6 +213,61 @@ def test_a_failed_step_can_be_repeated(client, name, failing):
                 logits = remote(ids, cache=cache).logits
     assert next(calls) == 9 + failing % 4
     assert_same(logits, local(IDS).logits[:, -1:])
+
+
+@pytest.mark.parametrize("name", ["llama", "falcon_h1"])
+def test_a_step_that_is_interrupted_outside_attention_can_be_repeated(name):
+    local, remote = tiny_twins(name)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with attnd.hf.RemoteCache(remote) as cache:
+        remote(IDS[:, :19], cache=cache)
+        for module in remote.model.layers[2], remote.lm_head:
+            with module.register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+                remote(IDS[:, 19:], cache=cache)
+        assert_same(remote(IDS[:, 19:], cache=cache).logits, local(IDS).logits[:, -1:])
+
+
+READS = {
+    "a sum": lambda keys: keys.sum(),
+    "an element": lambda keys: keys[0, 0, 0, 0].item(),
+    "a copy": lambda keys: keys.clone(),
+    "a list": lambda keys: keys.tolist(),
+    "an array": lambda keys: keys.numpy(),
+    "a pickle": lambda keys: pickle.loads(pickle.dumps(keys)).sum(),
+    "a write": lambda keys: keys.zero_(),
+    "another cache": lambda keys: transformers.DynamicCache([(keys, keys)]),
+}
+
+
+@pytest.mark.parametrize("name", ["llama", "falcon_h1"])
+def test_keys_that_are_on_attnd_cannot_be_read(name):
+    local, remote = tiny_twins(name)
+    expected = local(IDS, use_cache=True).cache.layers[0]
+    with attnd.hf.RemoteCache(remote) as cache:
+        remote(IDS, cache=cache)
+        layer = cache.layers[0]
+        assert (layer.keys.shape, layer.values.shape) == (
+            expected.keys.shape,
+            expected.values.shape,
+        )
+        assert "attnd" in repr(layer.keys)
+        for read in READS.values():
+            for part in layer.keys, layer.values:
+                with pytest.raises(attnd.hf.Unsupported, match="cannot be read"):
+                    read(part)
+
+
+def test_rows_can_be_repeated_and_chosen():
+    local, remote = tiny_twins("llama")
+    with attnd.hf.RemoteCache(remote) as cache:
+        remote(IDS[:, :19], cache=cache)
+        cache.batch_repeat_interleave(2)
+        cache.batch_select_indices(torch.tensor([3, 0, 1]))
+        rows = IDS[[1, 0, 0]]
+        assert_same(remote(rows[:, 19:], cache=cache).logits, local(rows).logits[:, -1:])
 
 
 def test_two_caches_of_one_name_keep_apart(client):
@@ -316,63 +347,6 @@ def test_sinks_count_under_another_name(shape):
     attention = transformers.AttentionInterface()["attnd"]
     output, _ = attention(torch.nn.Module(), q, k, v, None, scaling=1, sinks=sinks)
     assert_same(output, (weights @ v).transpose(1, 2))
-
-
-LATENT = SMALL | {"num_key_value_heads": 4, "intermediate_size": 64, "first_k_dense_replace": 2}
-LATENT |= {
-    "kv_lora_rank": 16,
-    "q_lora_rank": 16,
-    "qk_rope_head_dim": 8,
-    "qk_nope_head_dim": 8,
-    "v_head_dim": 8,
-}
-
-
-def prompt(tokens, seed=0):
-    return torch.randint(1, 90, (1, tokens), generator=torch.Generator().manual_seed(seed))
-
-
-@pytest.mark.parametrize("name", ["llama", "gemma4_text", "deepseek_v3"])
-def test_a_prefix_is_run_once_for_each_model(client, name):
-    local, remote = twins(name, LATENT) if name == "deepseek_v3" else tiny_twins(name)
-    ids = prompt(200)
-    for expected, tokens in (
-        (0, ids),
-        (192, ids),
-        (128, torch.cat([ids[:, :150], prompt(60, 1)], 1)),
-    ):
-        with attnd.hf.RemoteCache(remote, prefix=tokens) as cache:
-            assert cache.matched == expected
-            assert_same(
-                remote(tokens[:, expected:], cache=cache).logits, local(tokens).logits[:, expected:]
-            )
-    assert cache.remote.info().lengths == {}
-    assert cache.remote.info().value_from_key == (name == "deepseek_v3")
-    remote.get_input_embeddings().weight.data[3, 0] += 1
-    with attnd.hf.RemoteCache(remote, prefix=ids) as other:
-        assert other.matched == 0
-    other.remote.delete()
-    cache.remote.delete()
-
-
-def test_generation_publishes_and_only_what_it_ran():
-    local, remote = twins("llama", GROUPED)
-    inputs = {"input_ids": prompt(150), "attention_mask": torch.ones(1, 150, dtype=torch.long)}
-    padded = inputs | {"attention_mask": (torch.arange(150) > 2).long()[None]}
-    runs = [(padded, 0, {}), ({"input_ids": prompt(150, 1)}, 0, {}), (inputs, 0, {})]
-    for given, matched, options in [*runs, *((inputs, 128, each) for each in SEARCHES.values())]:
-        with attnd.hf.RemoteCache(remote, prefix=inputs["input_ids"]) as cache:
-            assert cache.matched == matched
-            assert generate(remote, given, cache=cache, **options) == generate(
-                local, given, **options
-            )
-    assert not remote._forward_hooks
-    cache.remote.delete()
-
-
-def test_a_recurrent_model_has_no_prefix():
-    with pytest.raises(attnd.hf.Unsupported, match="leave out prefix"):
-        attnd.hf.RemoteCache(tiny_twins("qwen3_5_text")[1], prefix=prompt(100))
 
 
 @pytest.mark.parametrize("architecture", ["mistral", "gemma2"])

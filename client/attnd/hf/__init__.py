@@ -20,10 +20,10 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 import attnd
 from attnd.hf._attention import Attention
 from attnd.hf._cache import RemoteCache
-from attnd.hf._errors import NotOffloaded, Unsupported
+from attnd.hf._errors import NotOffloaded, NotReused, Unsupported
 from attnd.hf._masks import make_mask
 
-__all__ = ["NotOffloaded", "RemoteCache", "Unsupported", "register"]
+__all__ = ["NotOffloaded", "NotReused", "RemoteCache", "Unsupported", "register"]
 
 
 def register(
@@ -41,7 +41,7 @@ def register(
     client = attnd.Client(url) if isinstance(url, str) else url
     AttentionInterface.register(name, Attention(client, options, on_metrics))
     AttentionMaskInterface.register(name, make_mask)
-    _screen_models()
+    _install_eager_fallback()
     return client
 
 
@@ -60,12 +60,12 @@ def _has_own_attention(model: PreTrainedModel) -> bool:
 
 
 @functools.cache
-def _screen_models() -> None:
+def _install_eager_fallback() -> None:
     """transformers lets any model take a registered name, and has no hook for turning one down."""
     choose = PreTrainedModel.get_correct_attn_implementation
 
     @functools.wraps(choose)
-    def screen(model: PreTrainedModel, *args: Any, **kwargs: Any) -> str:
+    def choose_or_fall_back(model: PreTrainedModel, *args: Any, **kwargs: Any) -> str:
         chosen = choose(model, *args, **kwargs)
         if isinstance(AttentionInterface().get(chosen), Attention) and _has_own_attention(model):
             warnings.warn(
@@ -77,4 +77,4 @@ def _screen_models() -> None:
             return "eager"
         return chosen
 
-    PreTrainedModel.get_correct_attn_implementation = screen  # type: ignore[method-assign,assignment]
+    PreTrainedModel.get_correct_attn_implementation = choose_or_fall_back  # type: ignore[method-assign,assignment]

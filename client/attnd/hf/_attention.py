@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers import AttentionInterface
 from transformers.utils.generic import TransformersKwargs
 
 import attnd
@@ -16,11 +17,11 @@ from attnd.hf._errors import Unsupported
 from attnd.hf._history import History, history_of
 from attnd.hf._masks import visibility_of
 
-_WAY_OUT = 'load the model with attn_implementation="eager"'
+_USE_EAGER = 'load the model with attn_implementation="eager"'
 # Arguments that change nothing here. Some repeat the mask for kernels that take none. The others
 # are the whole model's, which it hands down to every layer.
 _REPEAT_THE_MASK = {"sliding_window", "indices"}
-_INERT = {
+_NO_EFFECT = {
     *TransformersKwargs.__annotations__,
     *("cache", "cache_position", "cu_seqlens", "deterministic", "hidden_states", "labels"),
     *("logits_to_keep", "position_embeddings", "return_dict", "token_type_ids", "use_cache"),
@@ -29,14 +30,14 @@ _INERT = {
 
 def _refuse_unknown(module: torch.nn.Module, extra: dict[str, Any], masked: bool) -> None:
     for name, value in extra.items():
-        if value is None or value is False or name in _INERT:
+        if value is None or value is False or name in _NO_EFFECT:
             continue
         if name == "output_attentions":
-            raise Unsupported(f"attnd does not return attention weights: for those, {_WAY_OUT}")
+            raise Unsupported(f"attnd does not return attention weights: for those, {_USE_EAGER}")
         if name not in _REPEAT_THE_MASK or not masked:
             raise Unsupported(
                 f"{type(module).__name__} passes {name!r} to attention, which attnd does not know "
-                f"and will not drop: leave it out, or {_WAY_OUT}"
+                f"and will not drop: leave it out, or {_USE_EAGER}"
             )
 
 
@@ -51,7 +52,7 @@ class _Call:
     arguments: dict[str, Any]  # for attnd
     keys: int  # that are in use
     row_sinks: torch.Tensor | None  # [batch, heads, queries, 1]
-    blind: torch.Tensor | None
+    fully_masked: torch.Tensor | None  # [batch, queries]
 
 
 @dataclass
@@ -84,7 +85,7 @@ class Attention:
                 history.owner.abandon_step()
             if isinstance(error, attnd.InvalidRequest):
                 refusal = f"attnd refused {type(module).__name__}'s call: {error}"
-                error.args = (f"{refusal}; change that, or {_WAY_OUT}",)
+                error.args = (f"{refusal}; change that, or {_USE_EAGER}",)
             raise
 
     def _attend(
@@ -101,23 +102,23 @@ class Attention:
             result = history.attend(q, arguments)
         else:
             k, v = (value_of(tensor)[:, :, : call.keys] for tensor in (key, value))
-            result = self._attend_here(q, k, v, arguments)
+            result = self._attend_uncached(q, k, v, arguments)
         if self.on_metrics:
             self.on_metrics(result.metrics)
         output = result.output
         if call.row_sinks is not None and result.lse is not None:
             kept = torch.sigmoid(result.lse.unsqueeze(-1) - call.row_sinks).transpose(1, 2)
             output = (output * kept).to(query.dtype)
-        if call.blind is None:
+        if call.fully_masked is None:
             return output
         # Eager attention gives a padded query the mean value, and some recurrent layers pass it on.
         if history:
             mean = history.attend(torch.zeros_like(q[:, :1]), {"layout": "blhd", "scale": 1}).output
         else:
             mean = value.mean(2).repeat_interleave(query.shape[1] // value.shape[1], 1)[:, None]
-        return torch.where(call.blind[:, :, None, None], mean.to(output.dtype), output)
+        return torch.where(call.fully_masked[:, :, None, None], mean.to(output.dtype), output)
 
-    def _attend_here(
+    def _attend_uncached(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, arguments: dict[str, Any]
     ) -> attnd.Result[torch.Tensor]:
         """Sends the keys in the order in which they lie, since they are the most to copy."""
@@ -126,6 +127,18 @@ class Attention:
         result = self.client.attention(q.transpose(1, 2), k, v, **arguments | {"layout": "bhld"})
         result.output = result.output.transpose(1, 2).contiguous()
         return result
+
+
+def attention_of(model: Any) -> Attention:
+    """What the model's decoder calls now."""
+    name = model.config.get_text_config(decoder=True)._attn_implementation
+    attention = AttentionInterface().get(name)
+    if not isinstance(attention, Attention):
+        raise Unsupported(
+            f"the model's attention is {name!r}, but a RemoteCache needs attnd.hf.register(url), "
+            'attn_implementation="attnd" and a model that calls attnd'
+        )
+    return attention
 
 
 def _translate(
@@ -144,8 +157,8 @@ def _translate(
     queries, keys = query.shape[2], key.shape[2]
     if mask is not None and mask.shape[-1] not in (1, keys):
         raise Unsupported(
-            f"attnd got a mask for {mask.shape[-1]} keys, but the layer has {keys}. If a step was "
-            f"interrupted, reset the cache; otherwise {_WAY_OUT}"
+            f"attnd got a mask for {mask.shape[-1]} keys, but the layer has {keys}: give a mask "
+            f"for the cached tokens and the new ones, or {_USE_EAGER}"
         )
     visibility = visibility_of(mask, keys)
     arguments = {"align": "bottom_right", "softcap": softcap, **visibility.options}
@@ -155,7 +168,7 @@ def _translate(
         if queries != keys:
             raise Unsupported(
                 f"{type(module).__name__} is causal and gave attnd no mask, so its {queries} "
-                f"queries could stand anywhere among its {keys} keys: {_WAY_OUT}"
+                f"queries could stand anywhere among its {keys} keys: {_USE_EAGER}"
             )
         arguments["causal"] = True
     by_row = sinks is not None and sinks.ndim == 4
@@ -164,5 +177,6 @@ def _translate(
         "sinks": None if sinks is None or by_row else sinks.flatten(),
         "return_lse": by_row,
     }
-    blind = visibility.blind if sinks is None else None  # a sink takes all of such a row's weight
-    return _Call(arguments, visibility.keys, sinks if by_row else None, blind)
+    # A sink takes all of a fully masked row's weight.
+    fully_masked = visibility.fully_masked if sinks is None else None
+    return _Call(arguments, visibility.keys, sinks if by_row else None, fully_masked)

@@ -1,7 +1,7 @@
 """A transformers cache whose keys and values are on the server.
 
 Its layers are transformers' own, so recurrent states, lengths and cropping behave as they always
-do. In place of keys and values they hold one NaN for each token.
+do. In place of keys and values they hold placeholders, which have only a shape.
 """
 
 from __future__ import annotations
@@ -11,20 +11,24 @@ import os
 import warnings
 import weakref
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from transformers import AttentionInterface, Cache, DynamicCache, cache_utils
+from transformers import DynamicCache, cache_utils
 
 import attnd
 from attnd._tensors import dtype_name
-from attnd.hf import _prefix
-from attnd.hf._attention import Attention
-from attnd.hf._errors import NotOffloaded, Unsupported
+from attnd.hf._attention import attention_of
+from attnd.hf._errors import NotOffloaded, NotReusable, Unsupported
+from attnd.hf._forward import Forward
 from attnd.hf._history import History, defer_expansion
-from attnd.hf._sequences import Sequences, Shape
+from attnd.hf._identity import identify
+from attnd.hf._models import ObservingCache, check_wrappers, observe, unwrap
+from attnd.hf._placeholder import Placeholder
+from attnd.hf._prefix import Prefix, tokens_of, warn_not_reused
+from attnd.hf._sequences import PAGE_TOKENS, Sequences, Shape
 
-_PAGE_TOKENS = 64
+_Self = TypeVar("_Self", bound="RemoteCache")
 
 
 def _unwindowed(layer: Any) -> Any:
@@ -36,15 +40,16 @@ def _unwindowed(layer: Any) -> Any:
     return layer
 
 
-def _saved(state: Any, clone: bool) -> Any:
+def _snapshot(state: Any, clone: bool) -> Any:
     """A copy of the containers in `state`, and with `clone` of the tensors too."""
     if isinstance(state, dict):
-        twin = copy.copy(state)
-        twin.update({key: _saved(value, clone) for key, value in state.items()})
-        return twin
+        other = copy.copy(state)
+        other.update({key: _snapshot(value, clone) for key, value in state.items()})
+        return other
     if isinstance(state, list):
         return list(state)
-    return state.clone() if clone and isinstance(state, torch.Tensor) else state
+    has_numbers = isinstance(state, torch.Tensor) and not isinstance(state, Placeholder)
+    return state.clone() if clone and has_numbers else state
 
 
 def _warn(cause: str) -> None:
@@ -58,7 +63,7 @@ def _release(sequences: Sequences, process: int) -> None:
             sequences.close()
 
 
-class RemoteCache(Cache):
+class RemoteCache(ObservingCache):
     """Keeps K and V on the server, so that only new tokens are sent.
 
     `dtype` is f32, f16, bf16, int8 or int4, and by default the model's. `close()`, or leaving a
@@ -66,7 +71,8 @@ class RemoteCache(Cache):
 
     With `sketch`, a decode step reads only the keys that matter. With `bounded`, a sliding layer
     keeps only its window, and can then be cropped by 128 tokens at most. `prefix` is the prompt's
-    token ids: the cache starts with as much of it as any process has run through this model.
+    token ids: the cache starts with as much of it as any process has run through this model, and
+    `matched` says how much that is.
     """
 
     def __init__(
@@ -80,78 +86,79 @@ class RemoteCache(Cache):
         bounded: bool = False,
         prefix: Any = None,
     ) -> None:
-        config = model.config.get_text_config(decoder=True)
-        attention = AttentionInterface().get(config._attn_implementation)
-        if not isinstance(attention, Attention):
-            raise Unsupported(
-                f"the model's attention is {config._attn_implementation!r}, but a RemoteCache "
-                'needs attnd.hf.register(url), attn_implementation="attnd" and a model that calls '
-                "attnd"
-            )
+        wrapped, model = model, unwrap(model)
+        self._client = attention_of(model).client
         supported = getattr(model, "_supports_default_dynamic_cache", lambda: True)()
         if model.config.is_encoder_decoder or not supported:
             raise Unsupported(
                 "attnd's RemoteCache serves decoder-only models that take transformers' standard "
                 f"cache, which {type(model).__name__} is not: run it without a RemoteCache"
             )
+        if prefix is not None and bounded:
+            raise Unsupported("a prefix needs every layer's whole history, so it cannot be bounded")
         layers: list[Any] = DynamicCache(config=model.config).layers
         super().__init__(layers=[_unwindowed(layer) for layer in layers])
+        observe(type(model))
+        observe(type(model.base_model))
         for module in model.modules():
             if hasattr(module, "expand_kv") and hasattr(module, "kv_b_proj"):
                 defer_expansion(module.__class__)
-        fields = {"dtype": dtype, "ttl_s": ttl_s, "sketch": sketch or None}
-        if prefix is not None:
-            if bounded:
-                raise Unsupported(
-                    "a prefix needs every layer's whole history, so it cannot be bounded"
-                )
-            fields |= {"dtype": dtype or model.dtype, "ttl_s": None, "sequence_ttl_s": ttl_s}
-            fields["model"] = _prefix.fingerprint(model)
-            name = name or _prefix.cache_name(fields)
-        self._sequences = Sequences(attention.client, name, len(layers), fields)
         self._bounded = bounded
         self._quantised = dtype_name(dtype) in ("int8", "i8", "int4")
-        self.remote = self._sequences.first
+        self._dtype_and_device = model.dtype, model.device
         self._windows = {
             i: old.sliding_window for i, old in enumerate(layers) if self.layers[i] is not old
         }
-        self._here = {i for i, sliding in enumerate(super().is_sliding) if sliding}
-        if self._here:
+        self._local = {i for i, sliding in enumerate(super().is_sliding) if sliding}
+        if self._local:
             _warn("this model compresses its cached keys")
         self._unsent: dict[int, History] = {}
         self._checkpoint: list[dict[str, Any]] | None = None  # the layers before this step
         self._stepped: set[int] = set()  # the layers that have been updated since
-        self._publisher: _prefix.Publisher | None = None
-        self.matched = 0  # tokens of the prefix that were found
+        self._in_forward = False
+
+        fields = {"dtype": dtype, "ttl_s": ttl_s, "sketch": sketch or None}
+        self._sequences = Sequences(self._client, name, len(layers), fields)
+        self._prefix: Prefix | None = None  # until the prompt has run
         if prefix is not None:
-            shapes = _prefix.open_cache(
-                attention.client, self.remote.name, fields, lambda: _probe(model, dtype)
-            )
-            self._start_from(
-                model, _prefix.tokens_of(prefix), shapes, repr(sorted(attention.options.items()))
-            )
+            try:
+                self._open_prefix(wrapped, tokens_of(prefix), name, fields)
+            except NotReusable as reason:
+                warn_not_reused(reason)
+                self._sequences = Sequences(self._client, None, len(layers), fields)
+        self.remote = self._sequences.first
+        self.matched = self._prefix.matched if self._prefix else 0  # tokens that were found
 
-    def _start_from(self, model: Any, tokens: list[int], shapes: list[Shape], salt: str) -> None:
-        """The last token is left to run, since the model needs its logits."""
-        remote, sequences = self.remote, self._sequences
-        sequences.join(shapes, remote.new_sequence())
-        self.matched = remote.match(sequences.ids[0], tokens[:-1], salt, replace=True)
-        held = torch.full(
-            (1, 1, self.matched, 1), torch.nan, dtype=model.dtype, device=model.device
-        )
-        for layer in range(len(self.layers)) if self.matched else ():
-            super().update(held, held, layer)
-        self._publisher = _prefix.Publisher(
-            model,
-            self,
-            tokens,
-            self.matched,
-            lambda: remote.publish(sequences.ids[0], tokens, salt),
-        )
+    def _open_prefix(
+        self, wrapped: Any, prompt: list[int], name: str | None, fields: dict[str, Any]
+    ) -> None:
+        check_wrappers(wrapped)
+        model = unwrap(wrapped)
+        if not {*map(type, self.layers)} <= {cache_utils.DynamicLayer, cache_utils.DummyLayer}:
+            raise NotReusable("some of the model's layers keep their state in this process")
+        prefix, dtype = Prefix(prompt, identify(model)), fields["dtype"] or model.dtype
+        lasting = fields | {"dtype": dtype, "ttl_s": None, "sequence_ttl_s": fields["ttl_s"]}
+        lasting["model"] = f"{type(model).__name__} {prefix.identity}"
+        storage = dtype_name(dtype) + ("-sketch" if fields["sketch"] else "")
+        name = name or f"hf-{prefix.identity[:32]}-{storage}"
+        self._sequences = Sequences(self._client, name, len(self.layers), lasting)
+        self._sequences.open_lasting(lambda: _Probe(model, dtype).shapes(model))
+        prefix.match(self)
+        self._prefix = prefix
 
-    def _stop_publishing(self) -> None:
-        if self._publisher:
-            self._publisher.stop()
+    def _set_length(self, length: int) -> None:
+        """The sequences must hold that many tokens. The next write drops any more."""
+        self._end_step()
+        super().reset()
+        for layer, shape in self._sequences.shapes.items() if length else ():
+            sizes = ((1, shape.kv_heads, length, width) for width in shape[1:3])
+            self._hold(layer, *(Placeholder(size, *self._dtype_and_device) for size in sizes))
+
+    def _hold(self, index: int, keys: torch.Tensor, values: torch.Tensor) -> None:
+        layer: Any = self.layers[index]
+        if not layer.is_initialized:
+            layer.lazy_initialization(keys, values)
+        layer.keys, layer.values = keys, values
 
     @property
     def sequence_ids(self) -> list[int]:
@@ -166,7 +173,7 @@ class RemoteCache(Cache):
         window = self._windows.get(layer)
         return max(int(self.get_seq_length(layer)) - window + 1, 0) if window else 0
 
-    def __enter__(self) -> RemoteCache:
+    def __enter__(self: _Self) -> _Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -175,21 +182,71 @@ class RemoteCache(Cache):
     def __deepcopy__(self, memo: dict[int, Any]) -> RemoteCache:
         """Forks the sequences. The copy frees its own when it is closed or collected."""
         self._end_step()
-        twin = copy.copy(self)
-        twin.layers, twin._here = copy.deepcopy(self.layers, memo), set(self._here)
-        twin._sequences, twin._unsent, twin._stepped = self._sequences.copy(), {}, set()
-        twin._publisher = None
-        weakref.finalize(twin, _release, twin._sequences, os.getpid())
-        return twin
+        other = copy.copy(self)
+        other.layers, other._local = copy.deepcopy(self.layers, memo), set(self._local)
+        other._sequences, other._unsent, other._stepped = self._sequences.copy(), {}, set()
+        other._prefix = copy.copy(self._prefix)
+        weakref.finalize(other, _release, other._sequences, os.getpid())
+        return other
 
     def close(self) -> None:
         """Frees the server's memory, and leaves the cache empty."""
-        self._unsent, self._checkpoint = {}, None
-        self._stop_publishing()
+        self._unsent, self._checkpoint, self._prefix = {}, None, None
         super().reset()
         self._sequences.close()
 
     reset = close
+
+    # ---- A call of the model ----
+
+    def _begin_generate(self, inputs: torch.Tensor, mask: torch.Tensor | None) -> None:
+        if self._prefix:
+            self._prefix.begin_generate(self, inputs, mask)
+
+    def _forward(self, forward: Any, model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A call that fails, wherever it does, leaves the cache as it was."""
+        if self._in_forward:  # a part of the model, of a class that is observed too
+            return forward(model, *args, **kwargs)
+        length, call = self._begin_forward(model, args, kwargs)
+        try:
+            if call is None:
+                return forward(model, *args, **kwargs)
+            return self._end_prefix_call(call, forward(model, **call.arguments))
+        except BaseException:
+            self.abandon_step()
+            if call is not None:
+                self._set_length(length)
+            raise
+        finally:
+            self._in_forward = False
+
+    @torch.compiler.disable
+    def _begin_forward(
+        self, model: Any, args: Any, kwargs: dict[str, Any]
+    ) -> tuple[int, Forward | None]:
+        self._end_step()
+        length, call = 0, None
+        if self._prefix:
+            length, call = self.get_seq_length(), Forward(model, args, kwargs)
+            self._prefix.begin(self, call)
+        self._in_forward = True
+        return length, call
+
+    @torch.compiler.disable
+    def _end_prefix_call(self, call: Forward, output: Any) -> Any:
+        self._end_step()
+        if self._prefix and not self._prefix.end(self, call):
+            self._prefix = None
+        return call.output(output)
+
+    def _forget_prefix(self) -> None:
+        """Keys have come from a call that was not observed, so nothing is known of them."""
+        if self._prefix and self._prefix.unconfirmed and self.get_seq_length():
+            raise Unsupported(
+                "the cache starts with a matched prefix, but attnd cannot see this call's "
+                "arguments: call the model itself, or leave out prefix"
+            )
+        self._prefix = None
 
     # ---- A step ----
 
@@ -201,7 +258,7 @@ class RemoteCache(Cache):
     def _begin_step(self) -> None:
         self._end_step()
         self._checkpoint = [
-            _saved(vars(layer), isinstance(layer, cache_utils.LinearAttentionCacheLayerMixin))
+            _snapshot(vars(layer), isinstance(layer, cache_utils.LinearAttentionCacheLayerMixin))
             for layer in self.layers
         ]
 
@@ -233,23 +290,22 @@ class RemoteCache(Cache):
         *args: Any,
         **kwargs: Any,
     ) -> tuple[torch.Tensor, torch.Tensor]:
+        if self._prefix and not self._in_forward:
+            self._forget_prefix()
         if self._checkpoint is None or layer_idx in self._stepped:
             self._begin_step()
         self._stepped.add(layer_idx)
         first = self._first_shown(layer_idx)
-        if layer_idx in self._here:
+        if layer_idx in self._local:
             keys, values = super().update(key_states, value_states, layer_idx, *args, **kwargs)
             return keys[:, :, first:], values[:, :, first:]
         position = int(self.get_seq_length(layer_idx))
         history = History(self, layer_idx, first, position, (key_states, value_states))
         self._unsent[layer_idx] = history
-        tokens = key_states.new_full((len(key_states), 1, key_states.shape[2], 1), torch.nan)
-        layer: Any = self.layers[layer_idx] if self.matched and position else None
-        if layer is not None and len(layer.keys) == 1 < len(tokens):
-            layer.batch_repeat_interleave(len(tokens))
-        super().update(tokens, tokens, layer_idx, *args, **kwargs)
+        length = position + key_states.shape[2]
+        self._hold(layer_idx, *(Placeholder.like(new, length) for new in history.new))
         keys, values = (
-            history.stand_in(part, new.shape[1], new.shape[3])
+            history.deferred(part, new.shape[1], new.shape[3])
             for part, new in enumerate(history.new)
         )
         return keys, values
@@ -273,16 +329,15 @@ class RemoteCache(Cache):
         self._unsent.pop(history.layer, None)
         return result
 
-    def keep_here(self, history: History) -> None:
+    def keep_local(self, history: History) -> None:
         """The model works on this layer's keys or values itself, so it needs all of them."""
         cause = "this model changes its cached keys or values before attention"
         if history.position > 0:
             self.abandon_step()
             raise Unsupported(f"{cause}, but they are on attnd: run it without a RemoteCache")
         _warn(cause)
-        layer: Any = self.layers[history.layer]
-        layer.keys, layer.values = history.new
-        self._here.add(history.layer)
+        self._hold(history.layer, *history.new)
+        self._local.add(history.layer)
         self._unsent.pop(history.layer, None)
 
     # ---- Between steps ----
@@ -291,43 +346,49 @@ class RemoteCache(Cache):
         """The server drops a few tokens at the next write, and whole pages at once."""
         self._end_step()
         super().crop(tokens_to_remove)
-        for layer in range(len(self.layers)) if tokens_to_remove <= -_PAGE_TOKENS else ():
-            if layer not in self._here and isinstance(self.layers[layer], cache_utils.DynamicLayer):
+        for layer in range(len(self.layers)) if tokens_to_remove <= -PAGE_TOKENS else ():
+            if layer not in self._local and isinstance(
+                self.layers[layer], cache_utils.DynamicLayer
+            ):
                 self._sequences.truncate(layer, self.get_seq_length(layer))
 
     def reorder_cache(self, beam_idx: Any) -> None:
         self._end_step()
-        self._stop_publishing()
         self._sequences.select(beam_idx)
         super().reorder_cache(beam_idx)
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         self._end_step()
-        self._stop_publishing()
         self._sequences.select(indices)
         super().batch_select_indices(indices)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self._end_step()
-        self._stop_publishing()
         self._sequences.select(torch.arange(len(self._sequences.ids)).repeat_interleave(repeats))
         super().batch_repeat_interleave(repeats)
 
 
-def _probe(model: Any, dtype: object) -> list[Shape]:
-    """Runs one token, to learn what each layer stores."""
-    with RemoteCache(model, dtype) as cache, torch.no_grad():
-        model(torch.zeros(1, 1, dtype=torch.long, device=model.device), cache=cache)
-        cache._end_step()
-        shapes = cache._sequences.shapes
-        plain = all(type(layer) is cache_utils.DynamicLayer for layer in cache.layers)
-        if (
-            not plain
-            or len(shapes) != len(cache.layers)
-            or len({shape.value_from_key for shape in shapes.values()}) > 1
-        ):
-            raise Unsupported(
-                f"{type(model).__name__} keeps state outside attnd, so its prefixes cannot be "
-                "reused: leave out prefix"
-            )
-        return [shapes[layer] for layer in range(len(shapes))]
+class _Probe(RemoteCache):
+    """Runs two tokens, to learn what each layer stores, and whether what a token sees depends on
+    the call that it is in."""
+
+    def send(self, history: History, q: torch.Tensor | None, arguments: dict[str, Any]) -> Any:
+        mask, window = arguments.get("mask"), self._windows.get(history.layer)
+        if q is not None and not arguments.get("causal"):
+            hidden = -torch.inf if mask is not None and mask.is_floating_point() else 0
+            if mask is None or (mask[..., 0, -1] != hidden).any():
+                raise NotReusable("the model's attention is not causal")
+        elif q is not None and window and not 0 <= arguments.get("window_left", -1) < window:
+            raise NotReusable("the model's window applies only to tokens of earlier calls")
+        return super().send(history, q, arguments)
+
+    def shapes(self, model: Any) -> list[Shape]:
+        with self, torch.no_grad():
+            model.forward(torch.zeros(1, 2, dtype=torch.long, device=model.device), cache=self)
+            self._end_step()
+            shapes = self._sequences.shapes
+            if sorted(shapes) != list(range(self.is_dummy.count(False))):  # the last may share keys
+                raise NotReusable("some of the model's layers keep their state in this process")
+            if len({shape.value_from_key for shape in shapes.values()}) > 1:
+                raise NotReusable("only some of the model's layers have latent attention")
+            return [shapes[layer] for layer in range(len(shapes))]

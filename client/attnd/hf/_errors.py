@@ -7,3 +7,11 @@ class Unsupported(NotImplementedError, ValueError):
 
 class NotOffloaded(UserWarning):
     """The result is right, but some attention, or some keys and values, stay in this process."""
+
+
+class NotReused(UserWarning):
+    """The result is right, but the prompt is computed in full, and is not published."""
+
+
+class NotReusable(Exception):
+    """Something unknown may decide the keys. Callers see its message in a NotReused warning."""

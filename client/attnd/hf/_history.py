@@ -15,14 +15,14 @@ import torch
 import attnd
 from attnd.hf._deferred import Deferred, description_of
 
-_MOST_HEAD_DIM = 1024
+_MAX_HEAD_DIM = 1024
 
 
 class Owner(Protocol):
     def send(
         self, history: History, q: torch.Tensor | None, arguments: dict[str, Any]
     ) -> attnd.Result[torch.Tensor]: ...
-    def keep_here(self, history: History) -> None: ...
+    def keep_local(self, history: History) -> None: ...
     def abandon_step(self) -> None: ...
 
 
@@ -36,14 +36,16 @@ class History:
     sent: bool = False  # layers that share keys and values attend again without writing
     latent: Any = None  # the attention module, if `new` is a latent that it would expand
 
-    def stand_in(self, part: int, heads: int, width: int) -> Deferred:
+    def deferred(self, part: int, heads: int, width: int) -> Deferred:
         """For all of the layer's keys, which are part 0, or values."""
         new = self.new[part]
         shape = (new.shape[0], heads, self.position - self.first + new.shape[2], width)
-        return Deferred(shape, new.dtype, new.device, (self, part), lambda: self._touched()[part])
+        return Deferred(
+            shape, new.dtype, new.device, (self, part), lambda: self._materialise()[part]
+        )
 
-    def _touched(self) -> tuple[torch.Tensor, torch.Tensor]:
-        self.owner.keep_here(self)
+    def _materialise(self) -> tuple[torch.Tensor, torch.Tensor]:
+        self.owner.keep_local(self)
         return self.latent.expand_kv(*self.new) if self.latent else self.new
 
     def stored(self) -> tuple[torch.Tensor, torch.Tensor]:
@@ -100,11 +102,11 @@ def defer_expansion(kind: Any) -> None:
     def expand_kv(module: Any, latent: torch.Tensor, rotary: torch.Tensor) -> Any:
         history, projection = history_of(latent, rotary), module.kv_b_proj
         linear = type(projection) is torch.nn.Linear and projection.bias is None
-        if not history or not linear or latent.shape[3] + rotary.shape[3] > _MOST_HEAD_DIM:
+        if not history or not linear or latent.shape[3] + rotary.shape[3] > _MAX_HEAD_DIM:
             return expand(module, latent, rotary)
         history.latent = module
         heads = projection.out_features // (module.qk_nope_head_dim + module.v_head_dim)
         widths = module.qk_nope_head_dim + rotary.shape[3], module.v_head_dim
-        return tuple(history.stand_in(part, heads, widths[part]) for part in (0, 1))
+        return tuple(history.deferred(part, heads, widths[part]) for part in (0, 1))
 
     kind.expand_kv = expand_kv

@@ -16,7 +16,7 @@ class Visibility:
     options: dict[str, Any]
     mask: torch.Tensor | None  # for padding alone, it has one row
     keys: int  # a static cache has unwritten slots after these
-    blind: torch.Tensor | None = None  # [batch, queries]: those that padding leaves no key
+    fully_masked: torch.Tensor | None = None  # [batch, queries]: those that padding leaves no key
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -44,7 +44,7 @@ def _options_for(function: Any, window: int | None) -> dict[str, Any] | None:
     return next((options for each, options in known if _same(function, each)), None)
 
 
-def _blind_queries(
+def _fully_masked_queries(
     padding: torch.Tensor | None, queries: int, options: dict[str, Any]
 ) -> torch.Tensor | None:
     if padding is None:
@@ -55,8 +55,8 @@ def _blind_queries(
     left = options.get("window_left", keys + queries)
     right = 0 if "causal" in options else options.get("window_right", keys + queries)
     first, end = ((positions + reach).clamp(0, keys) for reach in (-left, right + 1))
-    blind = before[:, first] == before[:, end]
-    return blind if blind.any() else None
+    fully_masked = before[:, first] == before[:, end]
+    return fully_masked if fully_masked.any() else None
 
 
 @torch.compiler.disable
@@ -86,12 +86,12 @@ def make_mask(batch_size: int, q_length: int, kv_length: int, **given: Any) -> t
         (batch_size, 1, q_length, kv_length),
         given.get("dtype", torch.float32),
         given.get("device", "cpu"),
-        Visibility(options, padding, keys, _blind_queries(padding, q_length, options)),
+        Visibility(options, padding, keys, _fully_masked_queries(padding, q_length, options)),
         eager,
     )
 
 
-def _hiding(mask: torch.Tensor) -> torch.Tensor:
+def _with_infinities(mask: torch.Tensor) -> torch.Tensor:
     """transformers hides with the dtype's lowest number. With -inf, attnd skips those keys.
 
     A row that hides everything stays as it is, since eager attention then weighs all keys alike.
@@ -108,4 +108,4 @@ def visibility_of(mask: torch.Tensor | None, keys: int) -> Visibility:
         return Visibility({}, None, keys)
     if isinstance(described := description_of(mask), Visibility) and mask.shape[-1] == keys:
         return described
-    return Visibility({}, _hiding(value_of(mask)), keys)
+    return Visibility({}, _with_infinities(value_of(mask)), keys)

@@ -1,79 +1,29 @@
-"""Prefix reuse for a RemoteCache: one lasting cache for each model, and what is published in it."""
+"""Prefix reuse for a RemoteCache. It is right, or it does not happen.
+
+Keys are a function of their tokens if the model has an identity (`_identity.py`) and the call is
+plain (`_forward.py`). Both are checked at each call that reuses or publishes keys, since a model
+can change after its cache was made. A call that fails either check computes the whole prompt.
+"""
 
 from __future__ import annotations
 
-import hashlib
-import json
-import weakref
-from collections.abc import Callable
-from typing import Any
+import warnings
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 
-import attnd
-from attnd._tensors import dtype_name
-from attnd.hf._errors import Unsupported
-from attnd.hf._sequences import Shape
-
-_COLUMNS = 509  # a prime, so that no layer's rows line up with these
-_NAMES_NOT_BEHAVIOUR = {"_name_or_path", "transformers_version"}
+from attnd.hf._errors import NotReusable, NotReused, Unsupported
+from attnd.hf._forward import Forward
+from attnd.hf._identity import identify
+from attnd.hf._sequences import PAGE_TOKENS, Sequences
 
 
-def _sums(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The sums of its bits along rows and along columns, which take a tenth of a hash's time."""
-    raw = tensor.detach().contiguous().view(-1).view(torch.uint8)
-    raw = raw.clone() if raw.storage_offset() % 8 else raw
-    whole = len(raw) - len(raw) % (8 * _COLUMNS)
-    words = raw[:whole].view(torch.int64).view(-1, _COLUMNS)
-    return [words.sum(0), words.sum(1), raw[whole:]]
+class Owner(Protocol):
+    _sequences: Sequences
 
-
-def fingerprint(model: Any) -> str:
-    """Changes with the configuration, with any weight, and with the adapters that are active."""
-    config = model.config.to_dict()
-    facts = [{key: config[key] for key in config.keys() - _NAMES_NOT_BEHAVIOUR}]
-    facts += [
-        {
-            name: getattr(module, name, None)
-            for name in ("_active_adapter", "_disable_adapters", "scaling")
-        }
-        for module in model.modules()
-        if hasattr(module, "_active_adapter")
-    ]
-    digest = hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode())
-    for name, tensor in model.state_dict().items():
-        if isinstance(tensor, torch.Tensor):
-            digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
-            for part in _sums(tensor):
-                digest.update(part.cpu().numpy().tobytes())
-    return f"{type(model).__name__} {digest.hexdigest()}"
-
-
-def cache_name(fields: dict[str, Any]) -> str:
-    fixed = [fields["model"], dtype_name(fields["dtype"]), fields["sketch"]]
-    return f"hf-{hashlib.sha256(json.dumps(fixed).encode()).hexdigest()[:32]}"
-
-
-def open_cache(
-    client: attnd.Client, name: str, fields: dict[str, Any], probe: Callable[[], list[Shape]]
-) -> list[Shape]:
-    """Makes or joins the cache. Only the first process must run the model to learn its shapes."""
-    try:
-        info = client.cache(name).info()
-        sizes = [
-            each if isinstance(each, list) else [each] * info.layers
-            for each in (info.kv_heads, info.head_dim, info.value_dim)
-        ]
-        shapes = [Shape(h, d, v, None, info.value_from_key) for h, d, v in zip(*sizes, strict=True)]
-    except attnd.NotFound:
-        shapes = probe()
-    lists: dict[str, Any] = {
-        key: [getattr(shape, key) for shape in shapes] for key in Shape._fields[:3]
-    }
-    client.create_cache(
-        name, layers=len(shapes), value_from_key=shapes[0].value_from_key, **lists | fields
-    )
-    return shapes
+    def get_seq_length(self) -> Any: ...
+    def _set_length(self, length: int) -> None: ...
 
 
 def tokens_of(prompt: Any) -> list[int]:
@@ -85,62 +35,105 @@ def tokens_of(prompt: Any) -> list[int]:
     return ids.flatten().tolist()
 
 
-class Publisher:
-    """Watches the model's calls, and publishes the prompt once a cache holds it.
+def warn_not_reused(reason: NotReusable) -> None:
+    message = f"attnd neither reuses nor publishes this prompt, because {reason}"
+    warnings.warn(message, NotReused, stacklevel=3)
 
-    It publishes only what it has seen go in as plain tokens. So padding, images or another prompt
-    cannot spoil what others will match.
-    """
 
-    def __init__(
-        self, model: Any, cache: Any, tokens: list[int], matched: int, publish: Callable[[], None]
-    ) -> None:
-        self._cache, self._tokens, self._seen, self._publish = (
-            weakref.ref(cache),
-            tokens,
-            matched,
-            publish,
-        )
-        self._hook = model.register_forward_hook(self._after, with_kwargs=True)
-        weakref.finalize(cache, self._hook.remove)
+@dataclass
+class Prefix:
+    """Follows a cache's calls for as long as each of its rows holds the start of `prompt`."""
 
-    def stop(self) -> None:
-        self._hook.remove()
+    prompt: list[int]
+    identity: str  # which is the salt of all that is matched and published
+    matched: int = 0
+    unconfirmed: bool = False  # the cache starts with a match that no call has yet been checked for
+    overwritten: bool = False  # by a call that failed
+    _common: int | None = None  # the prompt's tokens after the current call, if that is plain
 
-    def _is_plain(self, ids: torch.Tensor, given: dict[str, Any]) -> bool:
-        end = self._seen + ids.shape[-1]
-        expected = {
-            "attention_mask": torch.ones(end),
-            "position_ids": torch.arange(self._seen, end),
+    def match(self, cache: Owner) -> None:
+        """The last token is left to run, since the caller needs its logits."""
+        self.matched = cache._sequences.match(self.prompt[:-1], self.identity)
+        self.unconfirmed = self.matched > 0
+        cache._set_length(self.matched)
+
+    def begin_generate(self, cache: Owner, inputs: torch.Tensor, mask: torch.Tensor | None) -> None:
+        """Shows `generate` an empty cache. It then prepares the whole prompt as it always does, and
+        `begin` sees the tokens that the match would stand for. A longer mask means that the caller
+        has left those out already."""
+        if self.unconfirmed and (mask is None or mask.shape[-1] <= inputs.shape[1]):
+            self.unconfirmed = False
+            cache._set_length(0)
+
+    def begin(self, cache: Owner, call: Forward) -> None:
+        """Fits the cache and the call to each other."""
+        start = held = int(cache.get_seq_length())
+        if self.unconfirmed and held and not self._continues(call, held):
+            start = 0
+        try:
+            call.check_plain(start)
+            self._check_identity(call.model)
+        except NotReusable as reason:
+            if self.unconfirmed and start:
+                call.prepend(self.prompt[:start], str(reason))
+                start = 0
+            warn_not_reused(reason)
+            self._common = None
+        else:
+            if self.overwritten and start:
+                call.prepend(self.prompt[:start], "a call has failed")
+                start = 0
+            call.state_positions(start)
+            self._common = start + call.common_length(self.prompt[start:])
+            start = self._skip(cache, call, start, min(self._common, start + call.skippable()))
+        self.overwritten |= start < held
+        if start != held:
+            cache._set_length(start)
+
+    def _check_identity(self, model: Any) -> None:
+        if identify(model) != self.identity:
+            raise NotReusable("the model or its settings changed after the cache was made")
+
+    def _skip(self, cache: Owner, call: Forward, start: int, most: int) -> int:
+        """Takes the tokens that are published out of the call, and gives its new start."""
+        if min(most, self.matched) <= start:
+            return start
+        found = cache._sequences.match(self.prompt[:-1], self.identity, more_than=start)
+        if found <= start:  # they have been evicted
+            return start
+        call.skip(min(found, most) - start)
+        return min(found, most)
+
+    def _continues(self, call: Forward, held: int) -> bool:
+        """Whether the caller has left out the matched tokens, rather than given them again."""
+        spans = {0: self.prompt[:held], held: self.prompt[held:]}
+        fitting = {
+            start
+            for start, tokens in spans.items()
+            if call.common_length(tokens) == min(call.length, len(tokens))
         }
-        expected["cache_position"] = expected["position_ids"]
-        return (
-            ids[0].tolist()[: len(self._tokens) - self._seen] == self._tokens[self._seen : end]
-            and all(
-                name in expected
-                and value.ndim <= 2
-                and value.shape[-1] == len(expected[name])
-                and bool((value.cpu() == expected[name]).all())
-                for name, value in given.items()
-                if isinstance(value, torch.Tensor)
-                and name not in ("input_ids", "labels", "logits_to_keep")
+        starts = {start for start in fitting or spans if call.may_start_at(start)}
+        if len(starts) == len(fitting) == 2:  # the prompt repeats itself
+            if call.length <= len(spans[held]):
+                return True
+            if call.length == len(self.prompt):
+                return False
+        if len(starts) != 1:
+            raise Unsupported(
+                f"the cache starts with {held} tokens of its prefix, and attnd cannot tell whether "
+                f"this call's {call.length} tokens follow or replace them: give an attention_mask "
+                "for the whole prompt, or leave out prefix"
             )
-            and not isinstance(given.get("attention_mask"), dict)
-        )
+        return held in starts
 
-    def _after(self, model: Any, args: tuple[Any, ...], given: dict[str, Any], output: Any) -> None:
-        cache = self._cache()
-        if cache is None or not any(value is cache for value in given.values()):
-            return
-        ids = args[0] if len(args) == 1 else None if args else given.get("input_ids")
-        if (
-            ids is None
-            or cache.get_seq_length() != self._seen + ids.shape[-1]
-            or not self._is_plain(ids, given)
-        ):
-            self.stop()
-            return
-        self._seen += ids.shape[-1]
-        if self._seen >= len(self._tokens):
-            self.stop()
-            self._publish()
+    def end(self, cache: Owner, call: Forward) -> bool:
+        """After a call that worked. Says whether the prompt goes on."""
+        goes_on = self._common == cache.get_seq_length() < len(self.prompt)
+        if not goes_on and (self._common or 0) >= self.matched + PAGE_TOKENS:
+            try:
+                self._check_identity(call.model)  # another thread may have changed it meanwhile
+                cache._sequences.publish(self.prompt[: self._common], self.identity)
+            except NotReusable as reason:
+                warn_not_reused(reason)
+        self.unconfirmed = self.overwritten = False
+        return bool(goes_on)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import secrets
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 import attnd
+
+PAGE_TOKENS = 64
 
 
 class Shape(NamedTuple):
@@ -20,6 +23,14 @@ class Shape(NamedTuple):
     value_dim: int
     window: int | None = None
     value_from_key: bool = False
+
+
+def _shapes_in(info: attnd.CacheInfo) -> list[Shape]:
+    sizes = [
+        each if isinstance(each, list) else [each] * info.layers
+        for each in (info.kv_heads, info.head_dim, info.value_dim)
+    ]
+    return [Shape(h, d, v, None, info.value_from_key) for h, d, v in zip(*sizes, strict=True)]
 
 
 def _unused_id() -> int:
@@ -39,13 +50,43 @@ class Sequences:
         self.shapes: dict[int, Shape] = {}  # of the layers that have been written
         self._client, self._layers, self._fields = client, layers, fields
         self._options = {"sparse": "sketch"} if fields.get("sketch") else {}
-        self._alone, self._joined = not name, False
+        self._exclusive = not name  # nobody else knows the caches' names
+        self._lasting = False  # the first cache holds published prefixes, and outlives this
         self._caches: dict[Shape, attnd.Cache] = {}
 
-    def join(self, shapes: list[Shape], sequence: int) -> None:
-        """Goes on with a sequence of the first cache, which has all layers and outlives this."""
-        self.ids, self.shapes, self._joined = [sequence], dict(enumerate(shapes)), True
+    def open_lasting(self, probe: Callable[[], list[Shape]]) -> None:
+        """Makes or joins one cache for all layers. Only a model that did not make it is probed.
+
+        Salts keep models apart, so any whose layers fit may join it.
+        """
+        fields, shapes = self._fields, None
+        with suppress(attnd.NotFound):
+            info = self.first.info()
+            shapes = _shapes_in(info) if info.model == fields["model"] else None
+            fields = fields | {"model": info.model}
+        shapes = shapes or probe()
+        sizes = {key: [getattr(shape, key) for shape in shapes] for key in Shape._fields[:3]}
+        fields = fields | sizes | {"value_from_key": shapes[0].value_from_key}
+        self._client.create_cache(self.first.name, layers=len(shapes), **fields)
+        self.shapes, self._lasting = dict(enumerate(shapes)), True
         self._caches = dict.fromkeys(shapes, self.first)
+
+    def match(self, tokens: list[int], salt: str, more_than: int = -1) -> int:
+        """Gives the length of their longest published prefix. If that is enough, it replaces the
+        rows, and the next write forks it for each."""
+        unused = [self.first.new_sequence()]
+        try:
+            length = self.first.match(unused[0], tokens, salt, replace=True)
+            if length > more_than:
+                self.ids, unused = unused, self.ids
+        finally:
+            for sequence in unused:
+                self.first.delete_sequence(sequence)
+        return length
+
+    def publish(self, tokens: list[int], salt: str) -> None:
+        """Offers the start of the first row."""
+        self.first.publish(self.ids[0], tokens, salt)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -58,12 +99,12 @@ class Sequences:
     ) -> attnd.Result[Any]:
         """Takes k and v in `blhd` among the arguments, and attends too if those hold a q."""
         rows = len(arguments["k"])
-        if self._joined and len(self.ids) == 1 < rows:  # beams or samples of the one prompt
+        if self._lasting and len(self.ids) == 1 < rows:  # beams or samples of the one prompt
             self.select(torch.zeros(rows, dtype=torch.long))
         elif position == 0 and rows != len(self.ids):
             self.close()
-            self.ids = [row if self._alone else _unused_id() for row in range(rows)]
-        if shape not in self.shapes.values() and not self._joined:
+            self.ids = [row if self._exclusive else _unused_id() for row in range(rows)]
+        if shape not in self.shapes.values() and not self._lasting:
             number = list(self._caches).index(shape) if shape in self._caches else len(self._caches)
             self._caches[shape] = self._client.create_cache(
                 f"{self.first.name}.{number}" if number else self.first.name,
@@ -98,12 +139,12 @@ class Sequences:
         return target
 
     def copy(self) -> Sequences:
-        twin = Sequences(self._client, self.first.name, self._layers, self._fields)
-        self._alone = False
-        twin._caches, twin.shapes = self._caches, dict(self.shapes)
-        twin._joined = self._joined
-        twin.ids = [self._fork(source) for source in self.ids]
-        return twin
+        other = Sequences(self._client, self.first.name, self._layers, self._fields)
+        self._exclusive = False
+        other._caches, other.shapes = self._caches, dict(self.shapes)
+        other._lasting = self._lasting
+        other.ids = [self._fork(source) for source in self.ids]
+        return other
 
     def select(self, rows: torch.Tensor) -> None:
         """Makes row i continue row rows[i]. Only rows that are taken twice are forked."""
@@ -121,9 +162,9 @@ class Sequences:
         """Frees the sequences, and each cache in which nobody else has any."""
         ids, self.ids, self.shapes = self.ids, [], {}
         for cache in dict.fromkeys(self._caches.values()) if ids else ():
-            for sequence in () if self._alone else ids:
+            for sequence in () if self._exclusive else ids:
                 with suppress(attnd.NotFound):
                     cache.delete_sequence(sequence)
             with suppress(attnd.NotFound):
-                if self._alone or not (self._joined or cache.info().lengths):
+                if self._exclusive or not (self._lasting or cache.info().lengths):
                     cache.delete()

@@ -1,0 +1,42 @@
+"""Small random models in pairs: one with eager attention, and one with attnd."""
+
+import copy
+
+import torch
+import transformers
+
+from bench import tiny
+
+SMALL = {
+    "vocab_size": 97,
+    "hidden_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "initializer_range": 0.3,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+GROUPED = SMALL | {"num_key_value_heads": 2, "intermediate_size": 64, "head_dim": 12}
+
+
+def twins(architecture, sizes, auto=transformers.AutoModelForCausalLM):
+    config = transformers.AutoConfig.for_model(architecture, **sizes)
+    for implementation in ("eager", "attnd"):
+        torch.manual_seed(0)
+        yield auto.from_config(copy.deepcopy(config), attn_implementation=implementation).eval()
+
+
+def tiny_twins(name):
+    config = next(tiny.configurations(transformers.CONFIG_MAPPING[name]))
+    return [
+        tiny.build(transformers.AutoModelForCausalLM, config, each) for each in ("eager", "attnd")
+    ]
+
+
+def assert_same(got, expected):
+    torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-3)
+
+
+def prompt(tokens, seed=0):
+    return torch.randint(1, 90, (1, tokens), generator=torch.Generator().manual_seed(seed))
