@@ -223,7 +223,15 @@ static bool print_member(FILE *out, const char *key, json_t *value)
     return printed;
 }
 
-bool print_cache_start(FILE *out, const char *name, const attn_cache *cache, double ttl_s)
+/* In whole milliseconds, so that no locale has a say. */
+static void print_idle_time(FILE *out, int64_t used_ns)
+{
+    int64_t ms = max64(now_ns() - used_ns, 0) / 1000000;
+    fprintf(out, ",\"idle_s\":%" PRId64 ".%03d", ms / 1000, (int)(ms % 1000));
+}
+
+bool print_cache_start(FILE *out, const char *name, const attn_cache *cache, double ttl_s,
+                       int64_t used_ns)
 {
     const struct cache_config *config = cache->config;
     fprintf(out, "{\"name\":\"%s\",\"layers\":%" PRId64, name, config->layers);
@@ -238,16 +246,20 @@ bool print_cache_start(FILE *out, const char *name, const attn_cache *cache, dou
                    print_member(out, "ttl_s", ttl_s ? json_real(ttl_s) : json_null()) &&
                    print_member(out, "sequence_ttl_s",
                                 sequence_ttl_s ? json_real(sequence_ttl_s) : json_null());
+    print_idle_time(out, used_ns);
     fprintf(out, ",\"bytes\":%" PRId64 ",\"sequences\":[", attn_cache_bytes(cache));
     return printed;
 }
 
-void print_sequence(FILE *out, bool first, int64_t id, const int64_t *lengths, int64_t layers)
+void print_sequence(FILE *out, bool first, int64_t id, const int64_t *lengths, int64_t layers,
+                    struct sequence_usage usage)
 {
     fprintf(out, "%s{\"id\":%" PRId64 ",\"lengths\":[", first ? "" : ",", id);
     for (int64_t layer = 0; layer < layers; layer++)
         fprintf(out, "%s%" PRId64, layer ? "," : "", lengths[layer]);
-    fputs("]}", out);
+    fprintf(out, "],\"bytes\":%" PRId64, usage.bytes);
+    print_idle_time(out, usage.used_ns);
+    fputc('}', out);
 }
 
 void print_cache_end(FILE *out, int64_t next)

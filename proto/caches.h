@@ -25,9 +25,10 @@ attn_status decode_sequence_id(const char *text, const char *field, int64_t *id,
 
 /* A description of a cache is printed in pieces, since it may list any number of sequences.
  * `next` is the id after which the listing goes on, or -1. The name needs no escaping. */
-bool print_cache_start(FILE *out, const char *name, const attn_cache *cache,
-                       double ttl_s); /* false if memory ran out */
-void print_sequence(FILE *out, bool first, int64_t id, const int64_t *lengths, int64_t layers);
+bool print_cache_start(FILE *out, const char *name, const attn_cache *cache, double ttl_s,
+                       int64_t used_ns); /* false if memory ran out */
+void print_sequence(FILE *out, bool first, int64_t id, const int64_t *lengths, int64_t layers,
+                    struct sequence_usage usage);
 void print_cache_end(FILE *out, int64_t next);
 
 #endif

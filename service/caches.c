@@ -33,13 +33,16 @@ static attn_status keep_within_limits(struct listing *listing)
 }
 
 /* Lists the sequences whose ids follow `id`. */
-static attn_status print_cache(struct listing *listing, const struct named_cache *entry, int64_t id)
+static attn_status print_cache(struct listing *listing, struct named_cache *entry, int64_t id)
 {
     int64_t lengths[MOST_LAYERS], count = 0, limit = listing->invocation->paging.limit;
-    if (!print_cache_start(listing->out, plain_name(entry->name), entry->cache, entry->ttl_s))
+    int64_t used_ns = registry_used_ns(listing->invocation->registry, entry);
+    struct sequence_usage usage;
+    if (!print_cache_start(listing->out, plain_name(entry->name), entry->cache, entry->ttl_s,
+                           used_ns))
         return out_of_memory(listing->invocation->error);
-    for (; count < limit && cache_next(entry->cache, &id, lengths); count++) {
-        print_sequence(listing->out, count == 0, id, lengths, entry->cache->config->layers);
+    for (; count < limit && cache_next_usage(entry->cache, &id, lengths, &usage); count++) {
+        print_sequence(listing->out, count == 0, id, lengths, entry->cache->config->layers, usage);
         TRY(keep_within_limits(listing));
     }
     bool more = count == limit && cache_next(entry->cache, &(int64_t){id}, lengths);
@@ -89,7 +92,7 @@ static attn_status print_caches(struct listing *listing)
 }
 
 /* Of one cache, or with NULL of all. */
-static attn_status reply_listing(struct invocation *invocation, const struct named_cache *entry,
+static attn_status reply_listing(struct invocation *invocation, struct named_cache *entry,
                                  int64_t after, attn_error *error)
 {
     struct bytes text = {0};

@@ -175,6 +175,14 @@ attn_status registry_hold(struct registry *registry, const char *name, struct co
                      plain_name(name), registry->storage ? "" : ", or the server restarted");
 }
 
+int64_t registry_used_ns(struct registry *registry, struct named_cache *held)
+{
+    mutex_lock(&registry->mutex);
+    int64_t used_ns = life_of(registry, held).used_ns;
+    mutex_unlock(&registry->mutex);
+    return used_ns;
+}
+
 void registry_release(struct registry *registry, struct named_cache *held, bool used)
 {
     mutex_lock(&registry->mutex);

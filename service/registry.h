@@ -44,6 +44,9 @@ attn_status registry_create(struct registry *registry, const char *name,
 attn_status registry_hold(struct registry *registry, const char *name, struct control *control,
                           struct named_cache **held, attn_error *error);
 
+/* When a held cache was last used, here or by another server, by now_ns. */
+int64_t registry_used_ns(struct registry *registry, struct named_cache *held);
+
 /* `used` restarts its idle time; a look at it does not. */
 void registry_release(struct registry *registry, struct named_cache *held, bool used);
 

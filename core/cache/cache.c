@@ -376,7 +376,26 @@ int64_t track_own_bytes(const struct cached_sequence *sequence, int64_t track, i
     return pages * (int64_t)page_bytes(&sequence->cache->tracks[track].layout);
 }
 
+static struct sequence_usage usage_of(const struct cached_sequence *sequence)
+{
+    struct sequence_usage usage = {.used_ns = sequence->used_ns};
+    for (int64_t t = 0; t < sequence->cache->track_count; t++) {
+        const struct track *track = &sequence->cache->tracks[t];
+        int64_t start = sequence->tracks[t].start;
+        int64_t pages = pages_for(sequence->tracks[t].length) - start / KEY_TILE +
+                        (start > 0 && track_holds(track, start, 0));
+        usage.bytes += pages * (int64_t)page_bytes(&track->layout);
+    }
+    return usage;
+}
+
 bool cache_next(attn_cache *cache, int64_t *id, int64_t lengths[MOST_LAYERS])
+{
+    return cache_next_usage(cache, id, lengths, NULL);
+}
+
+bool cache_next_usage(attn_cache *cache, int64_t *id, int64_t lengths[MOST_LAYERS],
+                      struct sequence_usage *usage)
 {
     mutex_lock(&cache->mutex);
     const struct cached_sequence *sequence = tree_next(&cache->sequences, id, compare_ids);
@@ -384,6 +403,8 @@ bool cache_next(attn_cache *cache, int64_t *id, int64_t lengths[MOST_LAYERS])
         sequence = tree_next(&cache->sequences, sequence, compare_ids);
     for (int64_t layer = 0; sequence && layer < cache->config->layers; layer++)
         lengths[layer] = sequence->tracks[layer].length;
+    if (sequence && usage)
+        *usage = usage_of(sequence);
     *id = sequence ? sequence->name.id : *id;
     mutex_unlock(&cache->mutex);
     return sequence;

@@ -48,6 +48,15 @@ attn_cache_geometry cache_layer_geometry(const attn_cache *cache, int64_t layer)
  * length. False past the last. It needs no lock. */
 bool cache_next(attn_cache *cache, int64_t *id, int64_t lengths[MOST_LAYERS]);
 
+struct sequence_usage {
+    int64_t bytes; /* of its pages, whether or not they are in memory or shared */
+    int64_t used_ns;
+};
+
+/* The same, and also gives the sequence's usage. */
+bool cache_next_usage(attn_cache *cache, int64_t *id, int64_t lengths[MOST_LAYERS],
+                      struct sequence_usage *usage);
+
 int compare_ids(const void *a, const void *b);
 
 /* Takes all of a cache out of the LRU, so that no pager finds it any more. */

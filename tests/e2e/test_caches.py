@@ -50,8 +50,12 @@ def test_json_works_too(cache):
 def test_creating_again_is_harmless_and_another_geometry_conflicts(server, cache):
     cache.attend(normal(1, 2, 2, 3, 3, 12), position=0)
     again = cache.send("PUT", "", GEOMETRY).json
-    assert again["sequences"] == [{"id": 0, "lengths": [3, 0]}]
-    assert again in send(server, "GET", "/v1/caches").json["caches"]
+    assert [(each["id"], each["lengths"]) for each in again["sequences"]] == [(0, [3, 0])]
+    listed = {each["name"]: each for each in send(server, "GET", "/v1/caches").json["caches"]}
+    assert (
+        listed[again["name"]] | {"idle_s": again["idle_s"], "sequences": again["sequences"]}
+        == again
+    )
     assert "layers 2" in cache.send("PUT", "", GEOMETRY | {"layers": 3}).error(409)["message"]
     assert cache.send("DELETE").status == 200
     cache.send("GET").error(404)

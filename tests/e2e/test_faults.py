@@ -3,6 +3,7 @@
 import http.client
 import json
 import mmap
+import re
 from itertools import count, pairwise
 
 import pytest
@@ -66,7 +67,8 @@ class Victim:
         return self.state()
 
     def state(self):
-        return self.send("GET", CACHE), self.send("GET", f"{CACHE}/sequences/0")
+        listing = re.sub(rb'"idle_s":[\d.]+', b"", self.send("GET", CACHE)[1])
+        return listing, self.send("GET", f"{CACHE}/sequences/0")
 
     def sweep(self, name):
         """Returns how many of the request's allocations made it fail."""
