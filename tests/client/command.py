@@ -7,7 +7,14 @@ import sys
 from bench.launch import ROOT
 
 
-def command(server, folder, *arguments):
+def start(server, folder, *arguments, **streams):
     environment = os.environ | {"PYTHONPATH": str(ROOT / "client"), "ATTND_URL": server.url}
     words = [sys.executable, "-m", "attnd", *arguments]
-    return subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True)
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE) | streams
+    return subprocess.Popen(words, cwd=folder, env=environment, **streams)
+
+
+def command(server, folder, *arguments):
+    with start(server, folder, *arguments, text=True) as process:
+        output = process.communicate()
+    return subprocess.CompletedProcess(process.args, process.returncode, *output)
