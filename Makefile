@@ -79,6 +79,7 @@ $(BUILD)/plain/%.o: %.c Makefile | $(BUILD)/libraries-found
 	    -O2 -g0 -fno-sanitize=all $(if $(filter %avx2_vnni.c,$<),$(ISA_avx2))
 
 $(BUILD)/proto/openapi.o: proto/openapi.json
+$(BUILD)/server/routes/ui.o: $(wildcard server/ui/*)
 
 $(BUILD)/libraries-found:
 	@scripts/packages check $(NEEDS)

@@ -247,6 +247,7 @@ bool print_cache_start(FILE *out, const char *name, const attn_cache *cache, dou
                    print_member(out, "sequence_ttl_s",
                                 sequence_ttl_s ? json_real(sequence_ttl_s) : json_null());
     print_idle_time(out, used_ns);
+    fprintf(out, ",\"total_bytes\":%" PRId64, cache_total_bytes(cache));
     fprintf(out, ",\"bytes\":%" PRId64 ",\"sequences\":[", attn_cache_bytes(cache));
     return printed;
 }

@@ -121,7 +121,8 @@ int main(int argc, char **argv)
                         .buffers = BUFFERS_INIT(min64(settings.max_in_flight / 4, MOST_IDLE_BYTES)),
                         .admission = ADMISSION_INIT(&settings),
                         .connections = CONNECTIONS_INIT,
-                        .telemetry = TELEMETRY_INIT};
+                        .telemetry = TELEMETRY_INIT,
+                        .started_ns = now_ns()};
     attn_engine_config config = {.threads = (int)settings.threads,
                                  .backend = settings.backend,
                                  .cache_memory = settings.cache_memory};

@@ -42,6 +42,12 @@ struct attn_cache {
 attn_status cache_create(struct cache_manager *manager, const struct cache_config *config,
                          attn_cache **created, attn_error *error);
 
+/* In memory or not. A page counts once. */
+static inline int64_t cache_total_bytes(const attn_cache *cache)
+{
+    return cache->account.bytes + max64(cache->stored_bytes - cache->placed_bytes, 0);
+}
+
 attn_cache_geometry cache_layer_geometry(const attn_cache *cache, int64_t layer);
 
 /* Finds the sequence whose id follows `*id`, which may be -1, and gives its id and each layer's

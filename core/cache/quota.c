@@ -35,7 +35,7 @@ struct quota_usage quota_usage(struct quota *quota)
         int64_t resident = cache->account.bytes;
         usage.caches++;
         usage.resident_bytes += resident;
-        usage.bytes += resident + max64(cache->stored_bytes - cache->placed_bytes, 0);
+        usage.bytes += cache_total_bytes(cache);
     }
     mutex_unlock(&quota->mutex);
     return usage;

@@ -41,8 +41,9 @@ struct exchange {
     struct invocation invocation;
     struct buffer reply_buffer; /* which holds the invocation's reply, unless that is short */
     struct reply_stream stream;
-    char allow[32];   /* for the Allow header of a 405 */
-    attn_error error; /* the reply, if its status is not ATTN_OK */
+    char allow[32];             /* for the Allow header of a 405 */
+    const char *content_policy; /* of a page; otherwise NULL */
+    attn_error error;           /* the reply, if its status is not ATTN_OK */
     struct record record;
 };
 

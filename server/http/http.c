@@ -92,6 +92,7 @@ static enum MHD_Result queue_reply(struct exchange *exchange)
         sprintf(text_size, "%zu", exchange->invocation.reply.text_size);
     const char *const headers[][2] = {
         {"Content-Type", exchange->invocation.reply.media_type},
+        {"Content-Security-Policy", exchange->content_policy ? exchange->content_policy : ""},
         {"X-Request-Id", exchange->in.id},
         {"Attnd-Metrics", exchange->invocation.reply.metrics.text},
         {V2_LENGTH_HEADER, text_size},

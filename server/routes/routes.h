@@ -14,6 +14,8 @@ attn_status run_operation(struct exchange *exchange, const struct operation *ope
 
 /* Each line's are in one file. */
 handler serve_index, serve_info, serve_health, serve_readiness, serve_openapi;
+handler serve_status;
+handler serve_ui;
 handler serve_metrics;
 handler serve_tenants;
 handler serve_backup;

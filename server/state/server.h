@@ -21,6 +21,7 @@ struct server {
     struct tenants tenants;
     struct telemetry telemetry; /* of all requests */
     struct log *log;
+    int64_t started_ns;
 };
 
 #endif

@@ -39,8 +39,12 @@ static void count(struct counters *counters, const struct record *record, int ro
 void telemetry_count(struct telemetry *telemetry, const struct record *record, int route,
                      attn_status status)
 {
+    bool attended = record->metrics.backend && status == ATTN_OK;
+    int64_t ended_ns = record->start_ns + (int64_t)(record->ms[TOTAL] * 1e6);
     pthread_mutex_lock(&telemetry->lock);
     count(&telemetry->counters, record, route, status);
+    history_add(&telemetry->history, ended_ns, status != ATTN_OK,
+                attended ? &record->metrics : NULL, record->ms[TOTAL] * 1e-3);
     pthread_mutex_unlock(&telemetry->lock);
 }
 
@@ -50,6 +54,14 @@ struct counters telemetry_read(struct telemetry *telemetry)
     struct counters counters = telemetry->counters;
     pthread_mutex_unlock(&telemetry->lock);
     return counters;
+}
+
+void telemetry_history(struct telemetry *telemetry, int64_t at_ns,
+                       struct interval intervals[INTERVALS])
+{
+    pthread_mutex_lock(&telemetry->lock);
+    history_read(&telemetry->history, at_ns, intervals);
+    pthread_mutex_unlock(&telemetry->lock);
 }
 
 int64_t counters_requests(const struct counters *counters, attn_status status)

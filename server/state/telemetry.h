@@ -1,8 +1,8 @@
-/* The counters behind /metrics. */
+/* The counters behind /metrics, and the history behind /v1/status. */
 #ifndef SERVER_TELEMETRY_H
 #define SERVER_TELEMETRY_H
 
-#include "core/problem/metrics.h"
+#include "history.h"
 #include "proto/statuses.h"
 
 #include <pthread.h>
@@ -25,6 +25,7 @@ struct counters {
 struct telemetry {
     pthread_mutex_t lock;
     struct counters counters;
+    struct history history;
 };
 
 #define TELEMETRY_INIT                                                                             \
@@ -48,6 +49,8 @@ extern const char *const phase_names[PHASES];
 void telemetry_count(struct telemetry *telemetry, const struct record *record, int route,
                      attn_status status);
 struct counters telemetry_read(struct telemetry *telemetry);
+void telemetry_history(struct telemetry *telemetry, int64_t at_ns,
+                       struct interval intervals[INTERVALS]);
 
 /* The requests on all routes that ended with this status. */
 int64_t counters_requests(const struct counters *counters, attn_status status);

@@ -109,7 +109,15 @@ def test_listings_give_sizes_and_ages(attnctl, chat):
     assert first["idle_s"] > max(second["idle_s"], listed["idle_s"])
     heading, row = attnctl("ls").out.splitlines()
     assert heading.split()[:6] == ["Cache", "Dtype", "Layers", "Sequences", "Tokens", "Size"]
-    assert row.split()[:7] == ["chat", "f32", "1", "2", "229", "20.0", "KiB"]
+    assert row.split()[:6] == [
+        "chat",
+        "f32",
+        "1",
+        "2",
+        "229",
+        f"{listed['total_bytes'] / 1024:.1f}",
+    ]
+    assert listed["total_bytes"] == listed["bytes"] >= 5 * PAGE_BYTES
     assert attnctl("ls", "chat").out.splitlines()[2].split()[:4] == ["7", "129", "12.0", "KiB"]
 
 

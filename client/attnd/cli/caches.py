@@ -92,7 +92,7 @@ def _cache_row(cache: Listed) -> list[object]:
         cache["layers"],
         f"{len(sequences):,}",
         f"{_tokens(sequences):,}",
-        size(_bytes(sequences)),
+        size(cache.get("total_bytes")),
         size(cache["bytes"]),
         duration(cache.get("idle_s")),
         duration(cache["ttl_s"]),

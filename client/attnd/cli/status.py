@@ -61,8 +61,7 @@ def _summary(url: str, status: dict[str, Any]) -> list[tuple[str, str]]:
 
 def _tenant_row(tenant: dict[str, Any]) -> list[str]:
     limit = size(tenant["cache_limit"]) if tenant["cache_limit"] else UNKNOWN
-    name = tenant["name"] or "(operator)"
-    return [name, f"{tenant['cache_count']:,}", size(tenant["bytes"]), limit]
+    return [tenant["name"], f"{tenant['cache_count']:,}", size(tenant["bytes"]), limit]
 
 
 def _status(arguments: argparse.Namespace) -> None:
