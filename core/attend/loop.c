@@ -8,6 +8,9 @@
  * gathered into tiles of their own. A tile of quantised keys whose transforms change midway takes a
  * step for each group of them.
  *
+ * An interleaved item has a query tile for each of several key heads. They take turns at each key
+ * tile, and together prefetch the next one in the order in which it lies in memory.
+ *
  * The walk is optimistic: a matrix product turns a hidden NaN into 0 * NaN, and f32 can overflow.
  * Either shows as a row that is not finite. The task then walks again with non-finite values
  * blanked, which gives the rows that do not see them the bits they would have had. Rows that are
@@ -50,6 +53,7 @@ struct kernel_state {
 struct query_tile {
     struct tile state;
     const char *given[MAX_TILE_ROWS]; /* the problem's queries */
+    float mask_factors[MAX_TILE_ROWS];
     void *queries[ROLES];
     struct rebased_tile rebased;
     struct visibility visibility;
@@ -71,6 +75,7 @@ struct walk {
     struct worker *worker;
     struct query_tile *tiles, *tiles_end;
     struct rows keys, values; /* the present key tile */
+    struct rows ahead[2];     /* the next one, by side, as far as it is equally spaced */
     struct key_group group;   /* those of its keys that are being stepped */
     char *room;               /* for the source to copy it to */
     float *spare, *gained_queries;
@@ -91,8 +96,10 @@ static bool scores_are_adjusted(const struct problem *problem)
 static struct walk *open_walk(struct run *run, const struct panel *panel, struct worker *worker)
 {
     const struct problem *problem = run->problem;
-    int tile_rows = panel->item->kernel->tile_rows, tiles = (int)ceil_div(panel->rows, tile_rows);
-    size_t line_bytes = sizeof(float) * (size_t)tile_rows;
+    size_t line_bytes = sizeof(float) * (size_t)panel->item->kernel->tile_rows;
+    int tile_rows =
+        panel->item->interleaved ? panel->segments->rows : panel->item->kernel->tile_rows;
+    int tiles = (int)ceil_div(panel->rows, tile_rows);
 
     struct walk *walk = worker_scratch(worker, sizeof *walk);
     walk->run = run;
@@ -118,7 +125,7 @@ static struct walk *open_walk(struct run *run, const struct panel *panel, struct
     walk->masked = walk->missed = false;
 
     struct step *step = &walk->step;
-    step->reach = cpu_probe()->prefetch_to_l1 ? TO_L1 : TO_L2;
+    step->reach = cpu_probe()->prefetch_to_l1 && !panel->item->interleaved ? TO_L1 : TO_L2;
     step->fast = problem->fast;
     step->centred = false;
     step->alibi = problem->slopes.data;
@@ -213,6 +220,7 @@ static void begin_tile(struct walk *walk, struct query_tile *tile)
     for (int r = 0; r < state->rows; r++) {
         tile->given[r] =
             view_row(&problem->q, tile->batches[r], tile->ids[r].head, tile->ids[r].index);
+        tile->mask_factors[r] = (float)head_value(&problem->mask_factors, tile->ids[r].head, 1);
         state->slope[r] = (float)head_value(&problem->slopes, tile->ids[r].head, 0);
     }
     tile->rebased.stepped = tile->rebased.set_aside = false;
@@ -280,9 +288,13 @@ static void step_tile(struct walk *walk, struct query_tile *tile, int64_t first)
     if (pairs == 0)
         return;
     step->biased = content & SOME_BIASED;
-    for (int r = 0; step->biased && r < tile->state.rows; r++)
+    for (int r = 0; step->biased && r < tile->state.rows; r++) {
         mask_bias(&problem->mask, tile->visibility.mask[r], first, step->count,
                   walk->run->backend->ops, step->bias[r]);
+        if (problem->mask_factors.data)
+            for (int j = 0; j < step->count; j++)
+                step->bias[r][j] *= tile->mask_factors[r];
+    }
     for (int r = 0; step->alibi && r < tile->state.rows; r++)
         step->distance[r] =
             (float)(tile->ids[r].index + problem->sequences[tile->batches[r]].shift - first);
@@ -295,7 +307,7 @@ static void step_tile(struct walk *walk, struct query_tile *tile, int64_t first)
 }
 
 /* Points `values` at a copy in which rows that are not finite are zero, and returns their bits.
- * Of quantised rows, only the scales can be at fault. */
+ * Where rows have scales apart, only those can be at fault. */
 static uint64_t blank_nonfinite(const struct row_ops *ops, struct rows *values, char *copy)
 {
     struct rows one = *values;
@@ -304,9 +316,9 @@ static uint64_t blank_nonfinite(const struct row_ops *ops, struct rows *values, 
         values->scales = (const uint16_t *)copy;
     } else {
         values->data = copy;
-        values->stride = values->width * (ptrdiff_t)attn_dtype_size(values->dtype);
+        values->stride = row_bytes(values->dtype, values->width);
     }
-    size_t bytes = (size_t)one.width * attn_dtype_size(one.dtype);
+    size_t bytes = (size_t)row_bytes(one.dtype, one.width);
     uint64_t blanked = 0;
     one.count = 1;
     for (int j = 0; j < values->count; j++, one.data += one.stride, copy += bytes) {
@@ -345,6 +357,8 @@ static int64_t look_ahead(struct walk *walk, int64_t first, int direction)
             struct rows keys, values;
             problem_fetch(walk->problem, panel->segments->batch, panel->kv_head,
                           (struct span){first, panel->item->keys.end}, NULL, &keys, &values);
+            walk->ahead[KEYS] = keys;
+            walk->ahead[VALUES] = values;
             step->next_keys = prefetch_of(&keys);
             step->next_values = prefetch_of(&values);
             for (int j = 0; keys.scales && j < KEY_TILE; j += CACHE_LINE / sizeof *keys.scales) {
@@ -362,15 +376,18 @@ static int64_t look_ahead(struct walk *walk, int64_t first, int direction)
             return first;
         }
     step->next_keys.lines = step->next_values.lines = 0;
+    walk->ahead[KEYS] = walk->ahead[VALUES] = (struct rows){0};
     return -1;
 }
 
-static void visit_key_tile(struct walk *walk, int64_t first)
+/* Steps these query tiles, which read this key head. */
+static void visit_head(struct walk *walk, int64_t first, int64_t kv_head, struct query_tile *tiles,
+                       const struct query_tile *tiles_end)
 {
     const struct panel *panel = walk->panel;
     const struct row_ops *ops = walk->run->backend->ops;
     struct step *step = &walk->step;
-    problem_fetch(walk->problem, panel->segments->batch, panel->kv_head,
+    problem_fetch(walk->problem, panel->segments->batch, kv_head,
                   (struct span){first, panel->item->keys.end}, walk->room, &walk->keys,
                   &walk->values);
     if (walk->blanked_values)
@@ -379,9 +396,35 @@ static void visit_key_tile(struct walk *walk, int64_t first)
     step->dropped = false;
     for (uint64_t left = low_bits(walk->keys.count);
          key_group_next(walk->keys.transforms, &left, &walk->group);)
-        for (struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++)
+        for (struct query_tile *tile = tiles; tile < tiles_end; tile++)
             step_tile(walk, tile, first);
     walk->missed |= step->dropped && !ops->finite(&walk->values);
+}
+
+/* What one of several heads prefetches: some of the first head's rows, with all the others'. */
+static struct prefetch share_of(struct rows rows, int head, int heads)
+{
+    int first = rows.count * head / heads;
+    if (rows.count == 0)
+        return (struct prefetch){0};
+    rows.data += first * rows.stride;
+    rows.count = rows.count * (head + 1) / heads - first;
+    rows.width *= heads;
+    return prefetch_of(&rows);
+}
+
+static void visit_key_tile(struct walk *walk, int64_t first)
+{
+    if (!walk->panel->item->interleaved) {
+        visit_head(walk, first, walk->panel->kv_head, walk->tiles, walk->tiles_end);
+        return;
+    }
+    for (int head = 0, heads = walk->panel->item->segments; head < heads; head++) {
+        walk->step.next_keys = share_of(walk->ahead[KEYS], head, heads);
+        walk->step.next_values = share_of(walk->ahead[VALUES], head, heads);
+        visit_head(walk, first, walk->panel->kv_head + head, walk->tiles + head,
+                   walk->tiles + head + 1);
+    }
 }
 
 /* Every row sees these keys, and they and their values are finite. */
@@ -516,7 +559,8 @@ static void tally_kernels(const struct loop *loop, struct tally *tally)
 attn_status loop_run(struct run *run)
 {
     struct loop loop = {.run = run};
-    attn_status status = schedule_init(&loop.schedule, run->problem, run->backend, run->threads);
+    attn_status status =
+        schedule_init_in(&loop.schedule, run->problem, run->backend, run->threads, run->workspace);
     if (status == ATTN_OK) {
         struct job job = {run_task, &loop, loop.schedule.item_count, loop.schedule.cost_ns};
         status = pool_run(run->pool, &job, run->control);

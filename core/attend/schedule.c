@@ -5,12 +5,15 @@
 #include "sharing.h"
 
 #include <math.h>
-#include <stdlib.h>
+#include <string.h>
 
 enum {
     TASKS_PER_THREAD = 8,
     LEAST_SPLIT_KEYS = 4 * KEY_TILE,
     MOST_SHARING_ROWS = MAX_TILE_ROWS, /* with more, a sequence fills its own tiles */
+    /* One thread merges all heads of an interleaved item, so there are few parts. */
+    INTERLEAVED_TASKS_PER_THREAD = 2,
+    MOST_INTERLEAVED_SPLITS = 16,
 };
 
 /* How one sequence is cut. */
@@ -18,6 +21,7 @@ struct cut {
     struct work_item model;                       /* with the kernels */
     int64_t fold, streams, stream_rows, segments; /* segments of one stream */
     int tile_rows, segment_rows, splits;
+    int interleaved;   /* streams in one item */
     int64_t own_first; /* the keys before this one are in shared runs */
     double own_keys, cost_ns;
     int64_t first_merge; /* or NO_MERGE */
@@ -30,7 +34,8 @@ struct scheduler {
     const struct backend *backend;
     struct sharing sharing;
     struct cut *cuts; /* [batch] */
-    double task_ns;   /* what an item should cost */
+    int threads;
+    double task_ns; /* what an item should cost */
 };
 
 static struct work_item choose_kernels(const struct scheduler *scheduler, int64_t rows)
@@ -101,6 +106,27 @@ static void cut_sequence(const struct scheduler *scheduler, struct cut *cut, int
                                      : (double)rows * reference_cost_ns(problem, cut->own_keys);
 }
 
+/* Splits the keys rather than the heads, as far as that gives the threads enough items. */
+static void interleave(const struct scheduler *scheduler, struct cut *cut, int64_t wanted)
+{
+    const struct problem *problem = scheduler->problem;
+    if (!problem->source.token_major || !cut->model.kernel || problem->heads ||
+        problem->selections || cut->own_first || cut->stream_rows > NARROW_ROWS ||
+        cut->stream_rows != problem->q_rows * problem->group ||
+        cut->own_keys < 2 * LEAST_SPLIT_KEYS)
+        return;
+    wanted = scheduler->threads == 1
+                 ? 1
+                 : clamp64(wanted, ceil_div(cut->streams, problem->batch),
+                           (int64_t)scheduler->threads * INTERLEAVED_TASKS_PER_THREAD);
+    int splits = count_splits(min64(wanted, MOST_INTERLEAVED_SPLITS), 1, cut->own_keys);
+    int64_t groups = max64(ceil_div(wanted, splits),
+                           ceil_div(cut->streams * cut->tile_rows, fitting_rows(problem)));
+    cut->interleaved = (int)ceil_div(cut->streams, groups);
+    if (cut->interleaved > 1)
+        cut->splits = count_splits(wanted, ceil_div(cut->streams, cut->interleaved), cut->own_keys);
+}
+
 static void size_segments(const struct scheduler *scheduler, struct cut *cut)
 {
     int64_t wanted = wanted_items(scheduler, cut->cost_ns);
@@ -113,7 +139,9 @@ static void size_segments(const struct scheduler *scheduler, struct cut *cut)
     cut->splits = cut->model.kernel && cut->stream_rows
                       ? count_splits(wanted, cut->segments * cut->streams, cut->own_keys)
                       : 1;
-    bool merged = cut->splits > 1 || cut->own_first;
+    cut->interleaved = 1;
+    interleave(scheduler, cut, wanted);
+    bool merged = cut->splits > 1 || cut->own_first || cut->interleaved > 1;
     cut->first_merge = merged ? scheduler->schedule->merge_count : NO_MERGE;
     scheduler->schedule->merge_count += merged ? cut->streams * cut->segments : 0;
 }
@@ -171,7 +199,8 @@ static void add_item(struct schedule *schedule, struct work_item item)
 static void list_own_keys(const struct scheduler *scheduler, int64_t batch)
 {
     const struct cut *cut = &scheduler->cuts[batch];
-    for (int64_t number = 0; number < cut->streams * cut->segments; number++) {
+    int64_t count = cut->streams * cut->segments;
+    for (int64_t number = 0; number < count; number += cut->interleaved) {
         struct segment segment = segment_of(scheduler, batch, number);
         struct span keys = keys_of(scheduler->problem, &segment);
         keys.first = max64(keys.first, cut->own_first);
@@ -179,7 +208,10 @@ static void list_own_keys(const struct scheduler *scheduler, int64_t batch)
             struct work_item item = cut->model;
             item.keys = split_keys(keys, split, cut->splits);
             item.pads = segment.first_row == 0 && split == 0;
+            item.interleaved = cut->interleaved > 1;
             add_segment(scheduler->schedule, &item, segment);
+            for (int64_t next = number + 1; next < min64(number + cut->interleaved, count); next++)
+                add_segment(scheduler->schedule, &item, segment_of(scheduler, batch, next));
             add_item(scheduler->schedule, item);
         }
     }
@@ -260,18 +292,26 @@ static attn_status place_results(struct schedule *schedule)
     size_t rows = 0, width = (size_t)part_width(schedule->problem);
     for (int64_t m = 0; m < schedule->merge_count; m++)
         rows += (size_t)schedule->merges[m].parts * (size_t)schedule->merges[m].rows;
-    if (rows && !(schedule->results = malloc(rows * width * sizeof(float))))
+    if (rows == 0)
+        return ATTN_OK;
+    float *next = buffer_reserve(&schedule->workspace->results, rows * width * sizeof(float));
+    if (!next)
         return ATTN_NO_MEMORY;
-    float *next = schedule->results;
-    for (int64_t m = 0; rows && m < schedule->merge_count; m++) {
+    for (int64_t m = 0; m < schedule->merge_count; m++) {
         schedule->merges[m].results = next;
         next += (size_t)schedule->merges[m].parts * (size_t)schedule->merges[m].rows * width;
     }
     return ATTN_OK;
 }
 
-static attn_status cut_all(struct scheduler *scheduler, int threads)
+static void *zeroed(struct buffer *buffer, size_t bytes)
 {
+    return buffer_reserve(buffer, bytes) ? memset(buffer->data, 0, bytes) : NULL;
+}
+
+static attn_status cut_all(struct scheduler *scheduler)
+{
+    int threads = scheduler->threads;
     struct schedule *schedule = scheduler->schedule;
     const struct problem *problem = scheduler->problem;
     if (!problem->heads && !problem->selections && problem->precision != ATTN_F64)
@@ -292,9 +332,10 @@ static attn_status cut_all(struct scheduler *scheduler, int threads)
         size_segments(scheduler, &scheduler->cuts[b]);
 
     list_items(scheduler);
-    schedule->items = calloc(1, (size_t)schedule->item_count * sizeof *schedule->items +
-                                    (size_t)schedule->segment_count * sizeof *schedule->segments +
-                                    (size_t)schedule->merge_count * sizeof *schedule->merges);
+    schedule->items = zeroed(&schedule->workspace->lists,
+                             (size_t)schedule->item_count * sizeof *schedule->items +
+                                 (size_t)schedule->segment_count * sizeof *schedule->segments +
+                                 (size_t)schedule->merge_count * sizeof *schedule->merges);
     if (!schedule->items)
         return ATTN_NO_MEMORY;
     schedule->segments = (struct segment *)(schedule->items + schedule->item_count);
@@ -303,22 +344,21 @@ static attn_status cut_all(struct scheduler *scheduler, int threads)
     return place_results(schedule);
 }
 
-attn_status schedule_init(struct schedule *schedule, const struct problem *problem,
-                          const struct backend *backend, int threads)
+attn_status schedule_init_in(struct schedule *schedule, const struct problem *problem,
+                             const struct backend *backend, int threads, struct workspace *kept)
 {
-    *schedule = (struct schedule){.problem = problem};
-    struct scheduler scheduler = {schedule, problem, backend,
-                                  .cuts = calloc((size_t)problem->batch, sizeof(struct cut))};
-    attn_status status = scheduler.cuts ? cut_all(&scheduler, threads) : ATTN_NO_MEMORY;
+    *schedule = (struct schedule){.problem = problem, .workspace = kept ? kept : &schedule->own};
+    struct scheduler scheduler = {
+        schedule, problem, backend, .threads = threads,
+        .cuts = zeroed(&schedule->workspace->cuts, (size_t)problem->batch * sizeof(struct cut))};
+    attn_status status = scheduler.cuts ? cut_all(&scheduler) : ATTN_NO_MEMORY;
     sharing_free(&scheduler.sharing);
-    free(scheduler.cuts);
     return status;
 }
 
 void schedule_free(struct schedule *schedule)
 {
-    free(schedule->items);
-    free(schedule->results);
+    workspace_free(&schedule->own);
 }
 
 void schedule_panel(const struct schedule *schedule, int64_t item, struct panel *panel)

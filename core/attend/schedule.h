@@ -7,12 +7,14 @@
  * segment of each, so that those keys are read once. A segment that is in several items has a
  * merge, which collects their results.
  *
+ * Where a token's heads lie side by side, one head's keys are a thin slice of memory, which is slow
+ * to read. A decode step's item then interleaves neighbouring heads: it has a segment of each.
+ *
  * The list depends on the problem and the thread count alone, so results repeat bit for bit. */
 #ifndef ATTN_SCHEDULE_H
 #define ATTN_SCHEDULE_H
 
-#include "core/kernels/backend.h"
-#include "core/problem/problem.h"
+#include "core/problem/run.h"
 
 #include <stdatomic.h>
 
@@ -31,7 +33,8 @@ struct work_item {
     struct span keys;             /* `first` is a multiple of KEY_TILE */
     int64_t first_segment;
     int segments;
-    bool pads; /* it also fills the padded query rows of its segment's heads */
+    bool interleaved; /* each segment is one query tile, and has the next key head */
+    bool pads;        /* it also fills the padded query rows of its segment's heads */
 };
 
 struct merge {
@@ -46,8 +49,8 @@ struct schedule {
     struct segment *segments;
     struct merge *merges;
     int64_t item_count, segment_count, merge_count;
-    float *results; /* of all merges */
     double cost_ns;
+    struct workspace *workspace, own; /* the first holds all of the above */
 };
 
 /* An item with its rows listed. */
@@ -55,8 +58,8 @@ struct panel {
     const struct work_item *item;
     const struct segment *segments;
     struct merge *merges; /* the schedule's */
-    int64_t kv_head;
-    int rows; /* 0 if there is nothing to compute */
+    int64_t kv_head;      /* of the first segment */
+    int rows;             /* 0 if there is nothing to compute */
     struct row_id ids[MAX_PANEL_ROWS];
     int64_t batches[MAX_PANEL_ROWS];
 };
@@ -67,9 +70,17 @@ static inline int part_width(const struct problem *problem)
     return padded(problem->value_dim) + CACHE_LINE / (int)sizeof(float);
 }
 
-/* Call schedule_free afterwards, whatever it returns. */
-attn_status schedule_init(struct schedule *schedule, const struct problem *problem,
-                          const struct backend *backend, int threads);
+/* Call schedule_free afterwards, whatever it returns. Without `kept`, the schedule has a workspace
+ * of its own. */
+attn_status schedule_init_in(struct schedule *schedule, const struct problem *problem,
+                             const struct backend *backend, int threads, struct workspace *kept);
+
+static inline attn_status schedule_init(struct schedule *schedule, const struct problem *problem,
+                                        const struct backend *backend, int threads)
+{
+    return schedule_init_in(schedule, problem, backend, threads, NULL);
+}
+
 void schedule_free(struct schedule *schedule);
 void schedule_panel(const struct schedule *schedule, int64_t item, struct panel *panel);
 

@@ -5,7 +5,7 @@
 #include "core/runtime/cpu.h"
 #include "sketch.h"
 
-enum { MOST_KERNELS = 12 };
+enum { MOST_KERNELS = 14 };
 
 struct backend {
     const char *name, *simd;

@@ -9,7 +9,12 @@ struct row_format {
     int block_elements, block_bytes; /* a row is a whole number of such blocks */
     bool scaled;                     /* each row also has a bf16 scale, which lies apart */
     bool coarse;                     /* it errs far more than 16-bit products do */
+    bool block_scales;               /* each block begins with an f16 scale */
 };
+
+/* ggml's blocks. After the scale, q8_0 has a signed byte for each channel. q4_0 has the first 16
+ * channels in the low bits of 16 bytes and the others in their high bits, each plus Q4_0_ZERO. */
+enum { BLOCK_CHANNELS = 32, BLOCK_SCALE_BYTES = 2, Q4_0_ZERO = 8 };
 
 /* A constant dtype folds to constants. */
 static inline struct row_format row_format_of(attn_dtype dtype)
@@ -19,6 +24,9 @@ static inline struct row_format row_format_of(attn_dtype dtype)
     case ATTN_F32: return (struct row_format){1, .block_bytes = 4};
     case ATTN_I8: return (struct row_format){1, 1, .scaled = true};
     case ATTN_I4: return (struct row_format){2, 1, .scaled = true, .coarse = true};
+    case ATTN_Q8_0: return (struct row_format){BLOCK_CHANNELS, 34, .block_scales = true};
+    case ATTN_Q4_0:
+        return (struct row_format){BLOCK_CHANNELS, 18, .coarse = true, .block_scales = true};
     default: return (struct row_format){1, .block_bytes = 2}; /* f16 and bf16 */
     }
 }

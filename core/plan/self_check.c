@@ -25,11 +25,16 @@ static void fill(uint16_t *elements, size_t count, uint32_t *state)
     }
 }
 
-static attn_status attend(attn_engine *engine, const struct request *request, float *output,
-                          struct metrics *metrics, attn_error *error)
+/* With `blocks`, the bits of k and v are read as ggml's blocks, which no request can hold. */
+static attn_status attend(attn_engine *engine, const struct request *request, bool blocks,
+                          float *output, struct metrics *metrics, attn_error *error)
 {
     attn_plan *plan;
     TRY(plan_create(engine, request, &plan, error));
+    if (blocks) {
+        plan->problem.k.dtype = plan->problem.source.dtypes[KEYS] = ATTN_Q8_0;
+        plan->problem.v.dtype = plan->problem.source.dtypes[VALUES] = ATTN_Q4_0;
+    }
     plan->outputs.output.data = output;
     attn_status status = attn_plan_execute(plan, error);
     *metrics = plan->metrics;
@@ -53,7 +58,7 @@ static attn_status quantise(attn_engine *engine, attn_dtype dtype, struct reques
         .k = request->k, .v = request->v, .options = options_default(), .cache = request->cache};
     write.options.position = 0;
     request->k = request->v = (attn_tensor){0};
-    return attend(engine, &write, NULL, &(struct metrics){0}, error);
+    return attend(engine, &write, false, NULL, &(struct metrics){0}, error);
 }
 
 /* Gives the relative L2 error of the first kernel of the engine's backend. */
@@ -73,13 +78,19 @@ static attn_status measure(attn_engine *engine, struct tensors *tensors, double 
     request.options.out_dtype = ATTN_F32;
     request.options.verify = ATTN_FULL;
     attn_status status = ATTN_OK;
-    if (!kernel->accepts(&work)) { /* it reads rows that only a cache holds */
+    struct work on_blocks = {FEW_ROWS,  BLOCK_CHANNELS,    BLOCK_CHANNELS, ATTN_Q8_0,
+                             ATTN_Q4_0, kernel->precision, false};
+    bool blocks = !kernel->accepts(&work) && kernel->accepts(&on_blocks);
+    if (blocks) {
+        request.q.shape[1] = request.k.shape[1] = request.v.shape[1] = BLOCK_CHANNELS;
+        request.options.scale = 1.0 / 512; /* read so, the keys reach 256 */
+    } else if (!kernel->accepts(&work)) {  /* it reads rows that only a cache holds */
         work.keys = work.values = ATTN_I8;
         status = quantise(engine, kernel->accepts(&work) ? ATTN_I8 : ATTN_I4, &request, error);
     }
     struct metrics metrics;
     if (status == ATTN_OK)
-        status = attend(engine, &request, tensors->output, &metrics, error);
+        status = attend(engine, &request, blocks, tensors->output, &metrics, error);
     attn_cache_destroy(request.cache);
     TRY(status);
     *rel_l2 = metrics.rows_redone ? NAN : metrics.accuracy.rel_l2;

@@ -90,8 +90,8 @@ uint64_t blocks_visible(const struct problem *problem, const char *row, int64_t 
 
 struct survey {
     const struct view *mask;
-    int64_t heads, rows, keys; /* the mask's own, so 1 where it is broadcast */
-    int64_t bands, columns;    /* of cells */
+    int64_t batch, heads, rows, keys; /* the mask's own, so 1 where it is broadcast */
+    int64_t bands, columns;           /* of cells */
     uint8_t *cells;
 };
 
@@ -103,7 +103,7 @@ static void summarise_band(void *context, int64_t task, struct worker *worker)
     const struct view *mask = survey->mask;
     int64_t band = task % survey->bands, plane = task / survey->bands;
     bool additive = attn_dtype_is_float(mask->dtype);
-    uint8_t *cells = survey->cells + task * survey->columns;
+    uint8_t *cells = memset(survey->cells + task * survey->columns, 0, (size_t)survey->columns);
     for (int64_t i = band * CELL_ROWS; i < min64((band + 1) * CELL_ROWS, survey->rows); i++) {
         const char *row = view_row(mask, plane / survey->heads, plane % survey->heads, i);
         for (int64_t column = 0; column < survey->columns; column++) {
@@ -119,28 +119,46 @@ static void summarise_band(void *context, int64_t task, struct worker *worker)
     }
 }
 
-attn_status mask_summarise(const struct problem *problem, struct pool *pool,
-                           struct control *control, struct view *summary)
+static struct survey survey_of(const struct problem *problem)
 {
     const struct view *mask = &problem->mask;
-    *summary = (struct view){0};
-    if (!mask->data)
-        return ATTN_OK;
-    int64_t batch = mask->stride[0] ? problem->batch : 1;
     struct survey survey = {.mask = mask,
+                            .batch = mask->stride[0] ? problem->batch : 1,
                             .heads = mask->stride[1] ? problem->q_heads : 1,
                             .rows = mask->stride[2] ? problem->q_rows : 1,
                             .keys = mask->stride[3] ? problem->kv_rows : 1};
     survey.bands = ceil_div(survey.rows, CELL_ROWS);
     survey.columns = ceil_div(survey.keys, KEY_TILE);
-    int64_t tasks = batch * survey.heads * survey.bands;
-    survey.cells = calloc((size_t)tasks, (size_t)survey.columns);
-    if (!survey.cells)
-        return ATTN_NO_MEMORY;
+    return survey;
+}
+
+size_t mask_summary_bytes(const struct problem *problem)
+{
+    struct survey survey = survey_of(problem);
+    return (size_t)(survey.batch * survey.heads * survey.bands * survey.columns);
+}
+
+attn_status mask_summarise_into(const struct problem *problem, struct pool *pool,
+                                struct control *control, uint8_t *cells, struct view *summary)
+{
+    struct survey survey = survey_of(problem);
+    survey.cells = cells;
     *summary = view_of(
         &(attn_tensor){
-            survey.cells, ATTN_U8, 4, {batch, survey.heads, survey.bands, survey.columns}},
+            cells, ATTN_U8, 4, {survey.batch, survey.heads, survey.bands, survey.columns}},
         ATTN_BHLD);
-    double cost_ns = 8.0 * (double)(batch * survey.heads * survey.rows * survey.columns);
-    return pool_run(pool, &(struct job){summarise_band, &survey, tasks, cost_ns}, control);
+    int64_t planes = survey.batch * survey.heads;
+    double cost_ns = 8.0 * (double)(planes * survey.rows * survey.columns);
+    return pool_run(pool, &(struct job){summarise_band, &survey, planes * survey.bands, cost_ns},
+                    control);
+}
+
+attn_status mask_summarise(const struct problem *problem, struct pool *pool,
+                           struct control *control, struct view *summary)
+{
+    *summary = (struct view){0};
+    if (!problem->mask.data)
+        return ATTN_OK;
+    uint8_t *cells = malloc(mask_summary_bytes(problem));
+    return cells ? mask_summarise_into(problem, pool, control, cells, summary) : ATTN_NO_MEMORY;
 }

@@ -18,6 +18,11 @@ enum content { SOME_VISIBLE = 1, SOME_HIDDEN = 2, SOME_BIASED = 4 };
 attn_status mask_summarise(const struct problem *problem, struct pool *pool,
                            struct control *control, struct view *summary);
 
+/* The same, for a problem with a mask, into the caller's memory of this many bytes. */
+size_t mask_summary_bytes(const struct problem *problem);
+attn_status mask_summarise_into(const struct problem *problem, struct pool *pool,
+                                struct control *control, uint8_t *cells, struct view *summary);
+
 /* Bit j is set if the mask's `row` lets key first + j through, for j < count <= KEY_TILE. */
 uint64_t mask_visible(const struct view *mask, const char *row, int64_t first, int count);
 

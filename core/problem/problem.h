@@ -25,6 +25,8 @@ struct problem {
     int64_t q_tokens;                        /* the rows that q holds for each head */
     int head_dim, value_dim;
     struct view q, k, v, mask, block_mask, sinks, slopes, output, lse;
+    struct view
+        mask_factors; /* positive; each head's multiplies a float mask, as in ggml's ALiBi */
     struct key_source source;      /* with a cache, k and v are only the new tokens */
     struct sequence *sequences;    /* [batch], owned */
     int64_t *q_starts, *kv_starts; /* [batch + 1], owned; if those tensors are packed */

@@ -2,6 +2,7 @@
 #ifndef ATTN_RUN_H
 #define ATTN_RUN_H
 
+#include "core/base/buffer.h"
 #include "core/kernels/backend.h"
 #include "core/runtime/pool.h"
 #include "metrics.h"
@@ -24,6 +25,18 @@ static inline double pair_flops(const struct problem *problem, bool exact)
     return (2.0 * (problem->head_dim + problem->value_dim) + EXP_FLOPS) * (exact ? F64_FACTOR : 1);
 }
 
+/* The memory of a schedule. A caller that keeps it between runs spares them all allocation. */
+struct workspace {
+    struct buffer cuts, lists, results;
+};
+
+static inline void workspace_free(struct workspace *workspace)
+{
+    buffer_free(&workspace->cuts);
+    buffer_free(&workspace->lists);
+    buffer_free(&workspace->results);
+}
+
 struct run {
     const struct problem *problem;
     const struct backend *backend;
@@ -32,6 +45,7 @@ struct run {
     struct control *control;
     struct view summary; /* of the mask */
     struct tally tally;
+    struct workspace *workspace; /* or NULL */
 };
 
 #endif

@@ -17,7 +17,7 @@ struct row {
     struct span span;
     int64_t position;
     const char *mask, *blocks;
-    double slope, sink;
+    double slope, mask_factor, sink;
     double max, sum, min, largest_product;
     bool sees_nonfinite_value;
     bool overflowed; /* a visible logit was not finite */
@@ -45,6 +45,7 @@ static void open_row(struct pass *pass, int r, struct row_id id)
                         .span = problem_span(problem, pass->batch, id.index),
                         .position = id.index + problem->sequences[pass->batch].shift,
                         .slope = head_value(&problem->slopes, id.head, 0),
+                        .mask_factor = head_value(&problem->mask_factors, id.head, 1),
                         .sink = head_value(&problem->sinks, id.head, -INFINITY),
                         .max = -INFINITY,
                         .min = INFINITY};
@@ -76,7 +77,7 @@ static uint64_t find_visible_keys(struct pass *pass, int r, int64_t first)
             double entry = attn_load(row->mask + j * mask->stride[3], mask->dtype, 0);
             if (entry == -INFINITY)
                 continue;
-            bias += entry;
+            bias += row->mask_factor * entry;
         } else if (row->mask && !row->mask[j * mask->stride[3]]) {
             continue;
         }

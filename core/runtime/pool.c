@@ -333,7 +333,7 @@ void worker_release(struct worker *worker, void *scratch)
     worker->scratch_used = (size_t)((char *)scratch - worker->scratch);
 }
 
-struct pool *pool_create(int threads)
+static struct pool *create(int threads, int own_threads)
 {
     struct pool *pool = malloc(sizeof *pool);
     if (!pool)
@@ -349,7 +349,8 @@ struct pool *pool_create(int threads)
         .scratch = mmap(NULL, count * WORKER_SCRATCH_BYTES, PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0),
     };
-    if (pool->workers && pool->thread_ids && pool->scratch != MAP_FAILED) {
+    bool allocated = pool->workers && pool->thread_ids && pool->scratch != MAP_FAILED;
+    if (allocated) {
         madvise(pool->scratch, count * WORKER_SCRATCH_BYTES, MADV_HUGEPAGE);
         for (size_t i = 0; i < count; i++) {
             pool->workers[i] = (struct worker){.pool = pool,
@@ -357,15 +358,25 @@ struct pool *pool_create(int threads)
                                                .scratch = pool->scratch + i * WORKER_SCRATCH_BYTES};
             SLIST_INSERT_HEAD(&pool->idle_workers, &pool->workers[i], link);
         }
-        while (pool->started < threads &&
+        while (pool->started < own_threads &&
                pthread_create(&pool->thread_ids[pool->started], NULL, pool_thread,
                               &pool->workers[pool->started]) == 0)
             pool->started++;
     }
-    if (pool->started == threads)
+    if (allocated && pool->started == own_threads)
         return pool;
     pool_destroy(pool);
     return NULL;
+}
+
+struct pool *pool_create(int threads)
+{
+    return create(threads, threads);
+}
+
+struct pool *pool_create_for_team(int threads)
+{
+    return create(threads, 0);
 }
 
 void pool_destroy(struct pool *pool)

@@ -21,6 +21,8 @@ enum { TASK_SCRATCH_BYTES = 8 << 20 };
 enum { PARALLEL_COST_NS = 60000 };
 
 struct pool *pool_create(int threads); /* NULL on failure */
+/* Starts no threads: its jobs run on their caller, and on a team of up to this size. */
+struct pool *pool_create_for_team(int threads);
 void pool_destroy(struct pool *pool);
 void pool_discard(struct pool *pool); /* one whose threads are gone, as after a fork */
 

@@ -18,6 +18,7 @@ int main(void)
         {"api", api_tests},
         {"host", host_tests},
         {"transforms", transform_tests},
+        {"blocks", block_tests},
     };
     return run_suite("core", files, COUNT(files));
 }

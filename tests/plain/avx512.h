@@ -107,6 +107,8 @@ LANEWISE(__m512i, u32x16, _mm512_broadcast_i32x4(__m128i a), (uint32_t)(a[i % 4 
 #define add_dots_i16(sum, a, b) ((sum) = add_word_dots((u32x16)(sum), (i16x32)(a), (i16x32)(b)))
 LANEWISE(__m512i, i16x32, _mm512_maddubs_epi16(__m512i a, __m512i b),
          clamp64(((u8x64)a)[2 * i] * ((i8x64)b)[2 * i] + ((u8x64)a)[2 * i + 1] * ((i8x64)b)[2 * i + 1], INT16_MIN, INT16_MAX))
+LANEWISE(__m512i, u16x32, _mm512_mulhrs_epi16(__m512i a, __m512i b),
+         (uint16_t)((((i16x32)a)[i] * ((i16x32)b)[i] + 0x4000) >> 15))
 #define _mm512_madd_epi16(a, b) ((__m512i)add_word_dots((u32x16){0}, (i16x32)(a), (i16x32)(b)))
 #define _mm512_add_epi16(a, b)  ((__m512i)((u16x32)(a) + (u16x32)(b)))
 #define _mm512_sub_epi16(a, b)  ((__m512i)((u16x32)(a) - (u16x32)(b)))
@@ -150,6 +152,8 @@ LANEWISE(__m512i, u16x32, _mm512_permutex2var_epi16(__m512i a, __m512i at, __m51
          ((u16x32)(((u16x32)at)[i] & 32 ? b : a))[((u16x32)at)[i] & 31])
 LANEWISE(__m512i, __m512i, _mm512_permutex2var_epi64(__m512i a, __m512i at, __m512i b),
          (at[i] & 8 ? b : a)[at[i] & 7])
+LANEWISE(__m512i, u8x64, _mm512_shuffle_epi8(__m512i a, __m512i at),
+         ((u8x64)at)[i] & 128 ? 0 : ((u8x64)a)[i / 16 * 16 + ((u8x64)at)[i] % 16])
 #define _mm512_setzero_si512()          _mm512_set1_epi32(0)
 #define _mm512_setr_epi64(...)          ((__m512i){__VA_ARGS__})
 #define _mm512_castps512_ps256(a)       _mm512_extractf32x8_ps(a, 0)

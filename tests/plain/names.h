@@ -7,6 +7,7 @@
 #define backend_choose         plain_backend_choose
 #define backend_find           plain_backend_find
 #define narrow_bf16_avx512     plain_narrow_bf16_avx512
+#define narrow_blocks_avx512   plain_narrow_blocks_avx512
 #define narrow_f32_avx512      plain_narrow_f32_avx512
 #define narrow_int16_avx512    plain_narrow_int16_avx512
 #define narrow_int4_avx512     plain_narrow_int4_avx512

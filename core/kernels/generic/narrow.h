@@ -39,8 +39,8 @@ INLINE struct prefetcher narrow_pacer(const struct tile *tile, const struct step
                                           row_bytes(step->values.dtype, tile->value_dim)));
 }
 
-static void narrow_begin(struct tile *tile, const char *const queries[], attn_dtype dtype,
-                         float *spare)
+static inline void narrow_begin(struct tile *tile, const char *const queries[], attn_dtype dtype,
+                                float *spare)
 {
     (void)spare;
     for (ptrdiff_t r = 0; r < tile->rows; r++)

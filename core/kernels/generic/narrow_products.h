@@ -15,7 +15,7 @@ INLINE int block_columns(int rows)
     return rows * MOST_COLUMNS <= REGISTERS / 2 ? MOST_COLUMNS : MOST_COLUMNS / 2;
 }
 
-static void narrow_pack(struct rows *rows, void *buffer)
+static inline void narrow_pack(struct rows *rows, void *buffer)
 {
     if (rows->dtype == ATTN_F64 || row_format_of(rows->dtype).block_elements > 1 ||
         rows->width % LANES)
@@ -54,6 +54,20 @@ INLINE void score_channels(attn_dtype dtype, int rows, int vectors, vec sums[],
     }
 }
 
+/* Adds up the lanes of a block's sums. */
+INLINE void store_scores(int rows, const vec sums[], float *scores)
+{
+    int columns = block_columns(rows);
+    UNROLL
+    for (int r = 0; r < rows; r += 4 / columns) {
+        const vec *four = sums + r * columns;
+        quad totals = vec_sum4(four[0], four[1], four[2], four[3]);
+        for (int i = 0; i < min64(4 / columns, rows - r); i++)
+            memcpy(scores + (r + i) * KEY_TILE, (float *)&totals + i * columns,
+                   sizeof(float) * (size_t)columns);
+    }
+}
+
 INLINE void score_rows(attn_dtype dtype, int rows, const struct tile *tile, struct step *step,
                        ptrdiff_t first, struct prefetcher *prefetcher)
 {
@@ -76,14 +90,7 @@ INLINE void score_rows(attn_dtype dtype, int rows, const struct tile *tile, stru
         NO_UNROLL
         for (; d < keys.width; d += LANES)
             score_channels(dtype, rows, 1, sums, query, key, d, NULL);
-        UNROLL
-        for (int r = 0; r < rows; r += 4 / columns) {
-            const vec *four = sums + r * columns;
-            quad totals = vec_sum4(four[0], four[1], four[2], four[3]);
-            for (int i = 0; i < min64(4 / columns, rows - r); i++)
-                memcpy(step->scores + (first + r + i) * KEY_TILE + j,
-                       (float *)&totals + i * columns, sizeof(float) * (size_t)columns);
-        }
+        store_scores(rows, sums, step->scores + first * KEY_TILE + j);
     }
 }
 
@@ -165,7 +172,7 @@ INLINE void accumulate_as(attn_dtype dtype, struct tile *tile, struct step *step
                            : function(ATTN_F32, __VA_ARGS__))
 
 /* An int8 row's scale is applied to its score or its weight, instead of to each of its channels. */
-static void apply_scales(const struct tile *tile, struct step *step, const uint16_t *scales)
+static inline void apply_scales(const struct tile *tile, struct step *step, const uint16_t *scales)
 {
     for (ptrdiff_t v = 0; scales && v * LANES < step->count; v++) {
         vec factors = vec_load_bf16(scales + v * LANES);

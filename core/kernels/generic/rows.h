@@ -122,9 +122,41 @@ INLINE void dequantise_as(attn_dtype dtype, float *to, const struct rows *rows, 
     load_row(dtype, to, rows->data + j * rows->stride, rows->width, row_scale(dtype, rows, j));
 }
 
+/* The product of an f16 scale and a code is exact. */
+INLINE void dequantise_blocks_as(attn_dtype dtype, float *to, const char *block, int width)
+{
+    typedef uint8_t bytes __attribute__((vector_size(LANES)));
+    for (int d = 0; d < width; d += BLOCK_CHANNELS, block += row_bytes(dtype, BLOCK_CHANNELS)) {
+        uint16_t bits;
+        memcpy(&bits, block, sizeof bits);
+        half_vec halves = (half_vec){0} + bits;
+        vec scale = vec_load_f16(&halves);
+        UNROLL
+        for (int i = 0; i < BLOCK_CHANNELS; i += LANES) {
+            enum { HALF = BLOCK_CHANNELS / 2 };
+            bytes codes;
+            memcpy(&codes, block + BLOCK_SCALE_BYTES + (dtype == ATTN_Q8_0 ? i : i % HALF), LANES);
+            if (dtype == ATTN_Q4_0)
+                codes = (i < HALF ? codes & 15 : codes >> 4) - Q4_0_ZERO;
+            vec_store(ATTN_F32, to + d + i, vec_load_i8(&codes) * scale);
+        }
+    }
+}
+
+static inline void dequantise_blocks(float *to, const struct rows *rows, ptrdiff_t j)
+{
+    if (rows->dtype == ATTN_Q8_0)
+        dequantise_blocks_as(ATTN_Q8_0, to, rows->data + j * rows->stride, rows->width);
+    else
+        dequantise_blocks_as(ATTN_Q4_0, to, rows->data + j * rows->stride, rows->width);
+}
+
 static inline void decode_row(float *to, const struct rows *rows, ptrdiff_t j)
 {
-    BY_STORED_DTYPE(rows->dtype, dequantise_as, to, rows, j);
+    if (row_format_of(rows->dtype).block_scales)
+        dequantise_blocks(to, rows, j);
+    else
+        BY_STORED_DTYPE(rows->dtype, dequantise_as, to, rows, j);
     if (rows->transforms.layout)
         transforms_undo(to, rows->width, rows->transforms, j);
 }
@@ -184,8 +216,25 @@ INLINE bool rows_finite_as(attn_dtype dtype, const struct rows *rows)
     return !any_sign(past);
 }
 
+static inline bool block_scales_finite(const struct rows *rows)
+{
+    enum { EXPONENT = 0x7c00 };
+    ptrdiff_t end = row_bytes(rows->dtype, rows->width),
+              step = row_bytes(rows->dtype, BLOCK_CHANNELS);
+    bool finite = true;
+    for (ptrdiff_t j = 0; j < rows->count; j++)
+        for (ptrdiff_t at = 0; at < end; at += step) {
+            uint16_t bits;
+            memcpy(&bits, rows->data + j * rows->stride + at, sizeof bits);
+            finite &= (bits & EXPONENT) != EXPONENT;
+        }
+    return finite;
+}
+
 static inline bool rows_finite(const struct rows *rows)
 {
+    if (row_format_of(rows->dtype).block_scales)
+        return block_scales_finite(rows);
     if (rows->scales)
         return rows_finite_as(
             ATTN_BF16,
@@ -219,7 +268,7 @@ INLINE bool widen_rows_as(attn_dtype dtype, double *to, struct rows rows)
 
 static inline bool to_f64(double *to, const struct rows *rows)
 {
-    if (!rows->transforms.layout)
+    if (!rows->transforms.layout && !row_format_of(rows->dtype).block_scales)
         return BY_STORED_DTYPE(rows->dtype, widen_rows_as, to, *rows);
     _Alignas(CACHE_LINE) float row[ATTN_MAX_HEAD_DIM];
     bool finite = true;
@@ -284,7 +333,11 @@ INLINE void pack_rows_as(attn_dtype dtype, struct rows from, char *to)
 /* Copies rows into `buffer` as f32, each padded with zeros to a whole vector. */
 static inline void pack_f32(struct rows *rows, void *buffer)
 {
-    BY_STORED_DTYPE(rows->dtype, pack_rows_as, *rows, buffer);
+    if (row_format_of(rows->dtype).block_scales)
+        for (ptrdiff_t j = 0; j < rows->count; j++)
+            dequantise_blocks((float *)((char *)buffer + j * PACKED_STRIDE), rows, j);
+    else
+        BY_STORED_DTYPE(rows->dtype, pack_rows_as, *rows, buffer);
     *rows = plain_rows(buffer, PACKED_STRIDE, ATTN_F32, rows->count, rows->width);
 }
 

@@ -63,7 +63,7 @@ INLINE void pack_keys_as(attn_dtype dtype, struct rows keys, char *to)
 
 static void bf16_pack_keys(struct rows *keys, void *buffer)
 {
-    if (keys->scales)
+    if (!attn_dtype_is_float(keys->dtype))
         pack_f32(keys, buffer); /* and then narrowed in place */
     BY_DTYPE(keys->dtype, pack_keys_as, *keys, buffer);
     *keys = plain_rows(buffer, PACKED_STRIDE, ATTN_BF16, keys->count, keys->width);
@@ -86,7 +86,7 @@ INLINE void pack_values_as(attn_dtype dtype, struct rows values, char *to)
 /* A packed row holds two keys' values. */
 static void bf16_pack_values(struct rows *values, void *buffer)
 {
-    if (values->scales)
+    if (!attn_dtype_is_float(values->dtype))
         pack_f32(values, buffer);
     BY_DTYPE(values->dtype, pack_values_as, *values, buffer);
     *values = plain_rows(buffer, PACKED_STRIDE, ATTN_BF16, (int)ceil_div(values->count, 2),
