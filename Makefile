@@ -56,7 +56,7 @@ SONAME = libattn.so.1
 all: $(BUILD)/attnd $(BUILD)/$(SONAME) ## Build the server and the library; installs nothing
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "%-14s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "%-14s %s\n", $$1, $$2}' Makefile $(wildcard llama/llama.mk)
 
 # clang takes many minutes to instrument the unrolled kernels for a fuzzer. `make sanitize` does.
 $(BUILD)/core/kernels/%.o: SANITIZERS := $(if $(findstring fuzzer,$(SANITIZE)),-fsanitize=address,$(SANITIZERS))
@@ -250,13 +250,13 @@ fuzz/%: $(BUILD)/fuzz-%
 	    tests/fuzz/seeds/$* 2>$(BUILD)/$*.log || { tail -n 60 $(BUILD)/$*.log; exit 1; }
 	echo "$*: $$(tail -n 1 $(BUILD)/$*.log)"
 
-C_FILES = $(shell find core storage proto service python server tests bench examples -name '*.[ch]')
+C_FILES = $(shell find core storage proto service python server llama tests bench examples -name '*.[ch]')
 TIDY    = $(addprefix tidy/,$(filter-out $(FOREIGN),$(filter %.c,$(C_FILES))))
 
 lint: $(VENV)/test.installed $(VENV)/lint.installed ## Check the layers and the ABI; run clang-format, clang-tidy, ruff and mypy
-	@scripts/packages install build test lint
+	@scripts/packages install build test lint llama
 	@clang-format --dry-run --Werror $(C_FILES)
-	scripts/check-layers core storage proto service python server
+	scripts/check-layers core storage proto service python server llama
 	@$(SUBMAKE) -s abi $(TIDY)
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
@@ -365,6 +365,9 @@ test-models: $(VENV)/test.installed ## Hold every architecture of transformers a
 	@scripts/packages install build
 	@$(SUBMAKE) -s all
 	@HF_HUB_OFFLINE=1 $(RUN_PYTHON) -m bench.sweep $(ARGS)
+
+# The wheel and the image are built without this folder.
+-include llama/llama.mk
 
 clean: ## Remove what was built
 	rm -rf $(BUILD)

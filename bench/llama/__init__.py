@@ -1,0 +1,1 @@
+"""attnd under llama.cpp. The tests share the models and the bindings to ggml."""
