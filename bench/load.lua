@@ -1,5 +1,6 @@
 -- wrk script. Its arguments are triples: a path, a file with the body, and a file with the bytes that
--- a right reply ends in. It sends the requests in turn, and prints one line of JSON.
+-- a right reply ends in. It sends the requests in turn, PAUSE_MS apart on each connection, and
+-- prints one line of JSON.
 local threads = {}
 
 local function read(path)
@@ -12,6 +13,8 @@ end
 function setup(thread) table.insert(threads, thread) end
 
 function init(args)
+  local pause_ms = tonumber(os.getenv("PAUSE_MS"))
+  if pause_ms > 0 then delay = function() return pause_ms end end
   requests, endings, turn, right, refused, wrong = {}, {}, 0, 0, 0, 0
   for i = 1, #args, 3 do
     table.insert(requests, wrk.format("POST", args[i], nil, read(args[i + 1])))

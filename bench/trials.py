@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 import socket
 import threading
@@ -9,13 +10,14 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import safetensors.numpy
 
 import attnd
 from bench.caches import Cache, body
-from bench.document import publish, table
+from bench.document import publish, read, table
 from bench.launch import Server
 from bench.load import Outcome, drive, scenarios, tensors
 from bench.wire import Exchange, timed
@@ -137,12 +139,25 @@ def memory() -> list[str]:
     ]
 
 
+TRIALS: dict[str, Callable[[], list[str]]] = {
+    "overload": overload,
+    "step": partial(fairness, 1),
+    "batch": partial(fairness, 48),
+    "memory": memory,
+    "endurance": endurance,
+}
+
+
 def main() -> None:
-    publish(
-        "operations.md",
-        "trials",
-        table(["Trial", "Result"], [overload(), fairness(1), fairness(48), memory(), endurance()]),
-    )
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=TRIALS, help="run one trial, and keep the other rows")
+    only = parser.parse_args().only
+    before = [line[2:-2].split(" | ") for line in read("operations.md", "trials").splitlines()[2:]]
+    rows = [
+        trial() if only in (None, name) else before[i]
+        for i, (name, trial) in enumerate(TRIALS.items())
+    ]
+    publish("operations.md", "trials", table(["Trial", "Result"], rows))
 
 
 if __name__ == "__main__":

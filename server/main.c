@@ -92,6 +92,14 @@ static void raise_descriptor_limit(void)
         setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
 }
 
+static attn_status start_engine(struct server *server, const attn_engine_config *config,
+                                attn_engine **engine, attn_error *error)
+{
+    TRY(attn_engine_create(config, engine, error));
+    server->admission.cores = attn_engine_describe(*engine).threads;
+    return ATTN_OK;
+}
+
 static void greet(const struct http *http, const attn_engine *engine)
 {
     attn_engine_info info = attn_engine_describe(engine);
@@ -137,9 +145,10 @@ int main(int argc, char **argv)
         access_read_tenants(&server.access, &settings, &tenants, &error) != ATTN_OK ||
         listener_resolve(&listener, settings.host, (int)settings.port,
                          server.access.has_key || settings.allow_anonymous, &error) != ATTN_OK ||
-        attn_engine_create(&config, &engine, &error) != ATTN_OK ||
+        start_engine(&server, &config, &engine, &error) != ATTN_OK ||
         service_open(&server.service, engine, limits, &storage, &error) != ATTN_OK ||
-        tenants_open(&server.tenants, &server.service.registry, &error) != ATTN_OK ||
+        tenants_open(&server.tenants, &server.service.registry, &server.admission, &error) !=
+            ATTN_OK ||
         tenants_apply(&server.tenants, &tenants, &error) != ATTN_OK ||
         log_start(&log, &error) != ATTN_OK ||
         http_start(&http, &server, &listener, &error) != ATTN_OK)

@@ -29,6 +29,34 @@ void invocation_start_clock(struct invocation *invocation, double timeout_ms)
 {
     control_start(&invocation->control, timeout_or_default(invocation, timeout_ms),
                   invocation->caller->cancelled, invocation->context);
+    if (invocation->control.deadline_ns)
+        invocation->control.deadline_ns -= now_ns() - invocation->start_ns;
+}
+
+attn_status invocation_check_clock(struct invocation *invocation)
+{
+    struct control *control = &invocation->control;
+    control_proceed(control, now_ns());
+    return control_explain(control, control->status, invocation->error);
+}
+
+/* A plan starts a clock of its own, so it is given the time that is left. */
+static attn_status create_plan(struct invocation *invocation, struct request *request)
+{
+    struct control *control = &invocation->control;
+    invocation_start_clock(invocation, request->options.timeout_ms);
+    TRY(invocation_check_clock(invocation));
+    if (control->deadline_ns && isfinite(control->timeout_ms))
+        request->options.timeout_ms = 1e-6 * (double)max64(control->deadline_ns - now_ns(), 1);
+    attn_status status =
+        plan_create(invocation->service->engine, request, &invocation->plan, invocation->error);
+    if (status == ATTN_DEADLINE) { /* so that the message has the caller's own figure */
+        control->status = status;
+        return control_explain(control, status, invocation->error);
+    }
+    if (status == ATTN_OK)
+        invocation->plan->control.timeout_ms = control->timeout_ms;
+    return status;
 }
 
 attn_status invocation_hold(struct invocation *invocation)
@@ -46,12 +74,11 @@ attn_status invocation_hold(struct invocation *invocation)
 attn_status invocation_plan(struct invocation *invocation)
 {
     struct request *request = &invocation->call.request;
-    request->options.timeout_ms = timeout_or_default(invocation, request->options.timeout_ms);
     request->most_flops = 1e9 * (double)invocation->service->limits.max_gflop;
     request->cancelled = invocation->caller->cancelled;
     request->context = invocation->context;
     request->cache = invocation->held ? invocation->held->cache : NULL;
-    TRY(plan_create(invocation->service->engine, request, &invocation->plan, invocation->error));
+    TRY(create_plan(invocation, request));
     if (!invocation->caller->charge) /* the estimate is a walk over the batch */
         return ATTN_OK;
     return invocation_charge(invocation, attn_plan_demand(invocation->plan).bytes);

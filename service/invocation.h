@@ -55,6 +55,7 @@ struct invocation {
         int64_t limit;     /* of caches, and of sequences in each */
         const char *after; /* a name or an id, or NULL */
     } paging;
+    int64_t start_ns; /* of the deadline: before the body is parsed */
     double parse_ms;
 
     /* These are held until the invocation ends. */
@@ -88,8 +89,11 @@ attn_status invocation_plan(struct invocation *invocation);
 /* Lets go of all but the reply. What attention wrote to a cache stands only with `commit`. */
 void invocation_end(struct invocation *invocation, bool commit);
 
-/* Restarts the clock. A timeout of 0 stands for the service's. */
+/* Sets the deadline, counted from `start_ns`. A timeout of 0 stands for the service's. */
 void invocation_start_clock(struct invocation *invocation, double timeout_ms);
+
+/* Fails if the deadline has passed. */
+attn_status invocation_check_clock(struct invocation *invocation);
 
 attn_status invocation_charge(struct invocation *invocation, double bytes);
 

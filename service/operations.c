@@ -84,6 +84,7 @@ attn_status operation_run(struct invocation *invocation, const struct operation 
 {
     invocation->operation = operation;
     invocation->message = message;
+    invocation->start_ns = now_ns();
     if (message.body.size && invocation->caller->charge)
         TRY(invocation_charge(invocation, decode_bound(message.framing, message.body)));
     invocation_start_clock(invocation, 0);
@@ -92,6 +93,8 @@ attn_status operation_run(struct invocation *invocation, const struct operation 
     int64_t start = now_ns();
     TRY(read_message(invocation, message, invocation->error));
     invocation->parse_ms = ms_since(start);
+    if (operation->traits & TIMED)
+        TRY(invocation_check_clock(invocation));
     TRY(operation->function(invocation, invocation->error));
     invocation->changed = operation->traits & CHANGES;
     return invocation->reply.media_type ? ATTN_OK : reply_ok(invocation);

@@ -42,7 +42,7 @@ struct owner *owners_find(struct owner *first, const char *stored)
         return NULL;
     snprintf(added->prefix, sizeof added->prefix, "%.*s", (int)(plain_name(stored) - stored),
              stored);
-    quota_init(&added->quota, first->quota.manager);
+    quota_init(&added->quota, first->quota.manager, added->prefix);
     last->next = added;
     return added;
 }

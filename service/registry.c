@@ -124,7 +124,7 @@ static attn_status add(struct registry *registry, const char *name, attn_cache *
     struct named_cache *entry = owner ? malloc(sizeof *entry) : NULL;
     *held = NULL;
     if (entry) {
-        quota_join(&owner->quota, cache);
+        cache_join(cache, &owner->quota);
         *entry = (struct named_cache){.cache = cache, .last_used_ns = used_ns};
         snprintf(entry->name, sizeof entry->name, "%s", name);
         mutex_lock(&registry->mutex);
@@ -219,6 +219,20 @@ static attn_status check_name(const char *name, attn_error *error)
         MAX_NAME_LENGTH);
 }
 
+static attn_status create_within_quota(struct registry *registry, const char *name,
+                                       const struct cache_config *config, struct control *control,
+                                       attn_cache **cache, attn_error *error)
+{
+    struct owner *owner = owner_of(registry, name);
+    if (!owner)
+        return out_of_memory(error);
+    TRY(cache_create(registry->manager, config, cache, error));
+    attn_status status = quota_make_room(&owner->quota, attn_cache_bytes(*cache), control, error);
+    if (status != ATTN_OK)
+        attn_cache_destroy(*cache);
+    return status;
+}
+
 static attn_status hold_or_make(struct registry *registry, const char *name,
                                 const struct cache_config *config, struct control *control,
                                 struct named_cache **held, attn_error *error)
@@ -229,7 +243,7 @@ static attn_status hold_or_make(struct registry *registry, const char *name,
         return ATTN_OK;
     attn_cache *cache;
     free_expired(registry);
-    TRY(cache_create(registry->manager, config, &cache, error));
+    TRY(create_within_quota(registry, name, config, control, &cache, error));
     if (registry->storage)
         TRY(storage_attach(registry->storage, cache, name, error));
     return add(registry, name, cache, now_ns(), held, error);
@@ -324,7 +338,7 @@ attn_status registry_open(struct registry *registry, attn_engine *engine,
                           const struct storage_settings *settings, attn_error *error)
 {
     *registry = (struct registry){MUTEX(RANK_REGISTRY), .manager = &engine->caches};
-    quota_init(&registry->owners.quota, registry->manager);
+    quota_init(&registry->owners.quota, registry->manager, registry->owners.prefix);
     if (!settings->folder)
         return ATTN_OK;
     return storage_open(settings, registry->manager, restore, registry, &registry->storage, error);

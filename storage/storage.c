@@ -59,6 +59,12 @@ static attn_status evict(struct pager *pager, struct control *control, attn_erro
     return folder_evict(&((struct storage *)pager)->folder, control, error);
 }
 
+static attn_status shrink(struct pager *pager, struct quota *quota, int64_t more,
+                          struct control *control, attn_error *error)
+{
+    return folder_shrink(&((struct storage *)pager)->folder, quota, more, control, error);
+}
+
 static attn_status reserve(struct pager *pager, struct control *control, attn_error *error)
 {
     return folder_reserve(&((struct storage *)pager)->folder, control, error);
@@ -222,6 +228,11 @@ static attn_status restore_cache(void *context, const struct cache_row *row, att
     return restore->take(restore->context, row->name, restore->cache, error);
 }
 
+static void restore_segment(void *context, struct segment segment)
+{
+    usage_add(&((struct restore *)context)->storage->folder.usage, segment);
+}
+
 /* A damaged one becomes known too, so that it can be deleted or replaced. */
 static attn_status restore_sequence(void *context, const struct entry_row *row, attn_error *error)
 {
@@ -248,7 +259,7 @@ attn_status storage_open(const struct storage_settings *settings, struct cache_m
     if (!storage)
         return out_of_memory(error);
     *storage = (struct storage){.pager = {sizeof(struct sequence_state), is_ready, load, load_block,
-                                          erase, evict, reserve}};
+                                          erase, evict, shrink, reserve}};
     struct folder *folder = &storage->folder;
     TRY(folder_open(folder, settings->folder, settings->limit, manager, &storage->counters, error));
     if (settings->store_url) {
@@ -258,8 +269,10 @@ attn_status storage_open(const struct storage_settings *settings, struct cache_m
     }
     manager->pager = &storage->pager;
     struct restore restore = {storage, take, .context = context};
-    TRY(index_visit(folder->index,
-                    &(struct index_visitor){restore_cache, restore_sequence, &restore}, error));
+    TRY(index_visit(
+        folder->index,
+        &(struct index_visitor){restore_cache, restore_segment, restore_sequence, &restore},
+        error));
     if (restore.has_version_1)
         rewrite_last_pages(folder);
     TRY(writeback_start(&storage->writeback, folder, error));

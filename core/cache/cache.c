@@ -62,6 +62,23 @@ attn_status cache_create(struct cache_manager *manager, const struct cache_confi
     return status;
 }
 
+void cache_join(attn_cache *cache, struct quota *quota)
+{
+    cache->quota = quota;
+    mutex_lock(&quota->mutex);
+    LIST_INSERT_HEAD(&quota->caches, cache, in_quota);
+    mutex_unlock(&quota->mutex);
+}
+
+static void leave_quota(attn_cache *cache)
+{
+    if (!cache->quota)
+        return;
+    mutex_lock(&cache->quota->mutex);
+    LIST_REMOVE(cache, in_quota);
+    mutex_unlock(&cache->quota->mutex);
+}
+
 static void unlist_node(const void *node, VISIT visit, void *lru)
 {
     if (visit == postorder || visit == leaf)
@@ -87,7 +104,7 @@ void attn_cache_destroy(attn_cache *cache)
     if (!cache)
         return;
     cache_unlist(cache);
-    quota_leave(cache);
+    leave_quota(cache);
     tdestroy(cache->blocks, destroy_node);
     tdestroy(cache->sequences, destroy_node);
     account_free(&cache->account, cache, cache_bytes(cache->config, cache->text));

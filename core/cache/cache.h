@@ -7,7 +7,6 @@
 
 #include "lru.h"
 #include "pager.h"
-#include "quota.h"
 #include "sequence_lock.h"
 
 enum { ROLLBACK_MARGIN = 128 }; /* tokens that a layer keeps beyond its window */
@@ -18,6 +17,20 @@ struct cache_manager {
     struct lru lru;
     struct pager *pager; /* or NULL; it is set before there is a cache */
     _Atomic int64_t matches, hits, hit_tokens, evictions;
+};
+
+struct prefix_counters {
+    _Atomic int64_t matches, hits, hit_tokens;
+};
+
+/* What the caches of one owner share. quota.h applies the limit. */
+struct quota {
+    struct cache_manager *manager;
+    const char *name_prefix; /* of the names under which a pager keeps them */
+    struct mutex mutex;      /* guards the list */
+    LIST_HEAD(, attn_cache) caches;
+    _Atomic int64_t limit; /* bytes; 0: none */
+    struct prefix_counters prefixes;
 };
 
 struct attn_cache {
@@ -47,6 +60,9 @@ static inline int64_t cache_total_bytes(const attn_cache *cache)
 {
     return cache->account.bytes + max64(cache->stored_bytes - cache->placed_bytes, 0);
 }
+
+/* Before anyone uses the cache. It leaves as it is destroyed. */
+void cache_join(attn_cache *cache, struct quota *quota);
 
 attn_cache_geometry cache_layer_geometry(const attn_cache *cache, int64_t layer);
 

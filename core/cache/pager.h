@@ -17,6 +17,8 @@ struct sequence_use {
     bool may_be_new; /* it starts from position 0, and so needs no earlier tokens */
 };
 
+struct quota;
+
 struct pager {
     size_t sequence_bytes; /* of its state in each sequence */
 
@@ -40,6 +42,10 @@ struct pager {
 
     /* Moves some idle sequences and blocks out of memory. ATTN_NOT_FOUND if none can go now. */
     attn_status (*evict)(struct pager *pager, struct control *control, attn_error *error);
+
+    /* Frees what it can of the quota's replaced pages and blocks, until `more` bytes fit. */
+    attn_status (*shrink)(struct pager *pager, struct quota *quota, int64_t more,
+                          struct control *control, attn_error *error);
 
     /* Fails unless storage has room for every page that is only in memory so far. */
     attn_status (*reserve)(struct pager *pager, struct control *control, attn_error *error);

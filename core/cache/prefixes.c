@@ -1,6 +1,7 @@
 #include "prefixes.h"
 
 #include "core/base/sha256.h"
+#include "quota.h"
 #include "transaction.h"
 
 #include <inttypes.h>
@@ -71,6 +72,8 @@ static attn_status publish_block(const struct transaction *transaction,
             status =
                 page_table_share(&block->tracks[t], &page, KEY_TILE, transaction->allocator, error);
     }
+    if (status == ATTN_OK)
+        status = quota_make_room(cache->quota, 0, transaction->allocator.control, error);
     mutex_lock(&lru->mutex);
     (status == ATTN_OK ? block_adopt : sequence_destroy)(block);
     mutex_unlock(&lru->mutex);
@@ -164,7 +167,7 @@ static attn_status stage_match(struct transaction *transaction, void *context, a
         found = follow(update->replacement, &chain->names[chain->found], allocator.control);
     }
     touch_chain(cache, chain->names, chain->found);
-    return ATTN_OK;
+    return quota_make_room(cache->quota, -allocator.credit, allocator.control, error);
 }
 
 attn_status prefix_match(attn_cache *cache, int64_t id, const struct prompt *prompt, bool replace,

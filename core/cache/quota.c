@@ -1,29 +1,10 @@
 #include "quota.h"
 
-#include "cache.h"
-
 #include <inttypes.h>
 
-void quota_init(struct quota *quota, struct cache_manager *manager)
+void quota_init(struct quota *quota, struct cache_manager *manager, const char *name_prefix)
 {
-    *quota = (struct quota){manager, .mutex = MUTEX(RANK_LEAF)};
-}
-
-void quota_join(struct quota *quota, attn_cache *cache)
-{
-    cache->quota = quota;
-    mutex_lock(&quota->mutex);
-    LIST_INSERT_HEAD(&quota->caches, cache, in_quota);
-    mutex_unlock(&quota->mutex);
-}
-
-void quota_leave(attn_cache *cache)
-{
-    if (!cache->quota)
-        return;
-    mutex_lock(&cache->quota->mutex);
-    LIST_REMOVE(cache, in_quota);
-    mutex_unlock(&cache->quota->mutex);
+    *quota = (struct quota){manager, name_prefix, .mutex = MUTEX(RANK_LEAF)};
 }
 
 struct quota_usage quota_usage(struct quota *quota)
@@ -74,9 +55,11 @@ attn_status quota_make_room(struct quota *quota, int64_t more, struct control *c
     if (excess <= 0)
         return ATTN_OK;
     if (more <= quota->limit) { /* or else nothing should make room for it */
-        if (!quota->manager->pager)
+        struct pager *pager = quota->manager->pager;
+        if (pager)
+            TRY(pager->shrink(pager, quota, more, control, error));
+        else
             evict_blocks(quota, excess);
-        (void)control;
         excess = quota_excess(quota, more);
     }
     if (excess <= 0)

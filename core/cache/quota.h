@@ -1,33 +1,13 @@
-/* The caches of one owner, and a limit on their bytes, in memory or not.
+/* Keeps a quota's caches within its limit on their bytes, in memory or not.
  *
  * A page counts once, however many sequences share it, and whether it is in memory, in storage or
- * in both. Past the limit, the owner's published blocks are evicted, and then its writes fail. */
+ * in both. Past the limit, the quota's published blocks are evicted, and then its writes fail. */
 #ifndef ATTN_QUOTA_H
 #define ATTN_QUOTA_H
 
-#include "core/runtime/mutex.h"
+#include "cache.h"
 
-#include <sys/queue.h>
-
-struct cache_manager;
-
-struct prefix_counters {
-    _Atomic int64_t matches, hits, hit_tokens;
-};
-
-struct quota {
-    struct cache_manager *manager;
-    struct mutex mutex; /* guards the list */
-    LIST_HEAD(, attn_cache) caches;
-    _Atomic int64_t limit; /* bytes; 0: none */
-    struct prefix_counters prefixes;
-};
-
-void quota_init(struct quota *quota, struct cache_manager *manager);
-
-/* A cache joins before anyone uses it, and leaves as it is destroyed. */
-void quota_join(struct quota *quota, attn_cache *cache);
-void quota_leave(attn_cache *cache);
+void quota_init(struct quota *quota, struct cache_manager *manager, const char *name_prefix);
 
 struct quota_usage {
     int64_t caches;

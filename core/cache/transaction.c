@@ -1,5 +1,7 @@
 #include "transaction.h"
 
+#include "quota.h"
+
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -57,11 +59,24 @@ attn_status transaction_begin(struct transaction *transaction, struct control *c
     return status;
 }
 
+/* For `more` bytes beside those that the updates have taken so far. */
+static attn_status check_quota(const struct transaction *transaction, int64_t more,
+                               attn_error *error)
+{
+    const struct allocator *allocator = &transaction->allocator;
+    if (allocator->credit == UNLIMITED_CREDIT)
+        return ATTN_OK;
+    return quota_make_room(transaction->cache->quota, more - allocator->credit, allocator->control,
+                           error);
+}
+
 attn_status transaction_expect(struct transaction *transaction, int64_t needed, int64_t freed,
                                attn_error *error)
 {
     int64_t limit = transaction->cache->account.pool->limit;
     transaction->allocator.credit = freed && needed <= freed ? UNLIMITED_CREDIT : freed;
+    if (needed) /* before other owners' blocks are evicted for it */
+        TRY(check_quota(transaction, needed, error));
     if (needed - freed <= limit) /* or else nothing should make room for it */
         return ATTN_OK;
     return attn_fail(error, ATTN_CACHE_FULL, NULL,
@@ -73,6 +88,7 @@ attn_status transaction_expect(struct transaction *transaction, int64_t needed, 
 attn_status transaction_admit(const struct transaction *transaction, attn_error *error)
 {
     struct pager *pager = transaction->cache->manager->pager;
+    TRY(check_quota(transaction, 0, error));
     if (!pager || transaction->allocator.credit == UNLIMITED_CREDIT)
         return ATTN_OK;
     return pager->reserve(pager, transaction->allocator.control, error);
@@ -88,7 +104,9 @@ static attn_status ensure_sequence(const struct transaction *transaction, struct
     struct cached_sequence *sequence;
     allocator.credit = 0;
     TRY(sequence_create(transaction->cache, update->id, allocator, &sequence, error));
-    attn_status status = cache_insert(sequence, error);
+    attn_status status = quota_make_room(transaction->cache->quota, 0, allocator.control, error);
+    if (status == ATTN_OK)
+        status = cache_insert(sequence, error);
     if (status == ATTN_OK)
         update->sequence = sequence;
     else
@@ -164,19 +182,30 @@ static attn_status lend_pages(const struct transaction *transaction, const struc
     return ATTN_OK;
 }
 
+static attn_status plan_appends(struct transaction *transaction, int64_t *needed, attn_error *error)
+{
+    const attn_cache *cache = transaction->cache;
+    int64_t freed = *needed = 0;
+    for (struct update *update = transaction->updates;
+         update < transaction->updates + transaction->count; update++)
+        for (int e = 0; e < extension_count(cache); e++)
+            plan_extension(update, track_of(cache, update->layer, e), &update->extensions[e],
+                           needed, &freed);
+    return transaction_expect(transaction, *needed, freed, error);
+}
+
 attn_status transaction_append(struct transaction *transaction, bool attends, attn_error *error)
 {
     const attn_cache *cache = transaction->cache;
     struct update *end = transaction->updates + transaction->count;
-    int64_t needed = 0, freed = 0;
     for (struct update *update = transaction->updates; update < end; update++) {
         TRY(ensure_sequence(transaction, update, error));
         update->change = APPEND;
-        for (int e = 0; e < extension_count(cache); e++)
-            plan_extension(update, track_of(cache, update->layer, e), &update->extensions[e],
-                           &needed, &freed);
     }
-    TRY(transaction_expect(transaction, needed, freed, error));
+    /* A quota that refuses has evicted its blocks, which may have shared the pages to be freed. */
+    int64_t needed;
+    if (plan_appends(transaction, &needed, &(attn_error){0}) != ATTN_OK)
+        TRY(plan_appends(transaction, &needed, error));
     for (struct update *update = transaction->updates; update < end; update++)
         for (int e = 0; e < extension_count(cache); e++)
             TRY(fill_extension(transaction, update, track_of(cache, update->layer, e),
@@ -219,14 +248,22 @@ static void commit_extension(attn_cache *cache, const struct update *update, int
 
 /* ---- Replacing, and the end ---- */
 
+static int64_t own_bytes(const struct cached_sequence *sequence)
+{
+    int64_t bytes = 0;
+    for (int64_t t = 0; sequence && t < sequence->cache->track_count; t++)
+        bytes += track_own_bytes(sequence, t, 0) +
+                 sequence->tracks[t].capacity * (int64_t)sizeof(struct page *);
+    return bytes;
+}
+
 attn_status transaction_replace(struct transaction *transaction, struct update *update,
                                 int64_t needed, attn_error *error)
 {
-    int64_t freed = 0;
-    for (int64_t t = 0; update->sequence && t < transaction->cache->track_count; t++)
-        freed += track_own_bytes(update->sequence, t, 0) +
-                 update->sequence->tracks[t].capacity * (int64_t)sizeof(struct page *);
-    TRY(transaction_expect(transaction, needed, freed, error));
+    /* Twice, for the same reason as in transaction_append. */
+    if (transaction_expect(transaction, needed, own_bytes(update->sequence), &(attn_error){0}) !=
+        ATTN_OK)
+        TRY(transaction_expect(transaction, needed, own_bytes(update->sequence), error));
     TRY(ensure_sequence(transaction, update, error));
     update->change = REPLACE;
     struct allocator allocator = transaction->allocator;
@@ -278,6 +315,9 @@ void transaction_close(struct transaction *transaction)
     }
     if (cache)
         unlock_sequences(transaction);
+    /* Storage still holds what was replaced, and can only now be given the new pages. */
+    if (transaction->committed && transaction->allocator.credit && cache->manager->pager)
+        quota_make_room(cache->quota, 0, &(struct control){0}, &(attn_error){0});
 }
 
 attn_status transact(attn_cache *cache, struct update updates[], int count, bool writes,

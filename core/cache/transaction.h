@@ -61,7 +61,8 @@ attn_status transaction_begin(struct transaction *transaction, struct control *c
 attn_status transaction_expect(struct transaction *transaction, int64_t needed, int64_t freed,
                                attn_error *error);
 
-/* Once the updates have their pages: fails if those could not all be kept on disk. */
+/* Once the updates have their pages: fails if those pass the quota, or could not all be kept on
+ * disk. */
 attn_status transaction_admit(const struct transaction *transaction, attn_error *error);
 
 /* Sets pages aside for each update's layer, position and rows. A call that `attends` gets residual

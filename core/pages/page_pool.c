@@ -6,6 +6,7 @@
 
 #include "core/base/tree.h"
 #include "core/runtime/numa.h"
+#include "page_tally.h"
 
 #include <inttypes.h>
 #include <search.h>
@@ -23,6 +24,11 @@ enum {
     MALLOC_OVERHEAD = 64, /* a block's header, and the node of the tree that may index it */
 };
 
+struct slot {
+    struct page page;               /* first */
+    _Atomic int64_t *_Atomic tally; /* or NULL */
+};
+
 struct slab {
     char *data;
     int64_t page_bytes, capacity;
@@ -31,7 +37,7 @@ struct slab {
     bool reclaimed;        /* no page has been freed since free ones went back to the system */
     struct page *free;
     struct slab *next;
-    struct page pages[];
+    struct slot slots[];
 };
 
 static bool is_huge(const struct slab *slab)
@@ -44,7 +50,7 @@ static int64_t footprint(const struct slab *slab, int64_t touched)
 {
     int64_t data = round_up(touched * slab->page_bytes, is_huge(slab) ? HUGE_PAGE : SMALL_PAGE);
     return min64(data, round_up(slab->capacity * slab->page_bytes, SMALL_PAGE)) +
-           (int64_t)sizeof *slab + slab->capacity * (int64_t)sizeof *slab->pages;
+           (int64_t)sizeof *slab + slab->capacity * (int64_t)sizeof *slab->slots;
 }
 
 static void trim_locked(struct page_pool *pool)
@@ -77,7 +83,7 @@ static void return_run(struct page_pool *pool, struct slab *slab, int64_t first,
     if (madvise(slab->data + low, (size_t)(high - low), MADV_DONTNEED) != 0)
         high = low;
     for (int64_t i = end - 1; i >= first; i--) {
-        struct page *page = &slab->pages[i];
+        struct page *page = &slab->slots[i].page;
         int64_t returned = clamp64((i + 1) * size, low, high) - clamp64(i * size, low, high);
         slab->returned += returned - page->returned;
         pool->charged -= returned - page->returned;
@@ -98,7 +104,7 @@ static void reclaim(struct page_pool *pool)
         slab->reclaimed = true;
         slab->free = NULL;
         for (int64_t end = slab->touched, first; end > 0; end = first - 1) {
-            for (first = end; first > 0 && slab->pages[first - 1].owners == 0;)
+            for (first = end; first > 0 && slab->slots[first - 1].page.owners == 0;)
                 first--;
             if (first < end)
                 return_run(pool, slab, first, end);
@@ -112,10 +118,9 @@ static attn_status charge(struct page_pool *pool, int64_t bytes, int64_t credit,
         reclaim(pool);
     if (bytes - credit > pool->limit - pool->charged)
         return attn_fail(error, ATTN_CACHE_FULL, NULL,
-                         "cache memory is full: %" PRId64 " of %" PRId64
-                         " bytes are taken, and %" PRId64
-                         " more are needed; delete sequences or caches, or raise the limit",
-                         pool->charged, pool->limit, bytes);
+                         "cache memory is full: its %" PRId64 " bytes leave no room for %" PRId64
+                         " more; delete sequences or caches, or raise the limit",
+                         pool->limit, bytes);
     pool->charged += bytes;
     return ATTN_OK;
 }
@@ -189,7 +194,7 @@ static attn_status add_slab(struct page_pool *pool, int64_t page_bytes, int64_t 
     struct slab shape = {.page_bytes = page_bytes, .capacity = capacity};
     size_t bytes = (size_t)(capacity * page_bytes);
     TRY(charge(pool, footprint(&shape, 0), credit, error));
-    struct slab *slab = malloc(sizeof *slab + (size_t)capacity * sizeof *slab->pages);
+    struct slab *slab = malloc(sizeof *slab + (size_t)capacity * sizeof *slab->slots);
     shape.data = slab
                      ? mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
                      : MAP_FAILED;
@@ -221,7 +226,7 @@ static void put_back(struct page *page)
 static attn_status take_from(struct page_pool *pool, struct slab *slab, int64_t credit,
                              struct page **taken, attn_error *error)
 {
-    struct page *page = slab->free ? slab->free : &slab->pages[slab->touched];
+    struct page *page = slab->free ? slab->free : &slab->slots[slab->touched].page;
     int64_t cost = slab->free ? page->returned
                               : footprint(slab, slab->touched + 1) - footprint(slab, slab->touched);
     bool untouched = !slab->free;
@@ -237,6 +242,7 @@ static attn_status take_from(struct page_pool *pool, struct slab *slab, int64_t 
         slab->touched += untouched;
         slab->returned -= page->returned;
         page->returned = 0;
+        atomic_store_explicit(&((struct slot *)page)->tally, NULL, memory_order_relaxed);
         pool->unplaced += slab->page_bytes;
         *taken = page;
     } else if (untouched) {
@@ -280,6 +286,20 @@ static int compare_places(const void *left, const void *right)
     return (a->offset > b->offset) - (a->offset < b->offset);
 }
 
+void page_set_tally(struct page *page, _Atomic int64_t *tally)
+{
+    ((struct slot *)page)->tally = tally;
+}
+
+/* `sign` is 1 as the page gets a place, and -1 as it loses it. */
+static void count_place(struct page_pool *pool, struct page *page, int sign)
+{
+    _Atomic int64_t *tally = ((struct slot *)page)->tally;
+    pool->unplaced -= sign * page->slab->page_bytes;
+    if (tally)
+        *tally += sign * page->slab->page_bytes;
+}
+
 static void unplace(struct page_pool *pool, struct page *page)
 {
     if (!page->placed)
@@ -287,7 +307,7 @@ static void unplace(struct page_pool *pool, struct page *page)
     tdelete(page, &pool->by_place, compare_places);
     page->place = (struct place){0};
     page->placed = false;
-    pool->unplaced += page->slab->page_bytes;
+    count_place(pool, page, -1);
 }
 
 bool page_open_for_writing(struct page_pool *pool, struct page *page)
@@ -333,7 +353,7 @@ static void place_page(struct page_pool *pool, struct page *page, struct place p
     struct page **node = tsearch(page, &pool->by_place, compare_places);
     page->placed = node && *node == page;
     if (page->placed)
-        pool->unplaced -= page->slab->page_bytes;
+        count_place(pool, page, 1);
     else
         page->place = (struct place){0};
 }

@@ -13,11 +13,16 @@
  * task yields its thread to more urgent jobs. A decode step so waits for a tile, and not for a
  * prefill.
  *
+ * Among tenants, the next task is of the one that has lately had the fewest cores. A tile of a
+ * prefill can take longer than a whole decode step, and a step's own threads need a core too. So
+ * while one tenant decodes, the prefills of the others leave half of the workers free.
+ *
  * The pool's lock is a leaf: no task and no `cancelled` function runs under it. */
 #include "pool.h"
 
 #include "float_mode.h"
 #include "numa.h"
+#include "share.h"
 
 #include <assert.h>
 #include <stdlib.h>
@@ -28,6 +33,7 @@ enum urgency { LIGHT, STEP, HEAVY, URGENCIES }; /* most urgent first */
 
 enum {
     LIGHT_COST_NS = 30000000,      /* a job up to this cost is light */
+    BRIEF_COST_NS = 200000,        /* a job up to this cost delays no other tenant's step much */
     CLAIM_NS = 10000,              /* shorter tasks are claimed several at a time */
     YIELD_NS = 8000000,            /* a task that yields runs no further job after this long */
     QUEUED_POLL_NS = 10 * POLL_NS, /* between calls of `cancelled` for a job that waits */
@@ -46,6 +52,8 @@ struct submission {
     struct pool *pool;
     const struct job *job;
     struct control *control;
+    struct share *share; /* or NULL */
+    bool prefill;        /* of a tenant, and not brief */
     enum urgency urgency;
     int nodes;
     int64_t tasks_per_claim, started_ns;
@@ -61,6 +69,7 @@ struct worker {
     char *scratch;
     size_t scratch_used;
     struct submission *submission; /* whose task is running */
+    bool prefilling;               /* in that task, or in one that has yielded to it */
     int64_t next_yield_ns[URGENCIES];
     SLIST_ENTRY(worker) link;
 };
@@ -70,6 +79,9 @@ struct pool {
     pthread_cond_t work;
     TAILQ_HEAD(, submission) queue; /* submissions that may have unclaimed tasks */
     atomic_int waiting[URGENCIES];  /* those that are at least this urgent */
+    atomic_int waiting_shares;      /* that have submissions in the queue */
+    struct recent_shares decoding;
+    int prefilling; /* workers */
     SLIST_HEAD(, worker) idle_workers;
     bool stopping;
     int threads, started;
@@ -89,6 +101,56 @@ static void set_queued(struct pool *pool, struct submission *submission, bool qu
         TAILQ_REMOVE(&pool->queue, submission, link);
     for (enum urgency urgency = submission->urgency; urgency < URGENCIES; urgency++)
         pool->waiting[urgency] += queued ? 1 : -1;
+    if (submission->share && (queued ? submission->share->jobs++ : --submission->share->jobs) == 0)
+        pool->waiting_shares += queued ? 1 : -1;
+}
+
+static bool may_prefill(const struct pool *pool, const struct share *share, int64_t now)
+{
+    return 2 * pool->prefilling < pool->threads || !recent_other(&pool->decoding, share, now);
+}
+
+/* The submission that an idle worker should serve, or NULL. For a worker that is `yielding`, one
+ * that is more urgent than its own, and not of a tenant that has had more cores. */
+static struct submission *next_submission(struct pool *pool, const struct worker *yielding)
+{
+    const struct submission *own = yielding ? yielding->submission : NULL;
+    struct submission *best = NULL;
+    int64_t now = pool->waiting_shares ? now_ns() : 0;
+    for (struct submission *each = TAILQ_FIRST(&pool->queue); each; each = TAILQ_NEXT(each, link)) {
+        if (own && each->urgency >= own->urgency)
+            continue;
+        if (!each->share)
+            return each;
+        double load = share_load(each->share, now);
+        if ((best && load >= best->share->load) || (own && load > share_load(own->share, now)))
+            continue;
+        if (!each->prefill || (yielding && yielding->prefilling) ||
+            may_prefill(pool, each->share, now))
+            best = each;
+        if (best && pool->waiting_shares == 1)
+            break;
+    }
+    return best;
+}
+
+/* Moves a worker from one submission's share to another's. Either may be NULL. */
+static void move_worker(const struct submission *from, const struct submission *to)
+{
+    const struct submission *both[] = {from, to};
+    for (int i = 0; i < 2; i++)
+        if (both[i] && both[i]->share) {
+            share_load(both[i]->share, now_ns());
+            both[i]->share->workers += i ? 1 : -1;
+        }
+}
+
+/* Whether its worker may claim more tasks without a look at the queue. */
+static bool keeps_turn(const struct pool *pool, const struct submission *submission)
+{
+    if (submission->share && (submission->prefill || pool->waiting_shares > 1))
+        return false;
+    return submission->urgency == LIGHT || pool->waiting[submission->urgency] <= 1;
 }
 
 /* Runs the next few tasks. False if there are none, or the request has stopped. */
@@ -123,18 +185,31 @@ static void serve(struct worker *worker, struct submission *submission)
     if (!submission->started_ns)
         submission->started_ns = now_ns();
     submission->serving++;
+    struct submission *interrupted = worker->submission;
+    bool starts_prefill = submission->prefill && !worker->prefilling;
+    move_worker(interrupted, submission);
+    if (starts_prefill) {
+        worker->prefilling = true;
+        pool->prefilling++;
+        if (!SLIST_EMPTY(&pool->idle_workers) && next_submission(pool, NULL))
+            pthread_cond_signal(&pool->work); /* it may have been kept free until now */
+    }
     pthread_mutex_unlock(&pool->lock);
 
     OWN_FLOAT_MODE(true);
-    struct submission *interrupted = worker->submission;
     worker->submission = submission;
     bool more;
     do
         more = run_claim(worker, submission);
-    while (more && (submission->urgency == LIGHT || pool->waiting[submission->urgency] <= 1));
+    while (more && keeps_turn(pool, submission));
     worker->submission = interrupted;
 
     pthread_mutex_lock(&pool->lock);
+    move_worker(submission, interrupted);
+    if (starts_prefill) {
+        worker->prefilling = false;
+        pool->prefilling--;
+    }
     if (!more)
         set_queued(pool, submission, false);
     if (--submission->serving == 0 && !submission->queued)
@@ -159,13 +234,13 @@ static void *pool_thread(void *home)
     numa_settle(node);
     pthread_mutex_lock(&pool->lock);
     while (!pool->stopping) {
-        struct worker *worker = TAILQ_EMPTY(&pool->queue) ? NULL : take_worker(pool, node);
+        struct worker *worker = next_submission(pool, NULL) ? take_worker(pool, node) : NULL;
         if (!worker) {
             pthread_cond_wait(&pool->work, &pool->lock);
             continue;
         }
-        while (!TAILQ_EMPTY(&pool->queue))
-            serve(worker, TAILQ_FIRST(&pool->queue));
+        for (struct submission *submission; (submission = next_submission(pool, NULL));)
+            serve(worker, submission);
         SLIST_INSERT_HEAD(&pool->idle_workers, worker, link);
     }
     pthread_mutex_unlock(&pool->lock);
@@ -222,14 +297,14 @@ static void await(struct pool *pool, struct submission *submission)
 static void join_job(struct submission *submission, int64_t helpers)
 {
     struct pool *pool = submission->pool;
-    struct worker *worker = take_worker(pool, numa_here());
+    struct worker *worker = next_submission(pool, NULL) ? take_worker(pool, numa_here()) : NULL;
     if (!worker)
         return;
     wake_threads(pool, helpers);
-    while (TAILQ_FIRST(&pool->queue) == submission)
+    while (next_submission(pool, NULL) == submission)
         serve(worker, submission);
     SLIST_INSERT_HEAD(&pool->idle_workers, worker, link);
-    if (!TAILQ_EMPTY(&pool->queue))
+    if (next_submission(pool, NULL))
         wake_threads(pool, 1);
 }
 
@@ -239,6 +314,23 @@ static void join_job_from_team(void *context)
     pthread_mutex_lock(&submission->pool->lock);
     join_job(submission, 0);
     pthread_mutex_unlock(&submission->pool->lock);
+}
+
+/* Gives the submission to the calling thread's tenant. Light jobs never yield, so beside the steps
+ * of a tenant that has had fewer cores, only a brief job counts as light. */
+static void assign_share(struct pool *pool, struct submission *submission, int64_t now)
+{
+    struct share *share = submission->share = thread_share;
+    if (!share)
+        return;
+    bool brief = submission->job->cost_ns <= BRIEF_COST_NS;
+    struct share *other = recent_other(&pool->decoding, share, now);
+    submission->prefill = !brief && !submission->control->step;
+    if (submission->urgency == LIGHT && !brief && other &&
+        share_load(other, now) < share_load(share, now))
+        submission->urgency = STEP;
+    if (submission->control->step)
+        recent_note(&pool->decoding, share, now);
 }
 
 attn_status pool_run(struct pool *pool, const struct job *job, struct control *control)
@@ -265,6 +357,7 @@ attn_status pool_run(struct pool *pool, const struct job *job, struct control *c
     }
 
     pthread_mutex_lock(&pool->lock);
+    assign_share(pool, &submission, submitted_ns);
     set_queued(pool, &submission, true);
     if (wanted > 1 && team->threads > 1) {
         wake_threads(pool, wanted - team->threads);
@@ -283,15 +376,6 @@ attn_status pool_run(struct pool *pool, const struct job *job, struct control *c
     return control->status;
 }
 
-/* The first queued submission that is more urgent than `urgency`, or NULL. */
-static struct submission *first_before(struct pool *pool, enum urgency urgency)
-{
-    struct submission *submission = TAILQ_FIRST(&pool->queue);
-    while (submission && submission->urgency >= urgency)
-        submission = TAILQ_NEXT(submission, link);
-    return submission;
-}
-
 /* So that it cannot starve, a task keeps its thread for a while after it has yielded: for a quarter
  * of the time that it gave up, or for a sixteenth if that was long. */
 static void yield_to_urgent(struct worker *worker, int64_t start)
@@ -301,7 +385,7 @@ static void yield_to_urgent(struct worker *worker, int64_t start)
     int64_t yielded_ns = 0;
     pthread_mutex_lock(&pool->lock);
     for (struct submission *submission;
-         yielded_ns < YIELD_NS && (submission = first_before(pool, urgency));) {
+         yielded_ns < YIELD_NS && (submission = next_submission(pool, worker));) {
         serve(worker, submission);
         yielded_ns = now_ns() - start;
     }

@@ -1,6 +1,7 @@
 #include "body.h"
 
 #include "proto/v2.h"
+#include "server/state/pacing.h"
 
 #include <inttypes.h>
 #include <poll.h>
@@ -108,13 +109,16 @@ void body_drop(struct exchange *exchange)
                      (int64_t)exchange->reply_buffer.capacity);
 }
 
-void body_linger(const struct exchange *exchange)
+void body_linger(struct exchange *exchange)
 {
     struct pollfd socket = {.fd = exchange_socket(exchange), .events = POLLIN};
     int64_t start = now_ns();
     shutdown(socket.fd, SHUT_WR);
     char dropped[64 << 10];
-    while (ms_since(start) < LINGER_MS && poll(&socket, 1, LINGER_SILENCE_MS) > 0)
-        if (recv(socket.fd, dropped, sizeof dropped, 0) <= 0)
+    while (ms_since(start) < LINGER_MS && poll(&socket, 1, LINGER_SILENCE_MS) > 0) {
+        ssize_t size = recv(socket.fd, dropped, sizeof dropped, MSG_TRUNC); /* TCP copies nothing */
+        if (size <= 0)
             return;
+        exchange_pace(exchange, BYTE_COST_NS * (double)size);
+    }
 }

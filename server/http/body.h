@@ -16,6 +16,6 @@ void body_drop(struct exchange *exchange);
 
 /* Reads and drops what the client is still sending after its reply, for a few seconds at most.
  * Closing with data unread resets the connection, and the client would lose the reply. */
-void body_linger(const struct exchange *exchange);
+void body_linger(struct exchange *exchange);
 
 #endif

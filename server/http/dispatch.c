@@ -3,14 +3,57 @@
 #include "body.h"
 #include "cross_site.h"
 #include "router.h"
+#include "server/state/pacing.h"
+
+#include <inttypes.h>
+
+/* A client that is back before its Retry-After has ended waits out the rest of that, and twice as
+ * long for each further refusal in a row. */
+static int64_t penalty_ns(const struct peer *peer, int64_t now)
+{
+    enum { MOST_DOUBLINGS = 3 };
+    return max64(peer->retry_after_ns - now, 0) << clamp64(peer->refusals - 1, 0, MOST_DOUBLINGS);
+}
 
 static attn_status await_room(struct exchange *exchange)
 {
     int64_t start = now_ns();
-    attn_status status = admission_await_room(&exchange->server->admission,
-                                              exchange->peer->retry_after_ns, &exchange->error);
-    exchange->record.ms[QUEUE] = ms_since(start);
+    attn_status status = admission_await_room(&exchange->server->admission, &exchange->permit,
+                                              penalty_ns(exchange->peer, start), &exchange->error);
+    exchange->record.ms[QUEUE] += ms_since(start);
     return status;
+}
+
+/* A connection whose request waits is never dropped, so one tenant's could otherwise keep all
+ * newcomers out. */
+static attn_status check_connections(struct exchange *exchange)
+{
+    const struct server *server = exchange->server;
+    int64_t own = connections_for_each(server);
+    exchange->closes = own && server->connections.count > server->settings->max_connections &&
+                       exchange->permit.allotment->requests > own;
+    if (!exchange->closes)
+        return ATTN_OK;
+    return attn_fail(&exchange->error, ATTN_BUSY, NULL,
+                     "all connections are taken, and this tenant is using more than its %" PRId64
+                     " (--max-connections)",
+                     own);
+}
+
+/* From here on, all that the request takes counts as its tenant's. */
+static attn_status identify_tenant(struct exchange *exchange)
+{
+    struct server *server = exchange->server;
+    TRY(access_check(&server->access, &server->tenants, exchange_header(exchange, "Authorization"),
+                     &exchange->tenant, &exchange->error));
+    struct allotment *allotment = exchange->permit.allotment = &exchange->tenant->allotment;
+    bool first = !exchange->peer->tenant_count;
+    exchange->invocation.owner = exchange->tenant->owner;
+    allotment->requests++;
+    peer_assign(exchange->peer, &allotment->connections);
+    TRY(check_connections(exchange));
+    exchange_pace(exchange, REQUEST_COST_NS + (first ? CONNECTION_COST_NS : 0));
+    return ATTN_OK;
 }
 
 attn_status dispatch_admit(struct exchange *exchange, const char *method, const char *path)
@@ -24,9 +67,7 @@ attn_status dispatch_admit(struct exchange *exchange, const char *method, const 
     }
     if (matched == ATTN_OK && exchange->in.route->traits & PROBE)
         return ATTN_OK;
-    TRY(access_check(&server->access, &server->tenants, exchange_header(exchange, "Authorization"),
-                     &exchange->tenant, &exchange->error));
-    exchange->invocation.owner = exchange->tenant->owner;
+    TRY(identify_tenant(exchange));
     TRY(matched);
     if (exchange->in.route->traits & OPERATOR_ONLY && !tenant_is_operator(exchange->tenant))
         return attn_fail(&exchange->error, ATTN_FORBIDDEN, NULL,
@@ -37,17 +78,38 @@ attn_status dispatch_admit(struct exchange *exchange, const char *method, const 
     return exchange->in.route->traits & QUEUED ? await_room(exchange) : ATTN_OK;
 }
 
-void dispatch_serve(struct exchange *exchange)
+static attn_status pace_parsing(struct exchange *exchange)
 {
-    struct admission *admission = &exchange->server->admission;
+    const struct inbound *in = &exchange->in;
+    if (!exchange->tenant)
+        return ATTN_OK;
+    size_t text = in->framing.text_size < in->body.size ? in->framing.text_size : in->body.size;
+    return pace_text(&exchange->server->admission, exchange->permit.allotment, text,
+                     &exchange->error);
+}
+
+attn_status dispatch_serve(struct exchange *exchange)
+{
+    struct server *server = exchange->server;
+    if (exchange->in.preflight)
+        return reply_ok(&exchange->invocation);
     int64_t start = now_ns();
-    if (exchange->in.preflight) {
-        reply_ok(&exchange->invocation);
-    } else if (!(exchange->in.route->traits & QUEUED)) {
-        exchange->in.route->handle(exchange);
-    } else if (admission_enqueue(admission, &exchange->error) == ATTN_OK) {
-        exchange->record.ms[QUEUE] += ms_since(start);
-        exchange->in.route->handle(exchange);
-        admission_dequeue(admission);
-    }
+    bool queued = exchange->in.route->traits & QUEUED;
+    TRY(pace_parsing(exchange));
+    if (queued)
+        TRY(admission_enqueue(&server->admission, &exchange->permit, &exchange->error));
+    exchange->record.ms[QUEUE] += ms_since(start);
+    thread_share = server->settings->tenants_file && exchange->tenant
+                       ? &exchange->tenant->allotment.share
+                       : NULL;
+    attn_status status = exchange->in.route->handle(exchange);
+    if (queued)
+        admission_dequeue(&server->admission, &exchange->permit);
+    return status;
+}
+
+void dispatch_end(struct exchange *exchange)
+{
+    if (exchange->tenant)
+        exchange->permit.allotment->requests--;
 }

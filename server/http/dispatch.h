@@ -8,6 +8,9 @@
 attn_status dispatch_admit(struct exchange *exchange, const char *method, const char *path);
 
 /* With the body: takes a place in the queue, if the route needs one, and runs its handler. */
-void dispatch_serve(struct exchange *exchange);
+attn_status dispatch_serve(struct exchange *exchange);
+
+/* Once the exchange's thread is done with it. */
+void dispatch_end(struct exchange *exchange);
 
 #endif

@@ -1,5 +1,7 @@
 #include "exchange.h"
 
+#include "server/state/pacing.h"
+
 #include <microhttpd.h>
 #include <poll.h>
 #include <stdlib.h>
@@ -75,6 +77,16 @@ attn_status exchange_charge(void *context, double bytes)
     struct exchange *exchange = context;
     return admission_charge(&exchange->server->admission, &exchange->permit, bytes, false,
                             &exchange->error);
+}
+
+void exchange_pace(struct exchange *exchange, double cost_ns)
+{
+    if (!exchange->tenant || exchange->closes)
+        return;
+    int64_t slept_ns = pace(&exchange->server->admission, exchange->permit.allotment, cost_ns);
+    exchange->record.ms[QUEUE] += (double)slept_ns * 1e-6;
+    if (slept_ns && exchange->peer->deadline_ns != NO_DEADLINE)
+        exchange->peer->deadline_ns += slept_ns;
 }
 
 static char *allocate_reply(void *context, size_t size)

@@ -41,6 +41,7 @@ struct exchange {
     struct invocation invocation;
     struct buffer reply_buffer; /* which holds the invocation's reply, unless that is short */
     struct reply_stream stream;
+    bool closes;                /* the connection ends with the reply */
     char allow[32];             /* for the Allow header of a 405 */
     const char *content_policy; /* of a page; otherwise NULL */
     attn_error error;           /* the reply, if its status is not ATTN_OK */
@@ -59,6 +60,10 @@ attn_status exchange_query(struct exchange *exchange, struct argument arguments[
 
 /* Charges an exchange for memory that it is about to use. */
 attn_status exchange_charge(void *context, double bytes);
+
+/* Waits for its tenant's turn to spend this much, as pacing.h has it. The client gets the time
+ * back. */
+void exchange_pace(struct exchange *exchange, double cost_ns);
 
 int exchange_socket(const struct exchange *exchange);
 

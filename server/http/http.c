@@ -8,6 +8,7 @@
 #include "dispatch.h"
 #include "proto/v2.h"
 #include "proto/values.h"
+#include "server/state/pacing.h"
 
 #include <inttypes.h>
 #include <microhttpd.h>
@@ -24,6 +25,8 @@ enum {
     SPARE_CONNECTIONS = 256, /* for those that are closing, and for probes when all others work */
     LEAST_BYTES_PER_S = 1 << 20, /* at which a client must send a body, or take a reply */
     STREAM_BYTES = 256 << 10,
+    MOST_PACED_REPLY =
+        16 << 20, /* a reply is paced as a whole, and its tenant's other requests wait for that */
     STACK_BYTES = 1 << 20,
     RETRY_AFTER_S = 1,
 };
@@ -104,7 +107,8 @@ static enum MHD_Result queue_reply(struct exchange *exchange)
         {"Access-Control-Expose-Headers", origin ? "*" : ""},
         {"Access-Control-Allow-Methods", exchange->in.preflight ? "*" : ""},
         {"Access-Control-Allow-Headers", asked ? asked : ""},
-        {"Connection", exchange->server->admission.state != SERVING ? "close" : ""},
+        {"Connection",
+         exchange->closes || exchange->server->admission.state != SERVING ? "close" : ""},
     };
     struct MHD_Response *response = create_response(exchange);
     if (!response)
@@ -125,6 +129,8 @@ static enum MHD_Result respond(struct exchange *exchange)
     struct server *server = exchange->server;
     if (exchange->error.status != ATTN_OK)
         reply_with_error(exchange);
+    exchange->peer->refusals =
+        exchange->error.status == ATTN_BUSY ? exchange->peer->refusals + 1 : 0;
     if (exchange->error.status == ATTN_BUSY)
         exchange->peer->retry_after_ns = now_ns() + RETRY_AFTER_S * INT64_C(1000000000);
     enum MHD_Result result = queue_reply(exchange);
@@ -137,6 +143,8 @@ static enum MHD_Result respond(struct exchange *exchange)
     exchange->record.changed = invocation->changed;
     exchange->record.ms[PARSE] = invocation->parse_ms;
     body_drop(exchange);
+    exchange_pace(exchange, BYTE_COST_NS * (double)min64((int64_t)invocation->reply.body.size,
+                                                         MOST_PACED_REPLY));
     peer_await(exchange->peer,
                (double)server->settings->transfer_timeout_s +
                    (double)exchange->invocation.reply.body.size / LEAST_BYTES_PER_S);
@@ -186,6 +194,7 @@ static void refuse_at_once(struct exchange *exchange)
  * connection, and lose the reply. A probe's body is dropped too. */
 static void on_body(struct exchange *exchange, const char *data, size_t size)
 {
+    exchange_pace(exchange, BYTE_COST_NS * (double)size);
     if (exchange->error.status != ATTN_OK || !exchange->permit.entered)
         return;
     exchange->peer->deadline_ns += (int64_t)(1e9 * (double)size / LEAST_BYTES_PER_S);
@@ -246,6 +255,7 @@ static void on_completed(void *unused, struct MHD_Connection *connection, void *
     peer_await(exchange->peer, (double)server->settings->idle_timeout_s);
     if (exchange->in.unread && how == MHD_REQUEST_TERMINATED_COMPLETED_OK)
         body_linger(exchange);
+    dispatch_end(exchange);
     free(exchange);
     *state = NULL;
 }
@@ -260,7 +270,8 @@ static void on_connection(void *context, struct MHD_Connection *connection, void
         return;
     }
     int socket = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
-    *peer = connections_add(&server->connections, socket, server->settings->max_connections);
+    *peer = connections_add(&server->connections, socket, server->settings->max_connections,
+                            connections_for_each(server));
     if (*peer)
         peer_await(*peer, (double)server->settings->idle_timeout_s);
 }

@@ -11,9 +11,14 @@ static void declare(FILE *out, const char *name, const char *type, const char *h
     fprintf(out, "# HELP attnd_%s %s\n# TYPE attnd_%s %s\n", name, help, name, type);
 }
 
+static const char *type_of(const char *name)
+{
+    return strstr(name, "_total") ? "counter" : "gauge";
+}
+
 static void print_value(FILE *out, const char *name, double value, const char *help)
 {
-    declare(out, name, strstr(name, "_total") ? "counter" : "gauge", help);
+    declare(out, name, type_of(name), help);
     fprintf(out, "attnd_%s %.17g\n", name, value);
 }
 
@@ -81,6 +86,61 @@ static void print_storage(FILE *out, const struct server *server)
         print_value(out, all[i].name, (double)all[i].value, all[i].help);
 }
 
+static void print_tenant_requests(FILE *out, struct tenant *first)
+{
+    declare(out, "tenant_requests_total", "counter", "Requests of each tenant that have ended.");
+    for (struct tenant *tenant = first; tenant; tenant = tenant->next) {
+        struct counters counters = telemetry_read(&tenant->telemetry);
+        for (attn_status status = 0; (int)status < STATUS_COUNT; status++)
+            if (counters_requests(&counters, status))
+                fprintf(
+                    out,
+                    "attnd_tenant_requests_total{tenant=\"%s\",status=\"%u\",code=\"%s\"} %" PRId64
+                    "\n",
+                    tenant->name, statuses[status].http, statuses[status].code,
+                    counters_requests(&counters, status));
+    }
+    declare(out, "tenant_call_seconds", "histogram", "Whole time of a successful attention call.");
+    for (struct tenant *tenant = first; tenant; tenant = tenant->next) {
+        struct counters counters = telemetry_read(&tenant->telemetry);
+        char labels[sizeof tenant->name + 16];
+        snprintf(labels, sizeof labels, "tenant=\"%s\",", tenant->name);
+        print_histogram(out, "tenant_call_seconds", labels, &counters.phases[TOTAL],
+                        bounds_in_seconds);
+    }
+}
+
+/* A metric's samples must stand together, so each tenant is read once for each. */
+static void print_tenants(FILE *out, struct tenant *first)
+{
+    print_tenant_requests(out, first);
+    for (size_t i = 0, count = 1; i < count; i++)
+        for (struct tenant *tenant = first; tenant; tenant = tenant->next) {
+            struct quota *quota = &tenant->owner->quota;
+            struct counters counters = telemetry_read(&tenant->telemetry);
+            const struct {
+                const char *name;
+                double value;
+                const char *help;
+            } all[] = {
+                {"tenant_flops_total", counters.flops, "Floating-point operations."},
+                {"tenant_tokens_total", (double)counters.tokens, "Query positions."},
+                {"tenant_cache_bytes", (double)quota_usage(quota).bytes,
+                 "Bytes of its caches, in memory or not."},
+                {"tenant_cache_limit_bytes", (double)quota->limit,
+                 "Its cache_limit, or 0 for none."},
+                {"tenant_prefix_matches_total", (double)quota->prefixes.matches,
+                 "Looks for a published prefix."},
+                {"tenant_prefix_hits_total", (double)quota->prefixes.hits, "Those that found one."},
+            };
+            count = COUNT(all);
+            if (tenant == first)
+                declare(out, all[i].name, type_of(all[i].name), all[i].help);
+            fprintf(out, "attnd_%s{tenant=\"%s\"} %.17g\n", all[i].name, tenant->name,
+                    all[i].value);
+        }
+}
+
 static void print_metrics(FILE *out, struct server *server, const struct counters *counters)
 {
     print_requests(out, counters);
@@ -115,6 +175,8 @@ static void print_metrics(FILE *out, struct server *server, const struct counter
                 "Log lines that were lost because nobody read them.");
     print_value(out, "cache_limit_bytes", (double)info.cache_memory, "Memory that caches may use.");
     print_storage(out, server);
+    if (server->settings->tenants_file)
+        print_tenants(out, &server->tenants.operator_tenant);
 }
 
 attn_status serve_metrics(struct exchange *exchange)

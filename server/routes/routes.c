@@ -5,7 +5,7 @@
 
 static const struct route own_routes[] = {
     {"GET", "/v1/info", serve_info, .traits = 0},
-    {"GET", "/v1/backup", serve_backup, .traits = 0},
+    {"GET", "/v1/backup", serve_backup, .traits = OPERATOR_ONLY},
     {"GET", "/healthz", serve_health, .traits = PROBE},
     {"GET", "/readyz", serve_readiness, .traits = PROBE},
     {"GET", "/metrics", serve_metrics, .traits = OPERATOR_ONLY},

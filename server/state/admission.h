@@ -1,7 +1,9 @@
-/* The gate: bounds the bytes and the requests in flight, and closes for shutdown. */
+/* The gate: bounds the bytes and the requests in flight, shares them out among tenants, and closes
+ * for shutdown. */
 #ifndef SERVER_ADMISSION_H
 #define SERVER_ADMISSION_H
 
+#include "core/runtime/share.h"
 #include "settings.h"
 
 #include <pthread.h>
@@ -15,24 +17,43 @@ struct waiters {
     int64_t waiting;
 };
 
+/* What one tenant holds. Each has a queue of its own, so none can fill another's. */
+struct allotment {
+    struct share share; /* of the cores */
+    _Atomic int64_t bytes, connections;
+    _Atomic int64_t requests; /* from their headers until their thread is done with them */
+    int64_t paced_until_ns, parsing_until_ns; /* the admission's `pacing` guards these */
+    pthread_mutex_t lock;                     /* guards the rest */
+    int64_t queued;
+    struct waiters front, back; /* with their bodies, and before them */
+};
+
+#define ALLOTMENT_INIT                                                                             \
+    {                                                                                              \
+        .lock = PTHREAD_MUTEX_INITIALIZER, .front.vacancy = PTHREAD_COND_INITIALIZER,              \
+        .back.vacancy = PTHREAD_COND_INITIALIZER                                                   \
+    }
+
 struct admission {
     const struct settings *settings;
     _Atomic enum server_state state;
+    _Atomic int64_t tenants; /* with the operator */
     _Atomic int64_t bytes;
     _Atomic int64_t in_flight; /* requests, from their headers to the end of their reply */
     _Atomic int64_t queued;    /* of those, the ones between decoding and a reply */
-    pthread_mutex_t lock;
-    struct waiters front, back; /* with their bodies, and before them */
+    pthread_mutex_t pacing;
+    struct recent_shares working;
+    int cores;
 };
 
 #define ADMISSION_INIT(given)                                                                      \
     {                                                                                              \
-        given, .lock = PTHREAD_MUTEX_INITIALIZER, .front.vacancy = PTHREAD_COND_INITIALIZER,       \
-               .back.vacancy = PTHREAD_COND_INITIALIZER                                            \
+        given, .tenants = 1, .pacing = PTHREAD_MUTEX_INITIALIZER                                   \
     }
 
 /* What one request holds. */
 struct permit {
+    struct allotment *allotment; /* set before any of the calls below, but for a refund */
     bool entered;
     int64_t bytes;
 };
@@ -54,11 +75,12 @@ void admission_refund(struct admission *admission, struct permit *permit, int64_
  * not take the place, or slow uploads could hold them all.
  *
  * Even a dropped body costs a twentieth of a small request, so clients that retry at once could
- * spend the cores on refusals. One that is back before `retry_after_ns` waits that much longer. */
-attn_status admission_await_room(struct admission *admission, int64_t retry_after_ns,
-                                 attn_error *error);
+ * spend the cores on refusals. Those wait for `penalty_ns` longer. */
+attn_status admission_await_room(struct admission *admission, struct permit *permit,
+                                 int64_t penalty_ns, attn_error *error);
 
-attn_status admission_enqueue(struct admission *admission, attn_error *error);
-void admission_dequeue(struct admission *admission);
+attn_status admission_enqueue(struct admission *admission, struct permit *permit,
+                              attn_error *error);
+void admission_dequeue(struct admission *admission, struct permit *permit);
 
 #endif

@@ -11,7 +11,15 @@ static void drop(struct connections *connections, struct peer *peer)
     connections->count--;
 }
 
-struct peer *connections_add(struct connections *connections, int socket, int64_t limit)
+static bool may_drop(const struct peer *peer, int64_t spared)
+{
+    _Atomic int64_t *tenant_count = peer->tenant_count;
+    return !peer->dropped && peer->deadline_ns != NO_DEADLINE &&
+           (!tenant_count || *tenant_count > spared);
+}
+
+struct peer *connections_add(struct connections *connections, int socket, int64_t limit,
+                             int64_t spared)
 {
     struct peer *added = malloc(sizeof *added), *oldest = NULL;
     if (!added)
@@ -20,8 +28,7 @@ struct peer *connections_add(struct connections *connections, int socket, int64_
     pthread_mutex_lock(&connections->lock);
     for (struct peer *peer = LIST_FIRST(&connections->all); connections->count >= limit && peer;
          peer = LIST_NEXT(peer, link))
-        if (!peer->dropped && peer->deadline_ns != NO_DEADLINE &&
-            (!oldest || peer->since_ns < oldest->since_ns))
+        if (may_drop(peer, spared) && (!oldest || peer->since_ns < oldest->since_ns))
             oldest = peer;
     if (oldest)
         drop(connections, oldest);
@@ -37,7 +44,20 @@ void connections_remove(struct connections *connections, struct peer *peer)
     LIST_REMOVE(peer, link);
     connections->count -= !peer->dropped;
     pthread_mutex_unlock(&connections->lock);
+    peer_assign(peer, NULL);
     free(peer);
+}
+
+void peer_assign(struct peer *peer, _Atomic int64_t *tenant_count)
+{
+    _Atomic int64_t *before = peer->tenant_count;
+    if (before == tenant_count)
+        return;
+    if (before)
+        --*before;
+    if (tenant_count)
+        ++*tenant_count;
+    peer->tenant_count = tenant_count;
 }
 
 void peer_await(struct peer *peer, double seconds)

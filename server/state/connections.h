@@ -14,7 +14,10 @@
 
 struct peer {
     int64_t retry_after_ns; /* when its last Retry-After ends */
+    int refusals;           /* in a row, with 503 */
     int socket;
+    _Atomic int64_t
+        *_Atomic tenant_count;   /* of the connections of the tenant that last used it; or NULL */
     _Atomic int64_t deadline_ns; /* NO_DEADLINE while it is the server's turn */
     _Atomic int64_t since_ns;    /* when the client last began something */
     bool dropped;
@@ -32,10 +35,14 @@ struct connections {
         .lock = PTHREAD_MUTEX_INITIALIZER                                                          \
     }
 
-/* Past `limit`, drops the connection that has kept the server waiting longest. NULL without memory.
- */
-struct peer *connections_add(struct connections *connections, int socket, int64_t limit);
+/* Past `limit`, drops the connection that has kept the server waiting longest, but none of a tenant
+ * that has no more than `spared`. NULL without memory. */
+struct peer *connections_add(struct connections *connections, int socket, int64_t limit,
+                             int64_t spared);
 void connections_remove(struct connections *connections, struct peer *peer);
+
+/* Counts the connection as one tenant's, or with NULL as nobody's. */
+void peer_assign(struct peer *peer, _Atomic int64_t *tenant_count);
 
 /* Gives the client this long, from now. */
 void peer_await(struct peer *peer, double seconds);

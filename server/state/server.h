@@ -24,4 +24,12 @@ struct server {
     int64_t started_ns;
 };
 
+/* The connections that a tenant may keep when all are taken. None are kept if it is the only one.
+ */
+static inline int64_t connections_for_each(const struct server *server)
+{
+    int64_t tenants = server->admission.tenants;
+    return tenants > 1 ? max64(server->settings->max_connections / tenants, 1) : 0;
+}
+
 #endif

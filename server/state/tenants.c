@@ -20,20 +20,22 @@ static struct tenant *tenant_of(struct tenants *tenants, struct owner *owner)
     struct tenant *added = owner ? malloc(sizeof *added) : NULL;
     if (!added)
         return NULL;
-    *added = (struct tenant){.owner = owner, .telemetry = TELEMETRY_INIT};
+    *added =
+        (struct tenant){.owner = owner, .telemetry = TELEMETRY_INIT, .allotment = ALLOTMENT_INIT};
     snprintf(added->name, sizeof added->name, "%.*s", (int)strcspn(owner->prefix, "/"),
              owner->prefix);
     last->next = added;
     return added;
 }
 
-attn_status tenants_open(struct tenants *tenants, struct registry *registry, attn_error *error)
+attn_status tenants_open(struct tenants *tenants, struct registry *registry,
+                         struct admission *admission, attn_error *error)
 {
-    *tenants = (struct tenants){
-        {OPERATOR_NAME, &registry->owners, .listed = true, .telemetry = TELEMETRY_INIT},
-        registry,
-        .listed = 1,
-        .lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP};
+    *tenants = (struct tenants){{OPERATOR_NAME, &registry->owners, .listed = true,
+                                 .telemetry = TELEMETRY_INIT, .allotment = ALLOTMENT_INIT},
+                                registry,
+                                admission,
+                                .lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP};
     for (struct owner *owner = registry->owners.next; owner; owner = owner->next)
         if (!tenant_of(tenants, owner))
             return out_of_memory(error);
@@ -61,7 +63,7 @@ static void install(struct tenants *tenants, const struct tenants_file *file,
         if (tenant->listed)
             tenant->owner->quota.limit = file->entries[i].cache_limit;
     }
-    tenants->listed = 1 + (int64_t)file->entry_count;
+    tenants->admission->tenants = 1 + (int64_t)file->entry_count;
     for (size_t i = 0; i < file->key_count; i++)
         keys[i] = (struct tenant_key){file->keys[i].digest, named[file->keys[i].entry]};
     qsort(keys, file->key_count, sizeof *keys, compare_digests);

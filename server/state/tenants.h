@@ -6,6 +6,7 @@
 #ifndef SERVER_TENANTS_H
 #define SERVER_TENANTS_H
 
+#include "admission.h"
 #include "service/registry.h"
 #include "telemetry.h"
 #include "tenants_file.h"
@@ -15,13 +16,14 @@ struct tenant {
     struct owner *owner;             /* of its caches; the quota has their bytes and prefix hits */
     atomic_bool listed;              /* it is in the file now, or is the operator */
     struct telemetry telemetry;      /* of its own requests */
+    struct allotment allotment;
     struct tenant *_Atomic next;
 };
 
 struct tenants {
     struct tenant operator_tenant; /* the first of the list */
     struct registry *registry;
-    _Atomic int64_t listed;
+    struct admission *admission;
     pthread_rwlock_t lock; /* guards the keys */
     struct tenant_key {
         struct key_digest digest; /* first */
@@ -36,7 +38,8 @@ static inline bool tenant_is_operator(const struct tenant *tenant)
 }
 
 /* Starts with the operator, and, not yet listed, whoever has caches in the data folder. */
-attn_status tenants_open(struct tenants *tenants, struct registry *registry, attn_error *error);
+attn_status tenants_open(struct tenants *tenants, struct registry *registry,
+                         struct admission *admission, attn_error *error);
 void tenants_close(struct tenants *tenants);
 
 /* Makes the file's tenants, keys and limits the present ones, or changes nothing. Calls must not

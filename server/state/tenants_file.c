@@ -113,8 +113,8 @@ static bool parse_digest(const char *text, struct key_digest *digest)
         return false;
     const char *rest = text + DIGITS;
     const char *word = rest + strspn(rest, " \t\r\n");
-    if ((*rest && word == rest) || strspn(word, "0123456789abcdefABCDEF") >= DIGITS)
-        return false; /* the second is another hash, which must not be dropped silently */
+    if ((*rest && word == rest) || strlen(word) >= DIGITS)
+        return false; /* so much could hold another hash, which must not be dropped silently */
     struct base16_decode_ctx decoder;
     base16_decode_init(&decoder);
     return base16_decode_update(&decoder, &(size_t){sizeof digest->bytes}, digest->bytes, DIGITS,

@@ -1,5 +1,7 @@
 #include "eviction.h"
 
+#include "core/cache/quota.h"
+#include "scrub.h"
 #include "write.h"
 
 #include <inttypes.h>
@@ -122,12 +124,13 @@ static int64_t excess(const struct folder *folder)
            folder->limit / 64 - folder->limit;
 }
 
-/* Takes no more than would cover the excess, if their pages were theirs alone. */
-static attn_status evict_blocks(struct folder *folder, attn_error *error)
+/* Takes no more than would cover `bytes`, if their pages were theirs alone. */
+static attn_status evict_blocks(struct folder *folder, const char *name_prefix, int64_t bytes,
+                                attn_error *error)
 {
     struct entry_row rows[MOST_BLOCKS];
-    int found = index_oldest_blocks(folder->index, rows, MOST_BLOCKS), count = 0;
-    for (int64_t bytes = excess(folder); count < found && bytes > 0; count++) {
+    int found = index_oldest_blocks(folder->index, name_prefix, rows, MOST_BLOCKS), count = 0;
+    for (; count < found && bytes > 0; count++) {
         attn_cache *cache = cache_pin(&folder->caches, rows[count].cache.key);
         for (int64_t t = 0; cache && t < cache->config->layers; t++)
             bytes -= (int64_t)page_bytes(&cache->tracks[t].layout);
@@ -150,7 +153,7 @@ static bool make_room_on_disk(struct folder *folder)
         continue;
     bool hopeless = excess(folder) > index_folder_bytes(folder->index);
     while (!hopeless && excess(folder) > 0)
-        hopeless = evict_blocks(folder, &failure) != ATTN_OK;
+        hopeless = evict_blocks(folder, NULL, excess(folder), &failure) != ATTN_OK;
     return !hopeless;
 }
 
@@ -166,4 +169,22 @@ attn_status folder_reserve(struct folder *folder, struct control *control, attn_
                             "the data folder is full: the caches would pass its %" PRId64
                             " bytes; delete sequences or caches, or raise --data-limit",
                             folder->limit);
+}
+
+/* ---- Quotas ---- */
+
+/* Writing and scrubbing free what has been replaced or deleted, so they come before eviction. */
+attn_status folder_shrink(struct folder *folder, struct quota *quota, int64_t more,
+                          struct control *control, attn_error *error)
+{
+    attn_error failure;
+    TRY(io_lock_take(&folder->writer, control, error));
+    int64_t start = now_ns(), bytes;
+    while ((bytes = quota_excess(quota, more)) > 0 &&
+           (write_dirty_of(folder, quota, start, &failure) == ATTN_OK ||
+            scrub_a_segment(folder, &failure) == ATTN_OK ||
+            evict_blocks(folder, quota->name_prefix, bytes, &failure) == ATTN_OK))
+        continue;
+    io_lock_release(&folder->writer);
+    return ATTN_OK;
 }

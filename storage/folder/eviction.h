@@ -12,4 +12,8 @@
 attn_status folder_evict(struct folder *folder, struct control *control, attn_error *error);
 attn_status folder_reserve(struct folder *folder, struct control *control, attn_error *error);
 
+/* Brings the quota's bytes down until `more` fit, as far as it can. */
+attn_status folder_shrink(struct folder *folder, struct quota *quota, int64_t more,
+                          struct control *control, attn_error *error);
+
 #endif

@@ -99,6 +99,7 @@ attn_status folder_open(struct folder *folder, const char *path, int64_t limit,
     *folder = (struct folder){manager,
                               counters,
                               CACHE_TABLE_INIT,
+                              .usage.caches = &folder->caches,
                               .root = -1,
                               .pages = -1,
                               .limit = limit,
@@ -117,6 +118,7 @@ void folder_close(struct folder *folder)
     close(folder->pages);
     flock(folder->root, LOCK_UN); /* a forked child may have the descriptor too */
     close(folder->root);
+    usage_free(&folder->usage);
 }
 
 /* ---- Changing ---- */
@@ -143,9 +145,14 @@ attn_status folder_revise(struct folder *folder, const struct revision *revision
 {
     struct outcome outcome;
     attn_status status = index_revise(folder->index, revision, &outcome, error);
+    for (int64_t i = 0; status == ATTN_OK && i < revision->segment_count; i++)
+        usage_add(&folder->usage, revision->segments[i]);
+    if (status == ATTN_OK && revision->scrubbed)
+        usage_resize(&folder->usage, revision->scrubbed->number, revision->scrubbed->bytes);
     folder->erasures += outcome.unused_count > 0;
     for (size_t i = 0; i < outcome.unused_count; i++) {
         page_pool_forget(&folder->manager->pool, outcome.unused[i], 0, INT64_MAX);
+        usage_resize(&folder->usage, outcome.unused[i], 0);
         if (!folder->backups)
             segment_remove(folder->pages, outcome.unused[i]);
     }

@@ -13,6 +13,7 @@
 #include "index.h"
 #include "storage/base/cache_table.h"
 #include "storage/base/common.h"
+#include "usage.h"
 
 #define INDEX_FILE "index.sqlite"
 
@@ -27,6 +28,7 @@ struct folder {
     struct index *index;
     int64_t limit, segment_bytes;
     struct io_lock writer;
+    struct usage usage;
     int backups; /* that are being read, so that nothing may be erased; `writer` guards it */
     _Atomic int64_t
         erasures;    /* of pages or segments, so that a reader can tell that it raced one */

@@ -48,8 +48,8 @@ static const char setup[] =
 
 enum statement {
     DEFINE, ADD_SEGMENT, ERASE, PUT, SET_STATE, USE, ERASE_CACHE, COLLECT, MARK, SCRUBBED, FORGET,
-    GET, SEGMENT_BYTES, UNSCRUBBED, SEGMENTS, NEXT_USER, OLDEST,
-    CACHES, SEQUENCES, FILE_PAGES, STATEMENTS
+    GET, SEGMENT_BYTES, UNSCRUBBED, SEGMENTS, NEXT_USER, OLDEST, OLDEST_OF,
+    CACHES, SEQUENCES, CACHE_SEGMENTS, FILE_PAGES, STATEMENTS
 };
 
 #define THE_ENTRY " WHERE (cache, is_block, name) = (?1, ?2, ?3)"
@@ -78,8 +78,12 @@ static const char *const texts[STATEMENTS] = {
     [NEXT_USER] = "SELECT cache, name, entry FROM uses JOIN entries ON id = entry"
                   " WHERE segment = ? AND entry > ? ORDER BY entry LIMIT 1",
     [OLDEST] = "SELECT cache, name FROM entries WHERE is_block ORDER BY used LIMIT ?",
+    [OLDEST_OF] = "SELECT cache, name FROM entries WHERE is_block = 1 AND cache IN"
+                  " (SELECT key FROM caches WHERE instr(caches.name, ?2) = 1) ORDER BY used LIMIT ?1",
     [CACHES] = "SELECT * FROM caches ORDER BY key",
     [SEQUENCES] = SELECT_ENTRY " WHERE cache = ? AND is_block = 0",
+    [CACHE_SEGMENTS] = "SELECT number, bytes FROM segments WHERE number IN"
+                       " (SELECT segment FROM entries JOIN uses ON entry = id WHERE cache = ?)",
     [FILE_PAGES] = "PRAGMA page_count",
 };
 // clang-format on
@@ -369,6 +373,12 @@ static void read_name(sqlite3_stmt *statement, struct entry_row *row)
         memcpy(&row->name, name, sizeof row->name);
 }
 
+static struct segment read_segment(sqlite3_stmt *statement, int64_t cache)
+{
+    return (struct segment){(uint64_t)sqlite3_column_int64(statement, 0),
+                            sqlite3_column_int64(statement, 1), cache};
+}
+
 static const char *text_at(sqlite3_stmt *statement, int column)
 {
     const char *text = (const char *)sqlite3_column_text(statement, column);
@@ -427,8 +437,7 @@ struct segment index_unscrubbed_segment(struct index *index)
     mutex_lock(&index->mutex);
     sqlite3_stmt *statement = start(index, UNSCRUBBED, 1);
     if (sqlite3_step(statement) == SQLITE_ROW)
-        segment = (struct segment){(uint64_t)sqlite3_column_int64(statement, 0),
-                                   sqlite3_column_int64(statement, 1)};
+        segment = read_segment(statement, 0);
     sqlite3_reset(statement);
     mutex_unlock(&index->mutex);
     return segment;
@@ -451,11 +460,14 @@ attn_status index_next_user(struct index *index, uint64_t segment, int64_t *curs
     return found ? ATTN_OK : ATTN_NOT_FOUND;
 }
 
-int index_oldest_blocks(struct index *index, struct entry_row rows[], int most)
+int index_oldest_blocks(struct index *index, const char *name_prefix, struct entry_row rows[],
+                        int most)
 {
     int count = 0;
     mutex_lock(&index->mutex);
-    sqlite3_stmt *statement = start(index, OLDEST, most);
+    sqlite3_stmt *statement = start(index, name_prefix ? OLDEST_OF : OLDEST, most);
+    if (name_prefix)
+        sqlite3_bind_text(statement, 2, name_prefix, -1, SQLITE_STATIC);
     while (sqlite3_step(statement) == SQLITE_ROW)
         read_name(statement, &rows[count++]);
     sqlite3_reset(statement);
@@ -477,6 +489,10 @@ static attn_status visit_cache(struct index *index, sqlite3_stmt *caches,
                   read_state(caches, 6, &cache.record, sizeof cache.record));
     TRY(explain(sound ? SQLITE_OK : SQLITE_CORRUPT, error));
     TRY(visitor->cache(visitor->context, &cache, error));
+    sqlite3_stmt *segments = start(index, CACHE_SEGMENTS, cache.key);
+    while (sqlite3_step(segments) == SQLITE_ROW)
+        visitor->segment(visitor->context, read_segment(segments, cache.key));
+    TRY(explain(sqlite3_reset(segments), error));
     sqlite3_stmt *sequences = start(index, SEQUENCES, cache.key);
     while (sqlite3_step(sequences) == SQLITE_ROW) {
         struct entry_row row = {0};
@@ -518,8 +534,7 @@ attn_status index_list_segments(struct index *index, struct segment **segments, 
     for (*count = 0; fits && sqlite3_step(statement) == SQLITE_ROW;) {
         struct segment *more = reallocarray(*segments, (size_t)*count + 1, sizeof *more);
         if ((fits = more))
-            (*segments = more)[(*count)++] = (struct segment){
-                (uint64_t)sqlite3_column_int64(statement, 0), sqlite3_column_int64(statement, 1)};
+            (*segments = more)[(*count)++] = read_segment(statement, 0);
     }
     int result = sqlite3_reset(statement);
     mutex_unlock(&index->mutex);

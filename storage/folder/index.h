@@ -73,12 +73,16 @@ struct segment index_unscrubbed_segment(struct index *index);
 attn_status index_next_user(struct index *index, uint64_t segment, int64_t *cursor,
                             struct entry_row *row, attn_error *error);
 
-/* Gives the names of up to `most` blocks, the least recently used first. */
-int index_oldest_blocks(struct index *index, struct entry_row rows[], int most);
+/* Gives the names of up to `most` blocks, the least recently used first. With a `name_prefix`, only
+ * of the caches whose names start so. */
+int index_oldest_blocks(struct index *index, const char *name_prefix, struct entry_row rows[],
+                        int most);
 
-/* Visits each cache, and after it its sequences, before any other thread uses the index. */
+/* Visits each cache, and after it its segments and sequences, before any other thread uses the
+ * index. */
 struct index_visitor {
     attn_status (*cache)(void *context, const struct cache_row *row, attn_error *error);
+    void (*segment)(void *context, struct segment segment);
     attn_status (*sequence)(void *context, const struct entry_row *row, attn_error *error);
     void *context;
 };

@@ -1,5 +1,7 @@
 #include "load.h"
 
+#include "core/pages/page_tally.h"
+
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -77,9 +79,11 @@ static attn_status fill(struct cached_sequence *outline, const struct manifest *
 
 static void set_places(const struct cached_sequence *sequence, const struct manifest *manifest)
 {
-    for (struct page_walk walk = walk_pages(manifest, sequence->cache); next_page(&walk);)
-        page_set_place(&sequence->cache->manager->pool,
-                       sequence->tracks[walk.track].pages[walk.index], *walk.place, walk.tokens);
+    for (struct page_walk walk = walk_pages(manifest, sequence->cache); next_page(&walk);) {
+        struct page *page = sequence->tracks[walk.track].pages[walk.index];
+        page_set_tally(page, &sequence->cache->placed_bytes);
+        page_set_place(&sequence->cache->manager->pool, page, *walk.place, walk.tokens);
+    }
 }
 
 static void forget_places(const struct cached_sequence *sequence, const struct manifest *manifest)

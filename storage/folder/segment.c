@@ -25,7 +25,7 @@ int segment_create(int folder, struct segment_file *file)
         openat(folder, segment_name(number).text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
     if (descriptor < 0)
         return errno;
-    *file = (struct segment_file){{number, 0}, descriptor};
+    *file = (struct segment_file){{.number = number}, descriptor};
     return 0;
 }
 

@@ -8,6 +8,7 @@
 struct segment {
     uint64_t number;
     int64_t bytes;
+    int64_t cache; /* its key in the index, where that is needed */
 };
 
 struct segment_name {

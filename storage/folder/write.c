@@ -1,6 +1,7 @@
 #include "write.h"
 
 #include "core/pages/page_image.h"
+#include "core/pages/page_tally.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -63,6 +64,7 @@ static int append_page(struct writer *writer, const struct page_walk *walk, cons
     int failure = writer->image ? make_room_in_file(writer, lifetime) : ENOMEM;
     if (failure)
         return failure;
+    writer->files[lifetime].segment.cache = cache_state(walk->cache)->key;
     page_image(walk->layout, page, walk->tokens, writer->image);
     writer->folder->counters->bytes_written += (int64_t)bytes;
     return segment_append(&writer->files[lifetime], writer->image, bytes, walk->place);
@@ -118,6 +120,7 @@ static int write_snapshot(struct writer *writer, const struct cached_sequence *s
         int failure = append_page(writer, &walk, page);
         if (failure)
             return failure;
+        page_set_tally(page, &snapshot->cache->placed_bytes);
         page_set_place(pool, page, *walk.place, walk.tokens);
     }
     manifest_seal(row->manifest);
@@ -165,7 +168,8 @@ attn_status batch_write(struct folder *folder, struct batch *batch, attn_error *
     return status;
 }
 
-attn_status write_dirty(struct folder *folder, int64_t before_ns, attn_error *error)
+attn_status write_dirty_of(struct folder *folder, const struct quota *quota, int64_t before_ns,
+                           attn_error *error)
 {
     enum { MOST_SEQUENCES = 16 }; /* so that a request does not wait long for the writer lock */
     struct lru *lru = &folder->manager->lru;
@@ -175,6 +179,8 @@ attn_status write_dirty(struct folder *folder, int64_t before_ns, attn_error *er
     struct cached_sequence *sequence = TAILQ_FIRST(&lru->dirty), *next;
     for (int sequences = 0; fits && sequence && sequences < MOST_SEQUENCES; sequence = next) {
         next = TAILQ_NEXT(sequence, by_change);
+        if (quota && sequence->cache->quota != quota)
+            continue;
         struct sequence_lock lock = {.reads = {&sequence->name.id, 1}};
         if (sequence->name.id == BLOCK_ID) {
             fits = batch_add(&batch, sequence);
@@ -189,6 +195,11 @@ attn_status write_dirty(struct folder *folder, int64_t before_ns, attn_error *er
     return batch.count ? batch_write(folder, &batch, error)
            : fits      ? ATTN_NOT_FOUND
                        : out_of_memory(error);
+}
+
+attn_status write_dirty(struct folder *folder, int64_t before_ns, attn_error *error)
+{
+    return write_dirty_of(folder, NULL, before_ns, error);
 }
 
 attn_status folder_store(struct cached_sequence *sequence, struct control *control,

@@ -35,4 +35,8 @@ attn_status batch_write(struct folder *folder, struct batch *batch, attn_error *
  * `before_ns`. ATTN_NOT_FOUND if there were none. */
 attn_status write_dirty(struct folder *folder, int64_t before_ns, attn_error *error);
 
+/* The same, for one quota's caches. */
+attn_status write_dirty_of(struct folder *folder, const struct quota *quota, int64_t before_ns,
+                           attn_error *error);
+
 #endif

@@ -329,3 +329,9 @@ def test_each_request_is_one_line_of_json_with_its_id():
     assert given.headers["X-Request-Id"] == "job-7"
     assert (entries["job-7"]["status"], entries["job-7"]["bytes_out"]) == (200, len(given.body))
     assert entries[made.headers["X-Request-Id"]]["path"] == '/a\n"?'
+
+
+def test_parsing_counts_against_the_deadline(server):
+    """The attention itself is tiny, and four million spaces take longer than this to parse."""
+    body = json.dumps(TINY | {"options": {"timeout_ms": 2}}).encode() + b" " * (4 << 20)
+    assert "deadline of 2 ms" in send(server, "POST", "/v1/attention", body).error(504)["message"]
