@@ -334,6 +334,7 @@ bench-offload: $(VENV)/accuracy.installed ## Run a real model end to end, with a
 	@scripts/packages install build network
 	@$(SUBMAKE) -s all $(MODULE)
 	@PATH="$$PATH:/usr/sbin" $(BEST_BLAS) $(RUN_PYTHON) -m bench.offload
+	@$(BEST_BLAS) $(RUN_PYTHON) -m bench.cluster
 
 bench-diagnosis: $(VENV)/peers.installed ## Score diagnosis on reported bugs, and check the peers' kernels
 	@scripts/packages install build

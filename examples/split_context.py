@@ -1,34 +1,24 @@
-"""Splits one context over two servers, and checks the merged result against a single server's.
+"""Splits one context over several servers, and checks a decode step against a single server's.
 
 Usage: python split_context.py http://first:8080 http://second:8080
 """
 
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 import attnd
 
-first, second = (attnd.Client(url) for url in sys.argv[1:])
 random = np.random.default_rng(0)
-q = random.standard_normal((1, 8, 4, 64), np.float32)
-k, v = random.standard_normal((2, 1, 2, 8192, 64), np.float32)
+q = random.standard_normal((1, 8, 1, 64), np.float32)
+k, v = random.standard_normal((2, 1, 1, 8192, 64), np.float32)
 
-# The queries are the newest tokens: they see all of the older half, and the newer half causally.
-with ThreadPoolExecutor() as threads:
-    older = threads.submit(first.attention, q, k[:, :, :4096], v[:, :, :4096], return_lse=True)
-    newer = threads.submit(
-        second.attention,
-        q,
-        k[:, :, 4096:],
-        v[:, :, 4096:],
-        return_lse=True,
-        causal=True,
-        align="bottom_right",
-    )
-merged, lse = attnd.merge_states([older.result(), newer.result()])
+# One key head cannot be shared out, so the servers take turns by page.
+cluster = attnd.Cluster(sys.argv[1:])
+with cluster.create_cache("split", layers=1, kv_heads=1, head_dim=64, dtype="f32") as cache:
+    cache.write(k[:, :, :-1], v[:, :, :-1], position=0)
+    split = cache.attention(q, k[:, :, -1:], v[:, :, -1:], position=8191).output
 
-whole = first.attention(q, k, v, causal=True, align="bottom_right").output
-np.testing.assert_allclose(merged, whole, atol=1e-6)
-print(f"two servers match one: the largest difference is {abs(merged - whole).max():.1e}")
+whole = attnd.Client(sys.argv[1]).attention(q, k, v).output
+np.testing.assert_allclose(split, whole, atol=1e-6)
+print(f"the servers match one: the largest difference is {abs(split - whole).max():.1e}")

@@ -6,6 +6,7 @@
 from attnd.asynchronous import AsyncCache, AsyncClient
 from attnd.cache import Cache, CacheInfo
 from attnd.client import Client
+from attnd.cluster import Cluster
 from attnd.diagnosis import Diagnosis
 from attnd.engine import Engine, check
 from attnd.errors import (
@@ -29,6 +30,7 @@ __all__ = [
     "CacheFull",
     "CacheInfo",
     "Client",
+    "Cluster",
     "Conflict",
     "Damaged",
     "Diagnosis",

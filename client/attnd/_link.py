@@ -41,24 +41,25 @@ class Link(Protocol):
 
 
 class Cancellation:
-    """Lets one thread stop the request of another. The server then drops its work."""
+    """Lets one thread stop a call on others. The servers then drop their work."""
 
     def __init__(self) -> None:
         self.asked = bytearray(1)  # which an Engine reads without the GIL
         self._lock = threading.Lock()
-        self._connection: socket.socket | None = None
+        self._connections: dict[int, socket.socket | None] = {}  # by thread
 
     def watch(self, connection: socket.socket | None) -> None:
         with self._lock:
-            self._connection = connection
+            self._connections[threading.get_ident()] = connection
         if self.asked[0]:
             raise InterruptedError("the call was cancelled")
 
     def cancel(self) -> None:
-        with self._lock, suppress(OSError):
+        with self._lock:
             self.asked[0] = 1
-            if self._connection:
-                socket.socket.shutdown(self._connection, socket.SHUT_RDWR)
+            for connection in filter(None, self._connections.values()):
+                with suppress(OSError):
+                    socket.socket.shutdown(connection, socket.SHUT_RDWR)
 
 
 cancellation: ContextVar[Cancellation | None] = ContextVar("cancellation", default=None)
