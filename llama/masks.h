@@ -16,7 +16,7 @@ struct kept_mask {
     int node;                         /* that used it last */
     struct view summary;
     bool causal; /* it only hides, from each query, the keys of the queries after it */
-    struct buffer cells, kv_lens;
+    struct growing_buffer cells, kv_lens;
 };
 
 struct masks {

@@ -21,7 +21,7 @@ const char *op_refusal(const struct ggml_tensor *node);
 struct op {
     struct problem problem;
     const struct ggml_tensor *rows; /* or NULL */
-    struct buffer sequences, slopes;
+    struct growing_buffer sequences, slopes;
 };
 
 /* Describes a node that was not refused. The buffers are kept from one node to the next. */

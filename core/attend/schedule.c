@@ -304,7 +304,7 @@ static attn_status place_results(struct schedule *schedule)
     return ATTN_OK;
 }
 
-static void *zeroed(struct buffer *buffer, size_t bytes)
+static void *zeroed(struct growing_buffer *buffer, size_t bytes)
 {
     return buffer_reserve(buffer, bytes) ? memset(buffer->data, 0, bytes) : NULL;
 }

@@ -5,13 +5,13 @@
 #include <stdlib.h>
 
 /* Zeroed, it is empty. */
-struct buffer {
+struct growing_buffer {
     void *data;
     size_t size;
 };
 
 /* At least `size` bytes with any content, or NULL. It at least doubles when it grows. */
-static inline void *buffer_reserve(struct buffer *buffer, size_t size)
+static inline void *buffer_reserve(struct growing_buffer *buffer, size_t size)
 {
     if (size > buffer->size || !buffer->data) {
         size = size > 2 * buffer->size ? size : 2 * buffer->size;
@@ -22,10 +22,10 @@ static inline void *buffer_reserve(struct buffer *buffer, size_t size)
     return buffer->data;
 }
 
-static inline void buffer_free(struct buffer *buffer)
+static inline void buffer_free(struct growing_buffer *buffer)
 {
     free(buffer->data);
-    *buffer = (struct buffer){0};
+    *buffer = (struct growing_buffer){0};
 }
 
 #endif

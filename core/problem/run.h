@@ -27,7 +27,7 @@ static inline double pair_flops(const struct problem *problem, bool exact)
 
 /* The memory of a schedule. A caller that keeps it between runs spares them all allocation. */
 struct workspace {
-    struct buffer cuts, lists, results;
+    struct growing_buffer cuts, lists, results;
 };
 
 static inline void workspace_free(struct workspace *workspace)
