@@ -63,7 +63,7 @@ attn_status body_begin(struct exchange *exchange)
 static attn_status grow(struct exchange *exchange, size_t size)
 {
     struct buffers *buffers = &exchange->server->buffers;
-    struct buffer larger;
+    struct body_buffer larger;
     TRY(buffers_take(buffers, size + CACHE_LINE, &larger, &exchange->error));
     char *body = larger.data + -exchange->in.framing.text_size % CACHE_LINE;
     if (exchange->in.body.size)

@@ -16,7 +16,7 @@ struct inbound {
      * name or id may have. */
     char parts[MAX_PATH_PARTS][MAX_NAME_LENGTH + 2];
     struct bytes body; /* within `buffer` */
-    struct buffer buffer;
+    struct body_buffer buffer;
     struct framing framing;
     const char *cors_origin; /* the Origin, if --allow-origin names it */
     bool preflight;          /* that origin's browser asks what it may send; there is no route */
@@ -39,7 +39,7 @@ struct exchange {
     struct permit permit;
     struct inbound in;
     struct invocation invocation;
-    struct buffer reply_buffer; /* which holds the invocation's reply, unless that is short */
+    struct body_buffer reply_buffer; /* which holds the invocation's reply, unless that is short */
     struct reply_stream stream;
     bool closes;                /* the connection ends with the reply */
     char allow[32];             /* for the Allow header of a 405 */

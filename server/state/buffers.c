@@ -9,7 +9,7 @@ enum {
     HUGE_PAGE = 2 << 20,
 };
 
-static void release(struct buffer buffer)
+static void release(struct body_buffer buffer)
 {
     if (buffer.capacity < LEAST_MAPPED)
         free(buffer.data);
@@ -17,21 +17,21 @@ static void release(struct buffer buffer)
         munmap(buffer.data, buffer.capacity);
 }
 
-static struct buffer allocate(size_t size)
+static struct body_buffer allocate(size_t size)
 {
     if (size < LEAST_MAPPED)
-        return (struct buffer){aligned_alloc(CACHE_LINE, size), size};
+        return (struct body_buffer){aligned_alloc(CACHE_LINE, size), size};
     size = (size_t)round_up((int64_t)size, size < HUGE_PAGE ? LEAST_MAPPED : HUGE_PAGE);
     void *data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (data == MAP_FAILED)
-        return (struct buffer){0};
+        return (struct body_buffer){0};
     madvise(data, size, MADV_HUGEPAGE);
-    return (struct buffer){data, size};
+    return (struct body_buffer){data, size};
 }
 
-static struct buffer withdraw(struct buffers *buffers, int index)
+static struct body_buffer withdraw(struct buffers *buffers, int index)
 {
-    struct buffer buffer = buffers->idle[index].buffer;
+    struct body_buffer buffer = buffers->idle[index].buffer;
     buffers->idle_bytes -= buffer.capacity;
     buffers->count--;
     memmove(&buffers->idle[index], &buffers->idle[index + 1],
@@ -42,7 +42,7 @@ static struct buffer withdraw(struct buffers *buffers, int index)
 /* Frees the oldest idle buffer, with the lock let go meanwhile. Returns its size. */
 static size_t evict(struct buffers *buffers)
 {
-    struct buffer oldest = withdraw(buffers, 0);
+    struct body_buffer oldest = withdraw(buffers, 0);
     pthread_mutex_unlock(&buffers->lock);
     release(oldest);
     pthread_mutex_lock(&buffers->lock);
@@ -51,9 +51,9 @@ static size_t evict(struct buffers *buffers)
 
 /* The smallest idle buffer that fits without much waste. Failing that, frees as much as is about
  * to be allocated, so that idle buffers never raise the peak. */
-static struct buffer reuse(struct buffers *buffers, size_t size)
+static struct body_buffer reuse(struct buffers *buffers, size_t size)
 {
-    struct buffer found = {0};
+    struct body_buffer found = {0};
     int best = -1;
     size_t most = size + size / 4 + (size < HUGE_PAGE ? LEAST_MAPPED : HUGE_PAGE);
     pthread_mutex_lock(&buffers->lock);
@@ -70,17 +70,17 @@ static struct buffer reuse(struct buffers *buffers, size_t size)
     return found;
 }
 
-attn_status buffers_take(struct buffers *buffers, size_t size, struct buffer *buffer,
+attn_status buffers_take(struct buffers *buffers, size_t size, struct body_buffer *buffer,
                          attn_error *error)
 {
     size = (size_t)round_up((int64_t)size, CACHE_LINE);
-    *buffer = size < LEAST_MAPPED ? (struct buffer){0} : reuse(buffers, size);
+    *buffer = size < LEAST_MAPPED ? (struct body_buffer){0} : reuse(buffers, size);
     if (!buffer->data)
         *buffer = allocate(size);
     return buffer->data ? ATTN_OK : out_of_memory(error);
 }
 
-void buffers_give(struct buffers *buffers, struct buffer *buffer)
+void buffers_give(struct buffers *buffers, struct body_buffer *buffer)
 {
     if (buffer->capacity < LEAST_MAPPED || buffer->capacity > buffers->most_idle_bytes) {
         release(*buffer);
@@ -93,7 +93,7 @@ void buffers_give(struct buffers *buffers, struct buffer *buffer)
         buffers->idle_bytes += buffer->capacity;
         pthread_mutex_unlock(&buffers->lock);
     }
-    *buffer = (struct buffer){0};
+    *buffer = (struct body_buffer){0};
 }
 
 void buffers_trim(struct buffers *buffers, int64_t idle_ns)

@@ -7,7 +7,7 @@
 
 #include <pthread.h>
 
-struct buffer {
+struct body_buffer {
     char *data; /* aligned to a cache line */
     size_t capacity;
 };
@@ -17,7 +17,7 @@ enum { MAX_IDLE_BUFFERS = 64 };
 struct buffers {
     pthread_mutex_t lock;
     struct idle_buffer {
-        struct buffer buffer;
+        struct body_buffer buffer;
         int64_t since_ns;
     } idle[MAX_IDLE_BUFFERS]; /* oldest first */
     int count;
@@ -29,11 +29,11 @@ struct buffers {
         .lock = PTHREAD_MUTEX_INITIALIZER, .most_idle_bytes = (size_t)(most)                       \
     }
 
-attn_status buffers_take(struct buffers *buffers, size_t size, struct buffer *buffer,
+attn_status buffers_take(struct buffers *buffers, size_t size, struct body_buffer *buffer,
                          attn_error *error);
 
 /* Empties `buffer`, which may be empty already. */
-void buffers_give(struct buffers *buffers, struct buffer *buffer);
+void buffers_give(struct buffers *buffers, struct body_buffer *buffer);
 
 /* Frees the buffers that have been idle for this long. */
 void buffers_trim(struct buffers *buffers, int64_t idle_ns);
