@@ -101,6 +101,8 @@ class AsyncClient:
     check = _awaitable(Client.check)
     caches = _awaitable(Client.caches)
     info = _awaitable(Client.info)
+    status = _awaitable(Client.status)
+    backup = _awaitable(Client.backup)
     metrics = _awaitable(Client.metrics)
     healthy = _awaitable(Client.healthy)
     ready = _awaitable(Client.ready)

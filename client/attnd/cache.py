@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from attnd._calls import call_json
@@ -30,6 +30,10 @@ class CacheInfo:
     window: Any = None
     model: str | None = None
     sequence_ttl_s: float | None = None
+    total_bytes: int | None = None  # in memory or not
+    idle_s: float | None = field(default=None, compare=False)
+    sequence_bytes: dict[int, int] = field(default_factory=dict)  # by id
+    sequence_idle_s: dict[int, float] = field(default_factory=dict, compare=False)
 
     @property
     def sequences(self) -> list[dict[str, Any]]:
@@ -38,8 +42,11 @@ class CacheInfo:
 
     @staticmethod
     def parse(values: dict[str, Any]) -> CacheInfo:
-        lengths = {each["id"]: each["lengths"] for each in values["sequences"]}
-        return record(CacheInfo, values | {"lengths": lengths})
+        def by_id(member: str) -> dict[int, Any]:
+            return {each["id"]: each[member] for each in values["sequences"] if member in each}
+
+        sizes = {"lengths": by_id("lengths"), "sequence_bytes": by_id("bytes")}
+        return record(CacheInfo, values | sizes | {"sequence_idle_s": by_id("idle_s")})
 
 
 def _listed(tokens: Any) -> Any:

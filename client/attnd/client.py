@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 import importlib
 import json
+import os
 import ssl
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
-from attnd import conformance
+from attnd import _streams, conformance
 from attnd._calls import call_json, encode
+from attnd._files import private_file
 from attnd._link import Link, Operation, Part
 from attnd._tensors import dtype_name
 from attnd._transport import Transport
@@ -171,6 +173,26 @@ class Client:
 
     def info(self) -> dict[str, Any]:
         return dict(json.loads(bytes(self._link.info())))
+
+    def status(self) -> dict[str, Any]:
+        """Recent load, memory, disk and caches, as GET /v1/status gives them."""
+        return dict(json.loads(bytes(self._server("status").request("GET", "/v1/status"))))
+
+    def backup(self, file: str | os.PathLike[str] | BinaryIO) -> int:
+        """Streams a tar of the server's data folder to a path or an open file, and gives its size.
+
+        A backup that is cut off raises ConnectionResetError, and leaves a path as it was.
+        """
+        server = self._server("backup")
+        if not isinstance(file, str | os.PathLike):
+            return _streams.download_backup(server, file)
+        with private_file(Path(file)) as opened:
+            return _streams.download_backup(server, opened)
+
+    def _server(self, purpose: str) -> Transport:
+        if not isinstance(self._link, Transport):
+            raise NotImplementedError(f"{purpose} needs a Client of one server")
+        return self._link
 
     def metrics(self) -> str:
         """The server's counters, as Prometheus text."""

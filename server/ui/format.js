@@ -16,20 +16,28 @@ const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignif
   .format;
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 
+const quantity = (number, unit) => `${number}\u00a0${unit}`;
+
 function size(bytes) {
   const units = ["B", "KiB", "MiB", "GiB", "TiB"];
   let unit = 0;
   for (; bytes >= 1023.95 && unit < units.length - 1; unit++) bytes /= 1024;
-  return `${bytes.toFixed(unit ? 1 : 0)} ${units[unit]}`;
+  return quantity(bytes.toFixed(unit ? 1 : 0), units[unit]);
 }
 
 function duration(seconds) {
   for (const [unit, length] of [["d", 86400], ["h", 3600], ["min", 60]])
-    if (seconds >= 2 * length) return `${Math.floor(seconds / length)} ${unit}`;
-  return `${Math.round(seconds)} s`;
+    if (seconds >= 2 * length) return quantity(Math.floor(seconds / length), unit);
+  return quantity(Math.round(seconds), "s");
 }
 
-const milliseconds = (ms) => (ms >= 1000 ? `${compact(ms / 1000)} s` : `${compact(ms)} ms`);
+function flopRate(flops) {
+  const power = flops ? Math.min(Math.max(Math.floor(Math.log10(flops) / 3), 2), 4) : 3;
+  return `${compact(flops / 1000 ** power)} ${"MGT"[power - 2]}FLOP/s`;
+}
+
+const milliseconds = (ms) =>
+  ms >= 1000 ? quantity(compact(ms / 1000), "s") : quantity(compact(ms), "ms");
 const scientific = (value) =>
   !Number.isFinite(value) ? "∞" : value ? value.toExponential(1).replace(/\.0|\+/g, "") : "0";
 

@@ -4,7 +4,7 @@ const REFRESH_MS = 2500, TIMEOUT_MS = 15000, KEY = "attnd-key";
 const STATUS_URL = location.origin + location.pathname.replace(/ui\/?$/, "v1/status");
 const page = Object.fromEntries([...document.querySelectorAll("[id]")].map((e) => [e.id, e]));
 
-const rate = (member) => (interval) => interval[member] / interval.seconds;
+const rate = (member) => (interval) => interval[member] / Math.max(interval.seconds, 1);
 const quantile = (member, which) => (interval) => interval[member] && +interval[member][which];
 
 const plots = [
@@ -61,7 +61,7 @@ function usage(title, { bytes, limit }) {
 
 function prefixGauge({ matches, hits, hit_tokens }) {
   if (!matches) return gauge("Prefix hits", "–", "none was looked up");
-  const note = `of ${compact(matches)}; ${compact(hit_tokens)} tokens reused`;
+  const note = `${compact(hit_tokens)} tokens reused`;
   const share = hits / matches;
   return gauge("Prefix hits", `${Math.round(100 * share)}%`, note, meter(share, 1));
 }
@@ -74,12 +74,12 @@ function gauges(status) {
     : gauge("Data folder", "–", "caches end with the process");
   const minute = status.intervals.slice(-60 / status.interval_s);
   const sum = (member) => minute.reduce((total, each) => total + each[member], 0);
-  const flops = `${compact(sum("flops") / sum("seconds") / 1e9)} GFLOP/s`;
+  const flops = flopRate(sum("flops") / sum("seconds"));
   const work = gauge("Compute", flops, `${counted(sum("calls"), "call")} in the last minute`);
   return [work, usage("Cache memory", status.memory), stored, prefixGauge(status.prefixes)];
 }
 
-// The second column is left out of a narrow window.
+// The second column, the dtype, is left out of a narrow window.
 const row = (tag, cells) =>
   html("tr", {}, ...cells.map((cell, i) => html(tag, i === 1 ? { class: "wide" } : {}, cell)));
 
@@ -106,7 +106,7 @@ function show(status) {
   page.tenants.replaceChildren(html("table", {}, headings, ...status.tenants.map(tenantRows)));
   page.status.hidden = false;
   // The rates of an interval that has only just begun would be noise.
-  const settled = status.intervals.filter((each) => each.seconds >= 1);
+  const settled = status.intervals.filter((each) => each.age_s > 0 || each.seconds >= 1);
   for (const plot of plots) plot.show(settled.length ? settled : status.intervals, status.history_s);
 }
 

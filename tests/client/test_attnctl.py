@@ -1,11 +1,14 @@
 """attnctl's commands for operators. Most run in this process, which is quicker."""
 
+import asyncio
 import hashlib
+import io
 import json
 import os
 import pty
 import signal
 import socket
+import subprocess
 import tarfile
 import threading
 import time
@@ -107,12 +110,15 @@ def test_listings_give_sizes_and_ages(attnctl, chat):
     assert (first["bytes"], second["bytes"]) == (2 * PAGE_BYTES, 3 * PAGE_BYTES)
     assert first["idle_s"] >= 0.02
     assert first["idle_s"] > max(second["idle_s"], listed["idle_s"])
+    info = chat.info()
+    assert info.sequence_bytes == {0: first["bytes"], 7: second["bytes"]}
+    assert info.sequence_idle_s[0] > info.idle_s >= listed["idle_s"]
+    assert info.total_bytes == listed["total_bytes"]
     heading, row = attnctl("ls").out.splitlines()
-    assert heading.split()[:6] == ["Cache", "Dtype", "Layers", "Sequences", "Tokens", "Size"]
-    assert row.split()[:6] == [
+    assert heading.split()[:5] == ["Cache", "Dtype", "Sequences", "Tokens", "Size"]
+    assert row.split()[:5] == [
         "chat",
         "f32",
-        "1",
         "2",
         "229",
         f"{listed['total_bytes'] / 1024:.1f}",
@@ -129,6 +135,7 @@ def test_sizes_count_what_is_on_disk_and_not_what_a_window_freed(attnctl, tmp_pa
     with Server(flag) as second:
         whole, windowed = json.loads(attnctl("--url", second.url, "ls", "--json").out)["caches"]
     assert whole["bytes"] < whole["sequences"][0]["bytes"] == 100 * PAGE_BYTES
+    assert whole["total_bytes"] >= 100 * PAGE_BYTES
     assert windowed["sequences"][0]["bytes"] == 3 * PAGE_BYTES
 
 
@@ -231,7 +238,7 @@ def test_a_whole_backup_is_kept(attnctl, tmp_path, reply):
 
 
 @pytest.mark.parametrize("length", [0, 100, 512, 2000, 3584, 4096, 4796, 5120, 5632, 6143])
-def test_a_backup_that_is_cut_off_is_not(attnctl, tmp_path, length):
+def test_a_backup_that_is_cut_off_is_not_kept(attnctl, tmp_path, length):
     (tmp_path / "b.tar").write_text("yesterday's")
     part = ARCHIVE[:length]
     for reply in UNTIL_CLOSED + part, CHUNKED + chunk(part), CHUNKED + chunk(part) + chunk(b""):
@@ -240,7 +247,22 @@ def test_a_backup_that_is_cut_off_is_not(attnctl, tmp_path, length):
     assert (os.listdir(), (tmp_path / "b.tar").read_text()) == (["b.tar"], "yesterday's")
 
 
-def test_nor_is_an_export(attnctl):
+def test_a_real_backup_restores(attnctl, tmp_path):
+    assert "--data-dir" in attnctl("backup", "b.tar", code=1).err
+    with Server(f"--data-dir={tmp_path}/old") as old, attnd.Client(old.url) as client:
+        fill(create(client, "c"), [5], 100)
+        attnctl("backup", "b.tar", "--url", old.url)
+        exported = client.cache("c").export_sequence(5)
+        stream = io.BytesIO()
+        assert client.backup(stream) == len(stream.getvalue()) > len(exported)
+        size = asyncio.run(attnd.AsyncClient(client).backup(tmp_path / "c.tar"))
+        assert size == os.path.getsize("c.tar") > len(exported)
+    subprocess.run(["tar", "xf", "b.tar", "--one-top-level=new"], check=True)
+    with Server(f"--data-dir={tmp_path}/new") as new, attnd.Client(new.url) as client:
+        assert client.cache("c").export_sequence(5) == exported
+
+
+def test_an_export_that_is_cut_off_is_not_kept(attnctl):
     with scripted(b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nhalf") as source:
         attnctl("export", "c", 0, "file", "--url", source.url, code=3)
     assert not os.listdir()

@@ -22,7 +22,7 @@ def client_of(server, who):
 
 def status_of(server, who):
     with client_of(server, who) as client:
-        return json.loads(bytes(client._link.request("GET", "/v1/status")))
+        return client.status()
 
 
 def total(status, member):

@@ -51,7 +51,7 @@ def _explain(error: Exception) -> str:
         return f"{error} ({'check' if given else 'set'} ATTND_API_KEY)"
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
-    return str(error)
+    return "the server did not answer in time" if isinstance(error, TimeoutError) else str(error)
 
 
 def run(words: list[str]) -> int:

@@ -65,9 +65,10 @@ def _caches(client: Client, after: str | None) -> Iterator[Listed]:
             return
 
 
-def find_sequence(client: Client, name: str, sequence: int) -> Listed | None:
-    listed = _describe(client, name, 1, sequence - 1 if sequence else None)["sequences"]
-    return listed[0] if listed and listed[0]["id"] == sequence else None
+def find_sequences(client: Client, name: str, ids: list[int]) -> dict[int, Listed]:
+    """Those that exist. A listing's first page also has the server look in its bucket."""
+    pages = [_describe(client, name, 1, after) for after in (None, *(i - 1 for i in ids if i))]
+    return {each["id"]: each for page in pages for each in page["sequences"] if each["id"] in ids}
 
 
 def _tokens(sequences: list[Listed]) -> int:
@@ -89,7 +90,6 @@ def _cache_row(cache: Listed) -> list[object]:
     return [
         cache["name"],
         cache["dtype"],
-        cache["layers"],
         f"{len(sequences):,}",
         f"{_tokens(sequences):,}",
         size(cache.get("total_bytes")),
@@ -134,7 +134,7 @@ def _ls(arguments: argparse.Namespace) -> None:
     elif arguments.cache:
         print_table([">Sequence", ">Tokens", ">Size", ">Idle"], map(_sequence_row, shown))
     else:
-        numbers = ">Layers", ">Sequences", ">Tokens", ">Size", ">Memory", ">Idle", ">TTL"
+        numbers = ">Sequences", ">Tokens", ">Size", ">Memory", ">Idle", ">TTL"
         print_table(["Cache", "Dtype", *numbers, "Model"], map(_cache_row, shown))
     if more:
         note(f"More follow: pass --after={more['next']}")
@@ -149,11 +149,11 @@ def _remove_cache(client: Client, name: str, arguments: argparse.Namespace) -> N
 
 
 def _remove_sequences(client: Client, name: str, arguments: argparse.Namespace) -> None:
-    held = []
-    for sequence in dict.fromkeys(arguments.ids):
-        if not (listed := find_sequence(client, name, sequence)):
+    found = find_sequences(client, name, arguments.ids)
+    for sequence in arguments.ids:
+        if sequence not in found:
             raise NotFound(f"cache '{name}' has no sequence {sequence}; nothing was deleted", 404)
-        held.append(listed)
+    held = [*found.values()]
     which = counted(len(held), "sequence") if len(held) > 1 else f"sequence {held[0]['id']}"
     confirm(f"delete {which} of {printable(name)} ({contents(held)})", arguments)
     for listed in held:

@@ -76,8 +76,7 @@ def connect(arguments: argparse.Namespace) -> Client:
 
 
 def transport(client: Client) -> Transport:
-    assert isinstance(client._link, Transport)
-    return client._link
+    return client._server("attnctl")
 
 
 def get_json(client: Client, path: str, member: str, **query: object) -> dict[str, Any]:

@@ -52,7 +52,8 @@ def _diagnose(client: Client, arguments: argparse.Namespace, options: dict[str, 
     if not paths:
         raise ValueError(f"{arguments.file} holds no .safetensors file")
     paths.sort(key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(20), path.name))
-    return _show(layers.diagnose_files(client, paths, **options), arguments)
+    with activity_bar(f"Judging {len(paths)} files"):
+        return _show(layers.diagnose_files(client, paths, **options), arguments)
 
 
 def _forward_pass(arguments: argparse.Namespace) -> Callable[[], object]:
@@ -79,14 +80,17 @@ def _model(client: Client, arguments: argparse.Namespace, options: dict[str, Any
     run = _function(arguments.model) if ":" in arguments.model else _forward_pass(arguments)
     with torch.no_grad(), record(eager=True) as calls:
         run()
-    return _show(layers.diagnose_calls(client, calls, **options), arguments)
+    with activity_bar(f"Judging {len(calls)} layers"):
+        return _show(layers.diagnose_calls(client, calls, **options), arguments)
 
 
 def _check(client: Client, arguments: argparse.Namespace, options: dict[str, Any]) -> Verdict:
     names = ("features", "tensors", "device", "seed", "seconds", "allow_rounding", "folder")
     settings = {name: getattr(arguments, name) for name in names}
     dtypes = arguments.dtypes and arguments.dtypes.split(",")
-    report = client.check(_function(arguments.kernel), dtypes=dtypes, **settings)
+    kernel = _function(arguments.kernel)
+    with activity_bar(f"Checking {arguments.kernel}"):
+        report = client.check(kernel, dtypes=dtypes, **settings)
     failures = [
         vars(each) | {"diagnosis": each.diagnosis and layers.as_json(each.diagnosis)}
         for each in report.failures
@@ -100,7 +104,7 @@ def _run(judge: Callable[..., Verdict], arguments: argparse.Namespace) -> Exit:
         if "=" not in word or word[0] == "-" or arguments.command == "check":
             arguments.refuse(f"{word} is neither a flag nor an OPTION=VALUE that it takes")
     options = dict(word.split("=", 1) for word in arguments.options)
-    with connect(arguments) if arguments.url else nearest() as client, activity_bar("Judging"):
+    with connect(arguments) if arguments.url else nearest() as client:
         passed, shown = judge(client, arguments, options)
     print(printable(shown, keep="\n"))
     return Exit.OK if passed else Exit.FAILED

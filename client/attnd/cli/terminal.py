@@ -34,14 +34,17 @@ def note(message: str) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A heading that starts with > is that of a column of numbers. Empty headings are left out."""
+    """A heading that starts with > is that of numbers. A column with nothing known is left out."""
+    cells = [*rows]
+    shown = [i for i in range(len(headings)) if not i or any(row[i] != UNKNOWN for row in cells)]
     table = Table(box=None, pad_edge=False, show_header=any(headings))
-    for heading in headings:
-        numeric = heading.startswith(">")
-        table.add_column(heading.lstrip(">"), justify="right" if numeric else "left")
-        table.columns[-1].overflow = "fold"
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
+    for heading in (headings[i] for i in shown):
+        if heading.startswith(">"):
+            table.add_column(heading[1:], justify="right", no_wrap=True)
+        else:
+            table.add_column(heading, overflow="fold", min_width=len(heading))
+    for row in cells:
+        table.add_row(*(Text(printable(row[i])) for i in shown))
     console = Console(width=None if sys.stdout.isatty() else _UNWRAPPED)
     with console.capture() as captured:
         console.print(table)
@@ -59,7 +62,7 @@ def _bar(*columns: progress.ProgressColumn) -> progress.Progress:
         progress.TimeElapsedColumn(),
         console=Console(stderr=True),
         transient=True,
-        redirect_stdout=False,
+        redirect_stdout=sys.stdout.isatty(),
         disable=not sys.stderr.isatty(),
     )
 

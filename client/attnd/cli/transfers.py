@@ -15,7 +15,7 @@ from typing import BinaryIO
 from attnd import AttndError, _streams
 from attnd._files import private_file
 from attnd._transport import path_of
-from attnd.cli.caches import contents, find_sequence
+from attnd.cli.caches import contents, find_sequences
 from attnd.cli.commands import (
     Commands,
     add_yes,
@@ -80,8 +80,8 @@ def _import(arguments: argparse.Namespace) -> None:
         length = file.seek(0, os.SEEK_END)
         if sequence is None:
             sequence = client.cache(name).new_sequence()
-        elif held := find_sequence(client, name, sequence):
-            what = f"sequence {sequence} of {printable(name)} ({contents([held])})"
+        elif held := find_sequences(client, name, [sequence]):
+            what = f"sequence {sequence} of {printable(name)} ({contents([held[sequence]])})"
             confirm(f"replace {what}", arguments)
         try:
             with transfer_bar("Importing") as progress:

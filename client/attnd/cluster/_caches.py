@@ -14,7 +14,8 @@ from attnd.errors import Conflict
 Listing = dict[str, Any]
 
 _MOST_NAME = 112  # which leaves room for the suffix of a part
-_NOT_GEOMETRY = {"name", "bytes", "sequences", "next", "ttl_s", "sequence_ttl_s"}
+_TOTALS: dict[str, Any] = {"bytes": sum, "total_bytes": sum, "idle_s": min}  # over parts
+_NOT_GEOMETRY = {"name", "sequences", "next", "ttl_s", "sequence_ttl_s", *_TOTALS}
 
 
 def create(servers: Servers, name: str, fields: dict[str, Any]) -> Layout:
@@ -73,15 +74,22 @@ def describe_all(servers: Servers) -> list[Listing]:
 def _whole(servers: Servers, name: str, parts: list[Listing]) -> Listing:
     """A length is what all parts hold, so a sequence that has lost a part has none."""
     layout = _layout(servers, name, parts)
-    found = [{each["id"]: each["lengths"] for each in part["sequences"]} for part in parts]
-    sequences = []
+    listed = [{each["id"]: each for each in part["sequences"]} for part in parts]
+    found = [{id_: each["lengths"] for id_, each in part.items()} for part in listed]
+    sequences: list[Listing] = []
     for id_ in sorted(set().union(*found)):
         by_layer = [*zip(*(each.get(id_, [0, 0] * layout.layers) for each in found), strict=True)]
         pairs = zip(by_layer[::2], by_layer[1::2], strict=True)
         lengths = [min(layout.covered([*keys]), *logs) for keys, logs in pairs]
         sequences.append({"id": id_, "lengths": lengths})
-    total = sum(part["bytes"] for part in parts)
-    return parts[0] | layout.fields() | {"bytes": total, "sequences": sequences}
+    for sequence in sequences:
+        sequence |= _totals([each[sequence["id"]] for each in listed if sequence["id"] in each])
+    return parts[0] | layout.fields() | _totals(parts) | {"sequences": sequences}
+
+
+def _totals(parts: list[Listing]) -> Listing:
+    known = [name for name in _TOTALS if all(name in part for part in parts)]
+    return {name: _TOTALS[name](part[name] for part in parts) for name in known}
 
 
 def delete(servers: Servers, name: str) -> None:
