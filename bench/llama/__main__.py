@@ -139,7 +139,9 @@ def measure_model(subject: Subject, kind: str, names: list[str], effort: Effort)
         context = effort.depths[-1] + 512
         drivers = {n: stack.enter_context(driver(n, subject, kind, context)) for n in names}
         for depth in effort.depths:
-            for running in drivers.values():
+            for name, running in drivers.items():
+                if name == STOCK_NO_FLASH:  # touches the memory of its matrix of scores
+                    running.seconds(depth, effort.prompt, 1)
                 running.seconds(depth, 1, 1)  # fills the cache, and warms up
             steps = effort.steps * (1 if depth else 4)
             for phase, batch, count in ("generation", 1, steps), ("prompt", effort.prompt, 1):
