@@ -9,9 +9,10 @@
  * cursor. Each NUMA node has a cursor over its own run of the tasks, since neighbouring tasks read
  * the same keys, and helps the other nodes when it is done.
  *
- * Jobs are served in order of arrival, but those that are not light take turns. Between tiles, a
- * task yields its thread to more urgent jobs. A decode step so waits for a tile, and not for a
- * prefill.
+ * Jobs are served in order of arrival, but those that are not light take turns. A request's later
+ * jobs get credit for the time that it has queued already, so they find its tensors still in the
+ * CPU's caches. Between tiles, a task yields its thread to more urgent jobs. A decode step so waits
+ * for a tile, and not for a prefill.
  *
  * Among tenants, the next task is of the one that has lately had the fewest cores. A tile of a
  * prefill can take longer than a whole decode step, and a step's own threads need a core too. So
@@ -32,11 +33,11 @@
 enum urgency { LIGHT, STEP, HEAVY, URGENCIES }; /* most urgent first */
 
 enum {
-    LIGHT_COST_NS = 30000000,      /* a job up to this cost is light */
-    BRIEF_COST_NS = 200000,        /* a job up to this cost delays no other tenant's step much */
-    CLAIM_NS = 10000,              /* shorter tasks are claimed several at a time */
-    YIELD_NS = 8000000,            /* a task that yields runs no further job after this long */
-    QUEUED_POLL_NS = 10 * POLL_NS, /* between calls of `cancelled` for a job that waits */
+    LIGHT_COST_NS = 30000000,       /* a job up to this cost is light */
+    BRIEF_COST_NS = 200000,         /* a job up to this cost delays no other tenant's step much */
+    CLAIM_NS = 10000,               /* shorter tasks are claimed several at a time */
+    YIELD_NS = 8000000,             /* a task that yields runs no further job after this long */
+    QUEUED_POLL_NS = 100 * POLL_NS, /* between calls of `cancelled` for a job that waits */
     WORKER_SCRATCH_BYTES = URGENCIES * TASK_SCRATCH_BYTES, /* a task, and those that it yields to */
 };
 
@@ -57,6 +58,7 @@ struct submission {
     enum urgency urgency;
     int nodes;
     int64_t tasks_per_claim, started_ns;
+    int64_t turn_ns; /* by which the queue is sorted */
     bool queued;
     int serving; /* threads */
     pthread_cond_t finished;
@@ -77,9 +79,9 @@ struct worker {
 struct pool {
     pthread_mutex_t lock;
     pthread_cond_t work;
-    TAILQ_HEAD(, submission) queue; /* submissions that may have unclaimed tasks */
-    atomic_int waiting[URGENCIES];  /* those that are at least this urgent */
-    atomic_int waiting_shares;      /* that have submissions in the queue */
+    TAILQ_HEAD(submissions, submission) queue; /* submissions that may have unclaimed tasks */
+    atomic_int waiting[URGENCIES];             /* those that are at least this urgent */
+    atomic_int waiting_shares;                 /* that have submissions in the queue */
     struct recent_shares decoding;
     int prefilling; /* workers */
     SLIST_HEAD(, worker) idle_workers;
@@ -90,13 +92,24 @@ struct pool {
     char *scratch;
 };
 
+static void insert(struct pool *pool, struct submission *submission)
+{
+    struct submission *before = TAILQ_LAST(&pool->queue, submissions);
+    while (before && before->turn_ns > submission->turn_ns)
+        before = TAILQ_PREV(before, submissions, link);
+    if (before)
+        TAILQ_INSERT_AFTER(&pool->queue, before, submission, link);
+    else
+        TAILQ_INSERT_HEAD(&pool->queue, submission, link);
+}
+
 static void set_queued(struct pool *pool, struct submission *submission, bool queued)
 {
     if (submission->queued == queued)
         return;
     submission->queued = queued;
     if (queued)
-        TAILQ_INSERT_TAIL(&pool->queue, submission, link);
+        insert(pool, submission);
     else
         TAILQ_REMOVE(&pool->queue, submission, link);
     for (enum urgency urgency = submission->urgency; urgency < URGENCIES; urgency++)
@@ -180,6 +193,7 @@ static void serve(struct worker *worker, struct submission *submission)
     struct pool *pool = worker->pool;
     if (submission->urgency != LIGHT) {
         TAILQ_REMOVE(&pool->queue, submission, link);
+        submission->turn_ns = now_ns();
         TAILQ_INSERT_TAIL(&pool->queue, submission, link);
     }
     if (!submission->started_ns)
@@ -350,6 +364,7 @@ attn_status pool_run(struct pool *pool, const struct job *job, struct control *c
                                                                              : HEAVY,
                                     .nodes = claims > 1 ? numa_nodes() : 1,
                                     .tasks_per_claim = ceil_div(job->tasks, claims),
+                                    .turn_ns = submitted_ns - control->queued_ns,
                                     .finished = PTHREAD_COND_INITIALIZER};
     for (int node = 0; node < submission.nodes; node++) {
         atomic_init(&submission.cursors[node].next, job->tasks * node / submission.nodes);

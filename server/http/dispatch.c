@@ -7,20 +7,25 @@
 
 #include <inttypes.h>
 
-/* A client that is back before its Retry-After has ended waits out the rest of that, and twice as
- * long for each further refusal in a row. */
-static int64_t penalty_ns(const struct peer *peer, int64_t now)
-{
-    enum { MOST_DOUBLINGS = 3 };
-    return max64(peer->retry_after_ns - now, 0) << clamp64(peer->refusals - 1, 0, MOST_DOUBLINGS);
-}
-
+/* A client that is back before its Retry-After has ended would only send its body again and again.
+ * So it waits for the rest of that time, and twice as long each further time, rather than being
+ * refused. That lasts while its requests go on finding the queue full. */
 static attn_status await_room(struct exchange *exchange)
 {
+    const int64_t most_ns = 8 * SECOND_NS, remembered_ns = 2 * most_ns;
+    struct peer *peer = exchange->peer;
     int64_t start = now_ns();
+    if (start > peer->penalty_until_ns)
+        peer->penalty_ns = 0;
+    if (start < peer->retry_after_ns)
+        peer->penalty_ns = clamp64(2 * peer->penalty_ns, peer->retry_after_ns - start, most_ns);
+    peer->retry_after_ns = 0;
     attn_status status = admission_await_room(&exchange->server->admission, &exchange->permit,
-                                              penalty_ns(exchange->peer, start), &exchange->error);
-    exchange->record.ms[QUEUE] += ms_since(start);
+                                              peer->penalty_ns, &exchange->error);
+    int64_t end = now_ns();
+    if (end - start > QUEUE_WAIT_NS)
+        peer->penalty_until_ns = end + remembered_ns;
+    exchange->record.ms[QUEUE] += (double)(end - start) * 1e-6;
     return status;
 }
 

@@ -129,8 +129,6 @@ static enum MHD_Result respond(struct exchange *exchange)
     struct server *server = exchange->server;
     if (exchange->error.status != ATTN_OK)
         reply_with_error(exchange);
-    exchange->peer->refusals =
-        exchange->error.status == ATTN_BUSY ? exchange->peer->refusals + 1 : 0;
     if (exchange->error.status == ATTN_BUSY)
         exchange->peer->retry_after_ns = now_ns() + RETRY_AFTER_S * INT64_C(1000000000);
     enum MHD_Result result = queue_reply(exchange);

@@ -2,9 +2,6 @@
 
 #include <inttypes.h>
 
-/* How long a request waits for a place in a full queue. It rides out bursts. */
-enum { QUEUE_WAIT_NS = 250000000 };
-
 attn_status admission_ready(const struct admission *admission, attn_error *error)
 {
     if (admission->state == SERVING)
@@ -24,6 +21,8 @@ attn_status admission_enter(struct admission *admission, struct permit *permit, 
 
 void admission_leave(struct admission *admission, struct permit *permit)
 {
+    if (permit->expected) /* it may have been woken in another's stead */
+        pthread_cond_signal(&permit->allotment->back.vacancy);
     admission_refund(admission, permit, 0);
     admission->in_flight -= permit->entered;
     permit->entered = false;
@@ -102,12 +101,14 @@ attn_status admission_await_room(struct admission *admission, struct permit *per
     attn_status status = wait_in(allotment, &allotment->back, admission->settings->max_queue,
                                  QUEUE_WAIT_NS + penalty_ns, error);
     pthread_mutex_unlock(&allotment->lock);
+    permit->expected = status == ATTN_OK;
     return status;
 }
 
 attn_status admission_enqueue(struct admission *admission, struct permit *permit, attn_error *error)
 {
     struct allotment *allotment = permit->allotment;
+    permit->expected = false;
     if (admission->tenants > 1) {
         pthread_mutex_lock(&admission->pacing);
         recent_note(&admission->working, &allotment->share, now_ns());

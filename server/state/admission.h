@@ -9,6 +9,9 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
+/* How long a request waits for a place in a full queue. It rides out bursts. */
+enum { QUEUE_WAIT_NS = 250000000 };
+
 enum server_state { SERVING, UNREADY, DRAINING };
 
 /* Requests that wait for a place in the queue. */
@@ -55,6 +58,7 @@ struct admission {
 struct permit {
     struct allotment *allotment; /* set before any of the calls below, but for a refund */
     bool entered;
+    bool expected; /* it has found room in the queue, but not yet taken its place */
     int64_t bytes;
 };
 
@@ -74,8 +78,7 @@ void admission_refund(struct admission *admission, struct permit *permit, int64_
 /* Before the body: waits until the queue has a place, so that a refusal needs no buffer. It does
  * not take the place, or slow uploads could hold them all.
  *
- * Even a dropped body costs a twentieth of a small request, so clients that retry at once could
- * spend the cores on refusals. Those wait for `penalty_ns` longer. */
+ * It waits for `penalty_ns` longer than others do. */
 attn_status admission_await_room(struct admission *admission, struct permit *permit,
                                  int64_t penalty_ns, attn_error *error);
 

@@ -13,8 +13,8 @@
 #define NO_DEADLINE INT64_MAX
 
 struct peer {
-    int64_t retry_after_ns; /* when its last Retry-After ends */
-    int refusals;           /* in a row, with 503 */
+    int64_t retry_after_ns;               /* when its last Retry-After ends */
+    int64_t penalty_ns, penalty_until_ns; /* for having ignored that */
     int socket;
     _Atomic int64_t
         *_Atomic tenant_count;   /* of the connections of the tenant that last used it; or NULL */
