@@ -78,6 +78,7 @@ typedef enum attn_dtype {
     ATTN_F8_E5M2,
     ATTN_Q8_0, /* these two are of llama.cpp's caches, and never of tensors */
     ATTN_Q4_0,
+    ATTN_I16, /* a precision, and never a tensor's dtype */
 } attn_dtype;
 
 /* Row-major, of any alignment, and dense unless given strides. A tensor whose dtype is

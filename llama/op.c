@@ -156,10 +156,10 @@ static attn_status read_slopes(struct op *op, double max_bias)
     return ATTN_OK;
 }
 
-/* ggml itself rounds q to bf16 for keys in bf16, and to 8 bits for quantised ones. */
+/* ggml itself rounds q to the type of 16-bit keys, and to 8 bits for quantised ones. */
 static attn_dtype default_precision(attn_dtype keys)
 {
-    return keys == ATTN_F32 || keys == ATTN_F16 ? ATTN_F32 : ATTN_BF16;
+    return keys == ATTN_F32 ? ATTN_F32 : keys == ATTN_F16 ? ATTN_I16 : ATTN_BF16;
 }
 
 attn_status op_read(struct op *op, const struct ggml_tensor *node, const struct options *options)

@@ -50,6 +50,7 @@ static const struct row threads[] = {{"openblas 1 thread", {.backend = "openblas
 static const struct row softmax[] = {{"", {0}}, {"fast", {.softmax = ATTN_FAST}}, {0}};
 static const struct row precisions[] = {{"", {0}},
                                         {"f32", {.precision = ATTN_F32}},
+                                        {"int16", {.precision = ATTN_I16}},
                                         {"int8", {.precision = ATTN_I8}},
                                         {"int8 fast", {.precision = ATTN_I8, .softmax = ATTN_FAST}},
                                         {0}};
@@ -83,9 +84,9 @@ static const struct group {
     {"standard/llama", LLAMA, F32 | F16 | BF16, softmax},
     {"standard/decode-32k", DECODE_32K, F32 | F16 | BF16, softmax},
     {"standard/decode-b16", DECODE_B16, F32 | F16 | BF16, softmax},
-    {"precisions/bert", BERT, BF16, precisions},
-    {"precisions/llama", LLAMA, BF16, precisions},
-    {"backends/llama", LLAMA, F32, backends},
+    {"precisions/bert", BERT, F16 | BF16, precisions},
+    {"precisions/llama", LLAMA, F16 | BF16, precisions},
+    {"backends/llama", LLAMA, F32 | F16, backends},
     {"backends/decode-32k", DECODE_32K, F32 | BF16, backends},
     {"threads/llama", LLAMA, F32, threads},
     {"long/31744", {1, 2, 2, 31744, 31744, 64, 64, true}, BF16, softmax},

@@ -259,12 +259,10 @@ static int64_t mask_step(struct walk *walk, struct query_tile *tile, int64_t fir
     return pairs;
 }
 
-/* Runs the step, on the present key tile in the kernel's form. */
-static void run_step(struct walk *walk, struct query_tile *tile, enum role role, int64_t pairs)
+/* Gives the step the present key tile in the kernel's form. */
+static void pack_for(struct walk *walk, enum role role)
 {
     struct kernel_state *own = &walk->kernels[role];
-    if (walk->problem->source.transforms)
-        meet_group(walk, tile);
     if (!own->packed) {
         own->keys = walk->keys;
         own->values = walk->values;
@@ -274,9 +272,19 @@ static void run_step(struct walk *walk, struct query_tile *tile, enum role role,
     }
     walk->step.keys = own->keys;
     walk->step.values = own->values;
-    own->pairs += pairs;
+}
+
+static void run_step(struct walk *walk, struct query_tile *tile, enum role role, int64_t pairs)
+{
+    if (walk->problem->source.transforms)
+        meet_group(walk, tile);
+    pack_for(walk, role);
+    const struct kernel *kernel = walk->kernels[role].kernel;
+    if (kernel->needs_whole_tiles && !kernel->is_accurate(&tile->state, &walk->step))
+        pack_for(walk, role = PARTNER);
+    walk->kernels[role].pairs += pairs;
     tile->state.queries = tile->queries[role];
-    own->kernel->step(&tile->state, &walk->step);
+    walk->kernels[role].kernel->step(&tile->state, &walk->step);
 }
 
 static void step_tile(struct walk *walk, struct query_tile *tile, int64_t first)
@@ -300,8 +308,8 @@ static void step_tile(struct walk *walk, struct query_tile *tile, int64_t first)
             (float)(tile->ids[r].index + problem->sequences[tile->batches[r]].shift - first);
 
     bool hides = pairs < (int64_t)tile->state.rows * walk->keys.count;
-    /* The first keys are often sinks, beside whose weight 8 bits cannot hold the others'. */
-    enum role role = walk->roles > 1 && (hides || step->biased || first == 0) ? PARTNER : MAIN;
+    enum role role = walk->roles > 1 && (hides || step->biased) ? PARTNER : MAIN;
+    step->first_key = first;
     walk->masked |= hides;
     run_step(walk, tile, role, pairs);
 }
@@ -435,10 +443,11 @@ static void visit_chosen_keys(struct walk *walk)
     struct gather *gather = gather_open(walk->run, panel->segments->batch, panel->kv_head,
                                         panel->item->keys, walk->worker);
     step->masked = step->biased = false;
+    step->first_key = panel->item->keys.end;
     for (int steps = 1; (steps % STEPS_PER_CHECK || worker_proceed(walk->worker)) &&
                         gather_next(gather, &walk->keys, &walk->values, &walk->group);
          steps++) {
-        walk->kernels[MAIN].packed = false;
+        walk->kernels[MAIN].packed = walk->kernels[PARTNER].packed = false;
         for (struct query_tile *tile = walk->tiles; tile < walk->tiles_end; tile++) {
             step->count = walk->keys.count;
             tile->seeing = low_bits(tile->state.rows);

@@ -44,6 +44,7 @@ static struct work_item choose_kernels(const struct scheduler *scheduler, int64_
     struct work_item item = {.kernel = backend_choose(scheduler->backend, &work)};
     if (item.kernel && item.kernel->needs_whole_tiles) {
         work.precision = wider_precision(item.kernel->precision);
+        work.hides_keys = true;
         item.partner = backend_choose(scheduler->backend, &work);
     }
     return item;

@@ -36,7 +36,9 @@ struct flaws allowed_flaws(const struct problem *problem, const struct survey *s
 {
     attn_dtype original = dtype_before_saving(problem, survey);
     attn_dtype output = original ? original : problem->output.dtype, given = problem->q.dtype;
-    attn_dtype working = problem->precision == ATTN_I8 ? ATTN_BF16 : problem->precision;
+    attn_dtype working = problem->precision == ATTN_I8    ? ATTN_BF16
+                         : problem->precision == ATTN_I16 ? ATTN_F16
+                                                          : problem->precision;
     if (attn_dtype_size(given) == 2 && working != ATTN_F64)
         working = given;
     if (attn_dtype_size(output) < attn_dtype_size(working))

@@ -58,6 +58,7 @@ static const struct entry {
     {&wide_bf16_amx, FUSED_512, CPU_AMX},
     {&wide_int8_avx512, FUSED_512, CPU_AVX512_VNNI},
     {&wide_bf16_avx512, FUSED_512, CPU_AVX512_BF16},
+    {&wide_int16_avx512, FUSED_512, CPU_AVX512_VNNI},
     {&wide_f32_avx512, FUSED_512, CPU_AVX512},
     {&narrow_blocks_avx2, FUSED_256, CPU_AVX2},
     {&narrow_int8_avx2, FUSED_256, CPU_AVX2},
@@ -65,6 +66,8 @@ static const struct entry {
     {&narrow_f32_avx2, FUSED_256, CPU_AVX2},
     {&wide_int8_avx2_vnni, FUSED_256, CPU_AVX2_VNNI},
     {&wide_int8_avx2, FUSED_256, CPU_AVX2},
+    {&wide_int16_avx2_vnni, FUSED_256, CPU_AVX2_VNNI},
+    {&wide_int16_avx2, FUSED_256, CPU_AVX2},
     {&wide_f32_avx2, FUSED_256, CPU_AVX2},
     {&narrow_sgemm_avx512, BLAS_512, CPU_AVX512},
     {&wide_sgemm_avx512, BLAS_512, CPU_AVX512},
@@ -116,8 +119,9 @@ bool backend_find(const struct cpu *cpu, const char *name, struct backend *backe
 const struct kernel *backend_choose(const struct backend *backend, const struct work *work)
 {
     const struct kernel *const *kernel = backend->kernels;
-    while (*kernel && (precision_rank((*kernel)->precision) < precision_rank(work->precision) ||
-                       !(*kernel)->accepts(work)))
+    while (*kernel &&
+           (precision_rank((*kernel)->precision) < precision_rank(work->precision) ||
+            ((*kernel)->needs_whole_tiles && work->hides_keys) || !(*kernel)->accepts(work)))
         kernel++;
     return *kernel;
 }

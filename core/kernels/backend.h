@@ -5,7 +5,7 @@
 #include "core/runtime/cpu.h"
 #include "sketch.h"
 
-enum { MOST_KERNELS = 14 };
+enum { MOST_KERNELS = 16 };
 
 struct backend {
     const char *name, *simd;
@@ -24,15 +24,20 @@ bool backend_find(const struct cpu *cpu, const char *name, struct backend *backe
  * computes. */
 const struct kernel *backend_choose(const struct backend *backend, const struct work *work);
 
-/* Orders int8, bf16, f32 and f64, narrowest first. */
+/* Narrowest first. */
+static const attn_dtype precisions_by_rank[] = {ATTN_I8, ATTN_BF16, ATTN_I16, ATTN_F32, ATTN_F64};
+
 static inline int precision_rank(attn_dtype precision)
 {
-    return precision == ATTN_I8 ? 0 : precision == ATTN_BF16 ? 1 : precision == ATTN_F32 ? 2 : 3;
+    int rank = 0;
+    while (precisions_by_rank[rank] != precision && precisions_by_rank[rank] != ATTN_F64)
+        rank++;
+    return rank;
 }
 
 static inline attn_dtype wider_precision(attn_dtype precision)
 {
-    return precision == ATTN_I8 ? ATTN_BF16 : precision == ATTN_BF16 ? ATTN_F32 : ATTN_F64;
+    return precisions_by_rank[precision_rank(precision) + (precision != ATTN_F64)];
 }
 
 #endif

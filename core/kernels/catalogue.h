@@ -11,11 +11,12 @@ extern const struct sketch_ops sketch_ops_avx512_vnni, sketch_ops_avx512, sketch
 
 extern const struct kernel wide_bf16_amx, wide_int8_amx;
 
-extern const struct kernel wide_f32_avx512, wide_bf16_avx512, wide_int8_avx512, narrow_f32_avx512,
-    narrow_bf16_avx512, narrow_int16_avx512, narrow_int4_avx512, narrow_blocks_avx512;
+extern const struct kernel wide_f32_avx512, wide_bf16_avx512, wide_int16_avx512, wide_int8_avx512,
+    narrow_f32_avx512, narrow_bf16_avx512, narrow_int16_avx512, narrow_int4_avx512,
+    narrow_blocks_avx512;
 
-extern const struct kernel wide_f32_avx2, wide_int8_avx2, wide_int8_avx2_vnni, narrow_f32_avx2,
-    narrow_int16_avx2, narrow_int8_avx2, narrow_blocks_avx2;
+extern const struct kernel wide_f32_avx2, wide_int16_avx2, wide_int16_avx2_vnni, wide_int8_avx2,
+    wide_int8_avx2_vnni, narrow_f32_avx2, narrow_int16_avx2, narrow_int8_avx2, narrow_blocks_avx2;
 
 extern const struct kernel wide_f32_neon, wide_int8_neon_dot, narrow_f32_neon;
 

@@ -71,7 +71,8 @@ struct tile {
     /* The fast softmax may drop a key whose weight is, for every row, below this share of the row's
      * sum so far, not counting the row's heaviest key. */
     float negligible;
-    int rest; /* steps until it next looks for such keys */
+    float query_error; /* int16: the largest error of a score, per unit of the key's length */
+    int rest;          /* steps until it next looks for such keys */
 };
 
 /* One query tile against one key tile. */
@@ -94,6 +95,7 @@ struct step {
     struct prefetch next_keys, next_values;
     enum reach reach; /* of a narrow kernel's prefetches */
     int count;        /* the keys that take part */
+    int64_t first_key;
     bool biased, centred, alibi, masked;
     bool fast;
     /* A plain score stays a bare dot product, and `unit` is the scale. One that softcap, ALiBi or
@@ -109,6 +111,7 @@ struct work {
     attn_dtype keys, values;
     attn_dtype precision; /* the narrowest allowed */
     bool mixed;           /* a tile may be of a float dtype instead of the above */
+    bool hides_keys;      /* so it cannot go to a kernel that needs whole tiles */
 };
 
 struct kernel {
@@ -119,6 +122,10 @@ struct kernel {
     /* Its rounding depends on all keys of a tile, so it must not meet a hidden one. A wider kernel
      * takes the steps that hide keys, on the same running state. */
     bool needs_whole_tiles;
+    /* Of such a kernel, once the keys and values are packed: false leaves this step to the wider
+     * one.
+     */
+    bool (*is_accurate)(const struct tile *tile, const struct step *step);
     bool (*accepts)(const struct work *work);
     /* Packs the queries and zeroes the output. `spare` holds tile_rows padded rows of floats. */
     void (*begin)(struct tile *tile, const char *const queries[], attn_dtype dtype, float *spare);

@@ -16,7 +16,7 @@ struct level {
     const char *kernel;
 };
 
-enum { MOST_LEVELS = 6 };
+enum { MOST_LEVELS = 7 };
 
 struct passes {
     struct run *run;

@@ -66,7 +66,12 @@ static attn_status measure(attn_engine *engine, struct tensors *tensors, double 
                            attn_error *error)
 {
     const struct kernel *kernel = engine->backend.kernels[0];
-    struct work work = {WIDE_ROWS, WIDTH, WIDTH, ATTN_BF16, ATTN_BF16, kernel->precision, false};
+    struct work work = {.rows = WIDE_ROWS,
+                        .head_dim = WIDTH,
+                        .value_dim = WIDTH,
+                        .keys = ATTN_BF16,
+                        .values = ATTN_BF16,
+                        .precision = kernel->precision};
     work.rows = kernel->accepts(&work) ? WIDE_ROWS : FEW_ROWS;
     struct request request = {.q = {tensors->q, ATTN_BF16, 2, {work.rows, WIDTH}},
                               .k = {tensors->k, ATTN_BF16, 2, {KV_ROWS, WIDTH}},
@@ -78,8 +83,12 @@ static attn_status measure(attn_engine *engine, struct tensors *tensors, double 
     request.options.out_dtype = ATTN_F32;
     request.options.verify = ATTN_FULL;
     attn_status status = ATTN_OK;
-    struct work on_blocks = {FEW_ROWS,  BLOCK_CHANNELS,    BLOCK_CHANNELS, ATTN_Q8_0,
-                             ATTN_Q4_0, kernel->precision, false};
+    struct work on_blocks = {.rows = FEW_ROWS,
+                             .head_dim = BLOCK_CHANNELS,
+                             .value_dim = BLOCK_CHANNELS,
+                             .keys = ATTN_Q8_0,
+                             .values = ATTN_Q4_0,
+                             .precision = kernel->precision};
     bool blocks = !kernel->accepts(&work) && kernel->accepts(&on_blocks);
     if (blocks) {
         request.q.shape[1] = request.k.shape[1] = request.v.shape[1] = BLOCK_CHANNELS;
@@ -99,7 +108,10 @@ static attn_status measure(attn_engine *engine, struct tensors *tensors, double 
 
 static double allowed_error(attn_dtype precision)
 {
-    return precision == ATTN_I8 ? 4e-2 : precision == ATTN_BF16 ? 4e-3 : 2e-6;
+    return precision == ATTN_I8     ? 4e-2
+           : precision == ATTN_BF16 ? 4e-3
+           : precision == ATTN_I16  ? 4e-4
+                                    : 2e-6;
 }
 
 /* From the last, so that a kernel's partner has been checked before it. Those that pass are put

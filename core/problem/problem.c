@@ -13,6 +13,19 @@ static int64_t reach(int64_t window)
     return window < 0 ? UNLIMITED : min64(window, UNLIMITED);
 }
 
+/* Products may round about as much as the inputs have been rounded already. */
+static attn_dtype default_precision(const struct problem *problem)
+{
+    attn_dtype q = problem->q.dtype, keys = problem->source.dtypes[KEYS],
+               values = problem->source.dtypes[VALUES];
+    if (row_format_of(keys).coarse ||
+        (q == ATTN_BF16 && keys == values && (keys == ATTN_BF16 || !attn_dtype_is_float(keys))))
+        return ATTN_BF16;
+    bool all_narrow =
+        attn_dtype_size(q) <= 2 && attn_dtype_size(keys) <= 2 && attn_dtype_size(values) <= 2;
+    return all_narrow ? ATTN_I16 : ATTN_F32;
+}
+
 static void read_options(struct problem *problem, const struct options *options)
 {
     problem->scale = isnan(options->scale) ? 1 / sqrt(problem->head_dim) : options->scale;
@@ -24,11 +37,7 @@ static void read_options(struct problem *problem, const struct options *options)
     problem->sparse_threshold = options->sparse_threshold;
     problem->sparse_min_weight = options->sparse_min_weight;
     problem->fast = options->softmax == ATTN_FAST;
-    attn_dtype keys = problem->source.dtypes[KEYS];
-    bool all_bf16 = problem->q.dtype == ATTN_BF16 && keys == problem->source.dtypes[VALUES] &&
-                    (keys == ATTN_BF16 || !attn_dtype_is_float(keys));
-    bool narrow = all_bf16 || row_format_of(keys).coarse;
-    problem->precision = options->precision ? options->precision : narrow ? ATTN_BF16 : ATTN_F32;
+    problem->precision = options->precision ? options->precision : default_precision(problem);
 }
 
 static attn_status align_queries(struct problem *problem, attn_align align, attn_error *error)

@@ -98,7 +98,7 @@ static inline struct work problem_work(const struct problem *problem, int64_t ro
                          problem->source.dtypes[KEYS],
                          problem->source.dtypes[VALUES],
                          problem->precision,
-                         problem->source.mixed};
+                         .mixed = problem->source.mixed};
 }
 
 /* The keys that lengths, causal and the window leave to query `index`. Both ends grow with

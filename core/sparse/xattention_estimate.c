@@ -370,6 +370,7 @@ static const struct kernel *scoring_kernel(const struct run *run)
     struct work work = problem_work(run->problem, ESTIMATE_ROWS);
     work.precision =
         precision_rank(work.precision) <= precision_rank(ATTN_BF16) ? ATTN_BF16 : ATTN_F32;
+    work.hides_keys = true;
     return backend_choose(run->backend, &work);
 }
 

@@ -78,8 +78,8 @@ static struct options random_options(struct random *random)
     static const int64_t windows[] = {-1, -1, -1, -1, -1, 0, 1, 20, 64, 150},
                          blocks[] = {1, 7, 32, 64, 64, 100, 128};
     static const double scales[] = {NAN, NAN, NAN, NAN, 0.3, -0.1, 0};
-    static const attn_dtype precisions[] = {0,        0,        0,         0,       0,
-                                            ATTN_F64, ATTN_F32, ATTN_BF16, ATTN_I8, ATTN_I8};
+    static const attn_dtype precisions[] = {
+        0, 0, 0, 0, 0, ATTN_F64, ATTN_F32, ATTN_BF16, ATTN_I16, ATTN_I16, ATTN_I8, ATTN_I8};
     struct options options = options_default();
     options.layout = random_chance(random, 0.3) ? ATTN_BLHD : ATTN_BHLD;
     options.scale = RANDOM_PICK(random, scales);

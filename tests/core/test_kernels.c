@@ -19,7 +19,12 @@ static const struct dispatch {
     const char *kernel;
 } choices[] = {
     {{.features = 0}, 64, ATTN_BF16, ATTN_I8, "wide_sgemm_portable"},
-    {{.features = HASWELL}, 64, ATTN_BF16, ATTN_BF16, "wide_f32_avx2"},
+    {{.features = HASWELL}, 64, ATTN_BF16, ATTN_BF16, "wide_int16_avx2"},
+    {{.features = HASWELL}, 64, ATTN_F32, ATTN_F32, "wide_f32_avx2"},
+    {{.features = HASWELL | CPU_AVX2_VNNI}, 64, ATTN_F16, ATTN_I16, "wide_int16_avx2_vnni"},
+    {{.features = SKYLAKE}, 64, ATTN_F16, ATTN_I16, "wide_f32_avx512"},
+    {{.features = ZEN_4}, 64, ATTN_F16, ATTN_I16, "wide_int16_avx512"},
+    {{.features = ZEN_4}, 4, ATTN_F16, ATTN_I16, "narrow_f32_avx512"},
     {{.features = HASWELL}, 64, ATTN_BF16, ATTN_I8, "wide_int8_avx2"},
     {{.features = HASWELL | CPU_AVX2_VNNI}, 64, ATTN_F32, ATTN_I8, "wide_int8_avx2_vnni"},
     {{.features = HASWELL}, 4, ATTN_I8, ATTN_BF16, "narrow_int16_avx2"},
@@ -39,7 +44,7 @@ static const struct dispatch {
     {{SAPPHIRE_RAPIDS, .slow = CPU_AVX512_BF16}, 64, ATTN_BF16, ATTN_BF16, "wide_bf16_amx"},
     {{SAPPHIRE_RAPIDS, .slow = CPU_AVX512_BF16}, 64, ATTN_F16, ATTN_I8, "wide_int8_amx"},
     {{SAPPHIRE_RAPIDS, .slow = CPU_AVX512_BF16}, 4, ATTN_BF16, ATTN_BF16, "narrow_f32_avx512"},
-    {{ZEN_4, CPU_AVX512_BF16, .refused = CPU_AMX}, 64, ATTN_BF16, ATTN_BF16, "wide_f32_avx512"},
+    {{ZEN_4, CPU_AVX512_BF16, .refused = CPU_AMX}, 64, ATTN_BF16, ATTN_BF16, "wide_int16_avx512"},
 };
 
 START_TEST(each_cpu_gets_its_fastest_kernel)
@@ -47,7 +52,7 @@ START_TEST(each_cpu_gets_its_fastest_kernel)
     for (const struct dispatch *c = choices; c < choices + COUNT(choices); c++) {
         struct backend backend;
         ck_assert(backend_find(&c->cpu, "auto", &backend));
-        struct work work = {c->rows, 64, 64, c->stored, c->stored, c->precision, false};
+        struct work work = {c->rows, 64, 64, c->stored, c->stored, .precision = c->precision};
         ck_assert_str_eq(backend_choose(&backend, &work)->name, c->kernel);
     }
 }
@@ -75,8 +80,8 @@ static void step_without_last_key(struct tile *tile, struct step *step)
 START_TEST(a_kernel_that_fails_at_start_up_is_left_out)
 {
     struct backend backend = backend_of(_i);
-    sound_kernel =
-        backend_choose(&backend, &(struct work){64, 64, 64, ATTN_F32, ATTN_F32, ATTN_F32, false});
+    sound_kernel = backend_choose(
+        &backend, &(struct work){64, 64, 64, ATTN_F32, ATTN_F32, .precision = ATTN_F32});
     struct kernel broken = *sound_kernel;
     broken.name = "wide_broken";
     broken.step = step_without_last_key;
@@ -128,7 +133,7 @@ END_TEST
 static bool has_int8(int index)
 {
     struct backend backend = backend_of(index);
-    struct work work = {64, 64, 64, ATTN_F32, ATTN_F32, ATTN_I8, false};
+    struct work work = {64, 64, 64, ATTN_F32, ATTN_F32, .precision = ATTN_I8};
     return backend_choose(&backend, &work)->precision == ATTN_I8;
 }
 

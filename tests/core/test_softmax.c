@@ -59,7 +59,7 @@ START_TEST(only_the_fast_softmax_drops_keys)
 {
     struct backend backend = backend_of(_i / 2);
     for (attn_dtype dtype = ATTN_F32; dtype <= ATTN_BF16; dtype += 2) {
-        struct work work = {QUERIES, 1, 1, dtype, dtype, dtype, false};
+        struct work work = {QUERIES, 1, 1, dtype, dtype, .precision = dtype};
         bool drops = _i % 2 && backend_choose(&backend, &work)->drops_keys;
         double far_weight = exp(-20) * (KV_ROWS - 64) / 64;
         double got =

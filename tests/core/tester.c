@@ -185,6 +185,12 @@ static struct tolerance tolerance_of(const struct request *request, const struct
         tolerance.exponential = fast ? 8e-3 : 3.2e-6;
         tolerance.product += 0x1p-8 * (1 + (request->v.dtype != ATTN_BF16));
     }
+    /* Five standard deviations of what the kernel allows a logit; and half a unit, of 32700, for
+     * each of a tile's 64 weights. */
+    if (metrics->precision == ATTN_I16) {
+        tolerance.exponential += 5 * 5e-4;
+        tolerance.step = 32.0 / 32700;
+    }
     /* Worst cases would allow any output. But the errors of rounding normal data to 7 bits are
      * independent, so these are five standard deviations of their sums. */
     if (int8) {

@@ -93,6 +93,7 @@ LANEWISE(__m512, __m512, _mm512_max_ps(__m512 a, __m512 b), a[i] > b[i] ? a[i] :
 LANEWISE(__m512, __m512, _mm512_min_ps(__m512 a, __m512 b), a[i] < b[i] ? a[i] : b[i])
 LANEWISE(__m512, __m512, _mm512_maskz_mul_ps(__mmask16 k, __m512 a, __m512 b),
          k >> i & 1 ? a[i] * b[i] : 0)
+LANEWISE(__m512, __m512, _mm512_sqrt_ps(__m512 a), sqrtf(a[i]))
 LANEWISE(__m512, __m512, _mm512_getexp_ps(__m512 a), logbf(a[i]))
 LANEWISE(__m512, __m512, _mm512_scalef_ps(__m512 a, __m512 b), scaled(a[i], b[i]))
 LANEWISE(__m512, __m512, _mm512_reduce_ps(__m512 a, int how),

@@ -12,6 +12,9 @@
 
 #ifdef __AVX2__
 #include <immintrin.h>
+#define add_dots_i16_vex(sum, a, b)                                                                \
+    ((sum) =                                                                                       \
+         (__m256)_mm256_add_epi32((__m256i)(sum), _mm256_madd_epi16((__m256i)(a), (__m256i)(b))))
 #else
 #include "avx512.h"
 #include "tiles.h"

@@ -18,6 +18,8 @@
 #define wide_bf16_amx          plain_wide_bf16_amx
 #define wide_bf16_avx512       plain_wide_bf16_avx512
 #define wide_f32_avx512        plain_wide_f32_avx512
+#define wide_int16_avx2_vnni   plain_wide_int16_avx2_vnni
+#define wide_int16_avx512      plain_wide_int16_avx512
 #define wide_int8_amx          plain_wide_int8_amx
 #define wide_int8_avx2_vnni    plain_wide_int8_avx2_vnni
 #define wide_int8_avx512       plain_wide_int8_avx512

@@ -4,6 +4,7 @@
  *   vec_splat(x)
  *   vec_fma(a, b, c)            a b + c
  *   vec_max(a, b), vec_min      b or NaN if a is NaN; NaN if b is
+ *   vec_sqrt(x)                 (backends with int16 products only)
  *   vec_keep(x, words, bits)    x in lanes where words & bits, else -inf
  *   vec_reaches(x, floor)       nonzero unless x < floor in every lane (fused backends only)
  *   vec_zip_low(a, b), _high    a0 b0 a1 b1 ... from the low or the high halves

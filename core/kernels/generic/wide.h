@@ -24,7 +24,8 @@ INLINE int tile_vectors(const struct tile *tile)
 }
 
 /* How an integer sum in line i and vector v of a product becomes a float:
- * (sum line_scales[i] + line_offsets[i]) scales[v] + offsets[v]. Only scores have offsets. */
+ * (sum line_scales[i] + line_offsets[i]) scales[v] + offsets[v]. Only scores have offsets,
+ * and `line_offsets` may be NULL. */
 struct scaling {
     const float *line_scales, *line_offsets;
     const vec *scales, *offsets;
@@ -35,8 +36,11 @@ INLINE vec from_integers(const struct scaling *by, bool scoring, ptrdiff_t i, in
     vec whole = __builtin_convertvector((ivec)sum, vec), scale = vec_splat(by->line_scales[i]);
     if (!scoring)
         return whole * scale * by->scales[v];
-    return vec_fma(vec_fma(whole, scale, vec_splat(by->line_offsets[i])), by->scales[v],
-                   by->offsets[v]);
+    if (by->line_offsets)
+        whole = vec_fma(whole, scale, vec_splat(by->line_offsets[i]));
+    else
+        whole *= scale;
+    return vec_fma(whole, by->scales[v], by->offsets[v]);
 }
 
 static inline bool wide_accepts(const struct work *work)

@@ -3,61 +3,20 @@
  *   QUERY_ZERO, QUERY_TOP   a query is stored as QUERY_ZERO plus a whole number up to QUERY_TOP
  *   WEIGHT_TOP              a weight is a whole number from 0 to this
  *
- * Real keys share a large offset, which would take most of the range. So a tile's keys are stored
- * less their mean, each with a scale of its own, and the mean is scored in f32. Each query has a
- * scale, and so has each channel of a tile's values. Weights are relative to the row's largest in
- * the step. An operand that is not finite makes a scale or the mean NaN, and so every row.
+ * Each key and each query has a scale of its own, and so has each channel of a tile's values.
+ * Weights are relative to the row's largest in the step. An operand that is not finite makes a
+ * scale or the mean NaN, and so every row.
  *
- *   queries  f32 [padded(head_dim)][TILE_ROWS], then a line of scales, then a line for 4 channels
  *   keys     [key][channel], PACKED_STRIDE apart     values [channel][key]
  *   weights  a line for 4 keys, over the scores */
 #ifndef ATTN_WIDE_INT8_H
 #define ATTN_WIDE_INT8_H
 
-#include "wide.h"
+#include "wide_integer.h"
 
-enum {
-    BYTE_TOP = 127,
-    LEAST_INT8_WIDTH = 16, /* below it, the scales cost more than the products save */
-    KEY_QUADS = KEY_TILE / 4,
-};
-
-/* Follows the packed rows. */
-struct quantised {
-    _Alignas(CACHE_LINE) float scales[ATTN_MAX_HEAD_DIM]; /* by key, or by channel of the values */
-    float mean[ATTN_MAX_HEAD_DIM];                        /* of the keys */
-    float offsets[KEY_TILE];                              /* undo QUERY_ZERO */
-    float quads[ATTN_MAX_HEAD_DIM][KEY_QUADS];            /* the values, four keys to a word */
-};
-
-_Static_assert(PACKED_ROWS_BYTES + sizeof(struct quantised) <= PACK_BYTES, "it fits the buffer");
+enum { BYTE_TOP = 127 };
 
 typedef int8_t byte_vec __attribute__((vector_size(LANES)));
-
-INLINE struct quantised *quantised_of(const struct rows *packed)
-{
-    return (struct quantised *)(packed->data + PACKED_ROWS_BYTES);
-}
-
-INLINE vec *packed_row(void *buffer, ptrdiff_t j)
-{
-    return (vec *)((char *)buffer + j * PACKED_STRIDE);
-}
-
-INLINE tile_line *query_scales(const struct tile *tile)
-{
-    return (tile_line *)tile->queries + padded(tile->head_dim);
-}
-
-INLINE tile_line *query_quads(const struct tile *tile)
-{
-    return query_scales(tile) + 1;
-}
-
-static bool int8_accepts(const struct work *work)
-{
-    return work->head_dim >= LEAST_INT8_WIDTH && work->value_dim >= LEAST_INT8_WIDTH;
-}
 
 /* The start of a search for the largest magnitude, so that its scale is a normal number. */
 INLINE vec least_magnitude(void)
@@ -65,15 +24,16 @@ INLINE vec least_magnitude(void)
     return vec_splat(2e-36f);
 }
 
-/* The nearest whole number, in the low bits. */
-INLINE uvec rounded_product(vec x, vec factor)
-{
-    return (uvec)vec_fma(x, factor, vec_splat(0x1.8p23f));
-}
-
 INLINE uvec join_bytes(const uvec x[4])
 {
     return (x[0] & 0xff) | (x[1] & 0xff) << 8 | (x[2] & 0xff) << 16 | x[3] << 24;
+}
+
+/* The first keys are often sinks, beside whose weight 8 bits cannot hold the others'. */
+static bool int8_is_accurate(const struct tile *tile, const struct step *step)
+{
+    (void)tile;
+    return step->first_key > 0;
 }
 
 static void int8_begin(struct tile *tile, const char *const queries[], attn_dtype dtype,
@@ -93,7 +53,7 @@ static void int8_begin(struct tile *tile, const char *const queries[], attn_dtyp
             UNROLL
             for (int i = 0; i < 4; i++)
                 bytes[i] = rounded_product(floats[d + i][v], factor) + QUERY_ZERO;
-            query_quads(tile)[d / 4][v] = (vec)join_bytes(bytes);
+            query_words(tile)[d / 4][v] = (vec)join_bytes(bytes);
         }
     }
 }
@@ -124,12 +84,7 @@ static inline void int8_pack_keys(struct rows *keys, void *buffer)
     pack_f32(keys, buffer);
     struct quantised *tile = quantised_of(keys);
     int vectors = (int)ceil_div(keys->width, LANES);
-    for (int v = 0; v < vectors; v++) {
-        vec sum = {0};
-        for (int j = 0; j < keys->count; j++)
-            sum += packed_row(buffer, j)[v];
-        ((vec *)tile->mean)[v] = sum / (float)keys->count + sum * 0;
-    }
+    find_mean(keys, tile);
     for (int j = 0; j < keys->count; j++)
         quantise_key(packed_row(buffer, j), vectors, tile, j);
 }
@@ -156,27 +111,6 @@ static void int8_pack_values(struct rows *values, void *buffer)
         }
         transpose(tile->quads[v * LANES], KEY_QUADS, (float *)quads, LANES, KEY_QUADS, LANES);
     }
-}
-
-/* Scores the keys' mean into `means`, and returns how the first product's sums become scores. */
-INLINE struct scaling scaling_of_scores(const struct tile *tile, const struct step *step,
-                                        tile_line means)
-{
-    enum { CHAINS = 4 };
-    const struct quantised *keys = quantised_of(&step->keys);
-    const tile_line *floats = tile->queries;
-    vec sums[CHAINS][TILE_VECTORS] = {0};
-    for (int d = 0; d < tile->head_dim; d += CHAINS) {
-        UNROLL
-        for (int i = 0; i < CHAINS * TILE_VECTORS; i++) {
-            int chain = i / TILE_VECTORS, v = i % TILE_VECTORS;
-            sums[chain][v] =
-                vec_fma(vec_splat(keys->mean[d + chain]), floats[d + chain][v], sums[chain][v]);
-        }
-    }
-    for (int v = 0; v < TILE_VECTORS; v++)
-        means[v] = (sums[0][v] + sums[1][v]) + (sums[2][v] + sums[3][v]);
-    return (struct scaling){keys->scales, keys->offsets, *query_scales(tile), means};
 }
 
 /* Turns `quads` live words of scores, from the j-th on, into weights. Returns their sum. */

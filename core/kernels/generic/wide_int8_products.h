@@ -4,6 +4,7 @@
 #define ATTN_WIDE_INT8_PRODUCTS_H
 
 #define WORD_ELEMENTS 4
+#define INTEGER_SUMS  true
 
 #include "wide_dropping.h"
 #include "wide_int8.h"
@@ -13,7 +14,7 @@ static void int8_score(const struct tile *tile, struct step *step)
 {
     tile_line means;
     struct product product = scoring_product(tile, step);
-    product.b = *query_quads(tile);
+    product.b = *query_words(tile);
     product.scaling = scaling_of_scores(tile, step, means);
     multiply_scores(product, tile, step);
 }
@@ -35,9 +36,9 @@ static void int8_step(struct tile *tile, struct step *step)
 #define WIDE_INT8_KERNEL(kernel_name)                                                              \
     {                                                                                              \
         .name = (kernel_name), .precision = ATTN_I8, .tile_rows = TILE_ROWS, .drops_keys = true,   \
-        .needs_whole_tiles = true, .accepts = int8_accepts, .begin = int8_begin,                   \
-        .pack_keys = int8_pack_keys, .pack_values = int8_pack_values, .step = int8_step,           \
-        .end = wide_end                                                                            \
+        .needs_whole_tiles = true, .is_accurate = int8_is_accurate, .accepts = integer_accepts,    \
+        .begin = int8_begin, .pack_keys = int8_pack_keys, .pack_values = int8_pack_values,         \
+        .step = int8_step, .end = wide_end                                                         \
     }
 
 #endif

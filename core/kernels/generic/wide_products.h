@@ -1,7 +1,7 @@
 /* Both products of the wide layout from one micro-kernel.
  *
  * Define WORD_ELEMENTS, how many elements share a 32-bit word, and multiply_add(a, b, sum) on
- * vectors of such words first. With four elements, the sums are integers.
+ * vectors of such words first. Define INTEGER_SUMS as true if it gives integers.
  *
  * The micro-kernel keeps up to BLOCK_LINES lines of the result in registers. Each step of its
  * loop loads one line of B and broadcasts one word of A for each line, so 6 by 4 vectors make
@@ -14,6 +14,10 @@
 
 #ifndef BLOCK_LINES
 #define BLOCK_LINES 6
+#endif
+
+#ifndef INTEGER_SUMS
+#define INTEGER_SUMS false
 #endif
 
 enum { PREFETCH_LINES = 16 };
@@ -83,7 +87,7 @@ INLINE void multiply_block(const struct product *product, enum kind kind, ptrdif
         UNROLL
         for (int i = 0; i < lines; i++) {
             vec *place = &c[i * TILE_VECTORS + v];
-            vec sum = WORD_ELEMENTS == 4
+            vec sum = INTEGER_SUMS
                           ? from_integers(&product->scaling, scoring, first + i, v, sums[i][v])
                           : sums[i][v];
             *place = scoring ? sum : vec_fma(*place, factor, sum);

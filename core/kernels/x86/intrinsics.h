@@ -10,6 +10,8 @@
 #define add_i32(sum, x)           __asm__("vpaddd %1, %0, %0" : "+v"(sum) : "v"(x))
 #define add_dots_i16(sum, a, b)   __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 #define add_dots_u8_i8(sum, a, b) __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#define add_dots_i16_vex(sum, a, b)                                                                \
+    __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
 #define add_dots_u8_i8_vex(sum, a, b)                                                              \
     __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
 

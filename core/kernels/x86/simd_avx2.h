@@ -25,6 +25,10 @@ INLINE vec vec_max(vec a, vec b)
 {
     return _mm256_max_ps(a, b);
 }
+INLINE vec vec_sqrt(vec x)
+{
+    return _mm256_sqrt_ps(x);
+}
 INLINE vec vec_min(vec a, vec b)
 {
     return _mm256_min_ps(a, b);

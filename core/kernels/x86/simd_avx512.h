@@ -24,6 +24,10 @@ INLINE vec vec_max(vec a, vec b)
 {
     return _mm512_max_ps(a, b);
 }
+INLINE vec vec_sqrt(vec x)
+{
+    return _mm512_sqrt_ps(x);
+}
 INLINE vec vec_min(vec a, vec b)
 {
     return _mm512_min_ps(a, b);

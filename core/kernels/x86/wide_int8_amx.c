@@ -14,7 +14,7 @@ static void pack_keys(struct rows *keys, void *buffer)
 
 static void multiply_keys(const struct tile *tile, struct step *step, int v)
 {
-    const tile_line *queries = (const tile_line *)query_quads(tile);
+    const tile_line *queries = (const tile_line *)query_words(tile);
     for (ptrdiff_t j = 0; j < step->count; j += BLOCK_LINES) {
         const char *keys = step->keys.data + j * PACKED_STRIDE;
         block_zero();
@@ -88,7 +88,8 @@ const struct kernel wide_int8_amx = {
     .precision = ATTN_I8,
     .tile_rows = TILE_ROWS,
     .needs_whole_tiles = true,
-    .accepts = int8_accepts,
+    .is_accurate = int8_is_accurate,
+    .accepts = integer_accepts,
     .begin = int8_begin,
     .pack_keys = pack_keys,
     .pack_values = int8_pack_values,
