@@ -14,6 +14,8 @@ static const double SAME_CENTRE = 1.06, SAME_GAINS = 1.5; /* the noise that keep
 static const double MISFIT = 4;         /* the saving for which a page changes midway */
 static const double STRANGER = 32;      /* a key this much further off is padding, or a sink */
 static const double ROUNDING = 0x1p-16; /* what a key's own centre, in bf16, may leave of it */
+/* What gains may add to a key's error. A latent's small channels lose all without them. */
+static const double MOST_HARM = 2, MOST_LATENT_HARM = 16;
 /* With a mean square above this, the noise in a lone key's logit shows in the output. */
 static const double LONG_KEY = 16;
 
@@ -427,6 +429,57 @@ static int adapt(struct key_encoder *encoder, struct arriving_key key)
     return number;
 }
 
+/* Proportional to the squared error that quantising leaves in the whole key. Its scale follows its
+ * largest channel, or its length if it is rotated, and each gain magnifies that scale. */
+static double rounding_error(const struct key_encoder *encoder, const float *key,
+                             const float *centre, const float *factors)
+{
+    int width = width_of(encoder);
+    double largest = 0, magnified = 0;
+    for (int d = 0; d < width; d++) {
+        double factor = factors ? factors[d] : 1,
+               stored = fabs((double)key[d] - centre[d]) / factor;
+        largest = stored > largest ? stored : largest;
+        magnified += factor * factor;
+    }
+    bool rotated = encoder->channels.layout->rotated;
+    return magnified * (rotated ? distance(key, centre, factors, width) : largest * largest);
+}
+
+/* Whether the gains cost this key far more than they cost the one before it. */
+static bool stands_out(const struct key_encoder *encoder, struct arriving_key key, double error)
+{
+    _Alignas(CACHE_LINE) float previous[ATTN_MAX_HEAD_DIM];
+    struct key_transforms page = encoder->page.transforms;
+    int slot = encoder->page.count;
+    if (!slot || !key.previous ||
+        !(keys_with_gains(page)[encoder->gains_count - 1] >> (slot - 1) & 1))
+        return !encoder->explained;
+    memcpy(previous, key.previous, sizeof *previous * (size_t)width_of(encoder));
+    to_channels(encoder, previous);
+    const float *centre =
+        centre_channels(encoder, set_of(page.keys, encoder->centre_count, slot - 1));
+    return error > MISFIT * rounding_error(encoder, previous, centre, encoder->factors);
+}
+
+/* A page may have no room left for a key that is large where the gains are small. That key does
+ * without them. Gains that no key has used yet are then taken back. */
+static bool takes_gains(struct key_encoder *encoder, struct arriving_key key, const float *centre)
+{
+    struct key_transforms page = encoder->page.transforms;
+    if (!encoder->gains_count)
+        return false;
+    double error = rounding_error(encoder, key.channels, centre, encoder->factors),
+           most = page.layout->rotated ? MOST_HARM : MOST_LATENT_HARM;
+    if (!(error > most * rounding_error(encoder, key.channels, centre, NULL)) ||
+        !stands_out(encoder, key, error))
+        return true;
+    while (encoder->gains_count && !keys_with_gains(page)[encoder->gains_count - 1])
+        memset(gains_at(page, --encoder->gains_count), 0, gains_bytes(page.layout));
+    gains_unpack(encoder->factors, gains_at(page, encoder->gains_count - 1), page.layout);
+    return false;
+}
+
 /* A page's first key has been offered a centre and gains. Those that it has passed over go. */
 static void drop_unused(struct key_encoder *encoder)
 {
@@ -460,11 +513,11 @@ const float *key_encoder_next(struct key_encoder *encoder, struct arriving_key k
     const float *centre = centre_channels(encoder, number);
     if (number != NONE)
         page.keys[number] |= bit;
-    if (encoder->gains_count)
+    bool gained = takes_gains(encoder, key, centre), plain = number == NONE && !gained;
+    if (gained)
         keys_with_gains(page)[encoder->gains_count - 1] |= bit;
-    bool plain = number == NONE && !encoder->gains_count;
     for (int d = 0; !plain && d < width; d++)
-        room[d] = (key.channels[d] - centre[d]) / encoder->factors[d];
+        room[d] = (key.channels[d] - centre[d]) / (gained ? encoder->factors[d] : 1);
     if (!plain && page.layout->rotated)
         rotate(room, width);
     encoder->explained = false;

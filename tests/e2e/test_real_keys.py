@@ -104,6 +104,38 @@ def test_chunks_rollbacks_and_imports_store_the_same(create, kind, dtype):
         assert torch.equal(*(each.attend({"q": tensors["q"]}).output for each in (cache, whole)))
 
 
+def shifting_keys(seed, tokens=640, width=64):
+    """In runs of 1 to 200 rows, within which most channels are constant, and a few vary."""
+    generator, runs = torch.Generator().manual_seed(seed), []
+    while sum(map(len, runs)) < tokens:
+        length = int(200 ** torch.rand((), generator=generator))
+        steady, varies = torch.rand(2, width, generator=generator) < torch.tensor([[0.5], [0.06]])
+        noise = torch.rand(length, width, generator=generator) < 0.5
+        runs.append(steady ^ (varies & noise))
+    levels = torch.rand(width, generator=generator) / 2 + 0.5
+    return torch.cat(runs)[None, None, :tokens] * levels
+
+
+@EVERY_FORMAT
+@pytest.mark.parametrize("latent", [False, True])
+def test_gains_spoil_no_key_when_a_steady_channel_jumps(create, dtype, latent):
+    """Each query sees one key, so its lse is their product."""
+    fields = {"layers": 1, "kv_heads": 1, "head_dim": 64}
+    fields |= {"value_from_key": True} if latent else {}
+    q = torch.randn(1, 8, 640, 64, generator=torch.Generator().manual_seed(0))
+    for seed in range(12):
+        tensors = dict.fromkeys("kv", shifting_keys(seed))
+        whole, chunked = create(fields, dtype), create(fields, dtype)
+        write(whole, tensors)
+        for start in range(0, 640, 33):
+            write(chunked, tensors, start, start + 33)
+        files = [each.send("GET", "/sequences/0").body for each in (whole, chunked)]
+        assert dict(safetensors.deserialize(files[0])) == dict(safetensors.deserialize(files[1]))
+        reply = whole.attend({"q": q}, causal=True, window_left=0, return_lse=True)
+        errors = reply.tensors["lse"] - (q * tensors["k"]).sum(-1) / 8
+        assert errors.square().mean(1).sqrt().max() < 1.5 * BOUNDS[dtype], seed
+
+
 def test_offsets_leave_int8_on_the_kernels_of_plain_keys(create):
     for queries in 1, 100:
         kernels = set()
