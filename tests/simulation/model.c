@@ -17,6 +17,7 @@ struct version {
     int parent, writer, id;
     struct tokens tokens;
     bool acknowledged; /* its writer has been told that it is saved */
+    bool withdrawn;    /* its writer deleted it before it had reached the bucket */
     bool forced;       /* a save with `replace` has made it a new beginning */
     int publishers;    /* a bit for each replica */
     bool block_landed;
@@ -178,6 +179,8 @@ static void on_head(const struct stored *stored, int id)
     trace("  sequence %d is version %d, generation %" PRIu32, id, number, head->generation);
     if (number == old)
         return;
+    if (version_at(number)->withdrawn)
+        violation("version %d reached the bucket after its writer had deleted it", number);
     if (old && !descends(number, old) && !is_forced(number, old))
         violation("version %d silently replaced version %d in the bucket", number, old);
     if (version_at(number)->forced)
@@ -392,8 +395,12 @@ void model_deleted(const struct client_call *call, attn_status status)
                     model.heads[call->id].since_ns > call->start_ns - STALENESS_NS;
     if (status == ATTN_OK && survives && !own_only)
         violation("version %d is still in the bucket after its deletion", saved);
-    if (status == ATTN_OK)
-        *copy = (struct copy){.exact = true};
+    if (status != ATTN_OK)
+        return;
+    int v = copy->exact ? copy->held : NO_VERSION;
+    for (; v != NO_VERSION && !version_at(v)->landed_ns; v = version_at(v)->parent)
+        version_at(v)->withdrawn = true;
+    *copy = (struct copy){.exact = true};
 }
 
 void model_cache_changed(const struct client_call *call)
