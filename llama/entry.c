@@ -4,6 +4,7 @@
  * contexts on different threads share nothing that changes. */
 #include "attnd_ggml.h"
 
+#include "core/api/engine.h"
 #include "core/plan/engine.h"
 #include "core/plan/passes.h"
 #include "core/runtime/float_mode.h"
@@ -82,8 +83,8 @@ static struct session *open_session(int threads)
 static attn_status choose_backend(attn_error *error)
 {
     attn_engine *engine;
-    TRY(attn_engine_create(&(attn_engine_config){.threads = 1, .backend = settings.backend},
-                           &engine, error));
+    TRY(engine_open(&(struct engine_config){.threads = 1, .backend = settings.backend}, &engine,
+                    error));
     backend = engine->backend;
     for (int i = 0; attn_engine_notice(engine, i); i++)
         SAY("%s", attn_engine_notice(engine, i));

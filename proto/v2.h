@@ -5,7 +5,10 @@
 #ifndef PROTO_V2_H
 #define PROTO_V2_H
 
-#include "reply.h"
+#include "bytes.h"
+#include "fields.h"
+
+struct reply;
 
 #define V2_LENGTH_HEADER "Inference-Header-Content-Length"
 #define V2_MODEL_VERSION "1"

@@ -2,6 +2,7 @@
 #include "v2.h"
 
 #include "json_tensor.h"
+#include "reply.h"
 #include "report.h"
 #include "values.h"
 

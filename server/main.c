@@ -1,4 +1,5 @@
 /* attnd: starts the engine and the HTTP front, and serves until a signal ends it. */
+#include "core/api/engine.h"
 #include "core/plan/engine.h"
 #include "proto/json_heap.h"
 #include "server/http/http.h"
@@ -92,10 +93,10 @@ static void raise_descriptor_limit(void)
         setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
 }
 
-static attn_status start_engine(struct server *server, const attn_engine_config *config,
+static attn_status start_engine(struct server *server, const struct engine_config *config,
                                 attn_engine **engine, attn_error *error)
 {
-    TRY(attn_engine_create(config, engine, error));
+    TRY(engine_open(config, engine, error));
     server->admission.cores = attn_engine_describe(*engine).threads;
     return ATTN_OK;
 }
@@ -131,9 +132,9 @@ int main(int argc, char **argv)
                         .connections = CONNECTIONS_INIT,
                         .telemetry = TELEMETRY_INIT,
                         .started_ns = now_ns()};
-    attn_engine_config config = {.threads = (int)settings.threads,
-                                 .backend = settings.backend,
-                                 .cache_memory = settings.cache_memory};
+    struct engine_config config = {.threads = (int)settings.threads,
+                                   .backend = settings.backend,
+                                   .cache_memory = settings.cache_memory};
     struct service_limits limits = {settings.timeout_ms, settings.max_gflop, settings.max_reply};
     struct storage_settings storage = {settings.data_dir, settings.store_url, settings.data_limit};
     static attn_engine *engine;

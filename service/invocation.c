@@ -1,4 +1,4 @@
-#include "operations.h"
+#include "invocation.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -95,7 +95,7 @@ void invocation_end(struct invocation *invocation, bool commit)
     call_free(&invocation->call);
     if (invocation->held)
         registry_release(invocation->registry, invocation->held, true);
-    if (invocation->message.cache || (invocation->operation && !invocation->operation->call))
+    if (invocation->message.cache || invocation->on_caches)
         service_free_ended(invocation->service, invocation->registry);
 }
 

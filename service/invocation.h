@@ -48,6 +48,7 @@ struct invocation {
     attn_error *error;
 
     const struct operation *operation;
+    bool on_caches; /* the operation manages caches, even if the message names none */
     struct message message;
     struct control control; /* a plan has its own */
     int64_t sequence;

@@ -83,6 +83,7 @@ attn_status operation_run(struct invocation *invocation, const struct operation 
                           struct message message)
 {
     invocation->operation = operation;
+    invocation->on_caches = !operation->call;
     invocation->message = message;
     invocation->start_ns = now_ns();
     if (message.body.size && invocation->caller->charge)

@@ -2,6 +2,7 @@
  *
  * Rows come in groups whose members take turns, with a trial of the machine's limit after each
  * round, so that drift in the machine's speed falls on all alike. Every figure is a median. */
+#include "core/api/engine.h"
 #include "core/runtime/cpu.h"
 #include "limits.h"
 #include "scaling.h"
@@ -171,8 +172,8 @@ static void run_group(const char *label, const struct group *group, attn_dtype d
     for (const struct row *row = group->rows; row->name; row++) {
         attn_engine *engine;
         attn_error error;
-        if (attn_engine_create(&(attn_engine_config){.threads = 1, .backend = row->variant.backend},
-                               &engine, &error) != ATTN_OK)
+        if (engine_open(&(struct engine_config){.threads = 1, .backend = row->variant.backend},
+                        &engine, &error) != ATTN_OK)
             continue; /* this CPU lacks the backend */
         attn_engine_destroy(engine);
         end->name = row->name;
@@ -193,7 +194,7 @@ static void print_machine(void)
 {
     attn_engine *engine;
     attn_error error;
-    if (attn_engine_create(&(attn_engine_config){0}, &engine, &error) != ATTN_OK)
+    if (engine_open(&(struct engine_config){0}, &engine, &error) != ATTN_OK)
         return;
     attn_engine_info info = attn_engine_describe(engine);
     double limits[LIMIT_MEMORY + 1][LEAST_ROUNDS];

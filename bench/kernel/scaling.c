@@ -3,6 +3,7 @@
 #include "scaling.h"
 
 #include "core/attend/schedule.h"
+#include "core/problem/validation.h"
 #include "core/runtime/cpu.h"
 
 #include <err.h>

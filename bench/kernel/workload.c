@@ -1,5 +1,6 @@
 #include "workload.h"
 
+#include "core/api/engine.h"
 #include "limits.h"
 #include "tests/random.h"
 
@@ -99,8 +100,8 @@ void workload_create(struct workload *workload, const struct shape *shape, attn_
             random_blocks(&random, shape, request->options.block_size, variant->density);
 
     attn_error error;
-    attn_engine_config config = {.threads = variant->threads, .backend = variant->backend};
-    if (attn_engine_create(&config, &workload->engine, &error) != ATTN_OK)
+    struct engine_config config = {.threads = variant->threads, .backend = variant->backend};
+    if (engine_open(&config, &workload->engine, &error) != ATTN_OK)
         errx(1, "%s", error.message);
 }
 

@@ -1,5 +1,6 @@
 /* Engines, calls and plans by key. The handles are opaque, so keys can be added in any release. */
 #include "core/plan/plan.h"
+#include "engine.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -31,9 +32,9 @@ attn_status attn_engine_open(const char *const settings[], attn_engine **engine,
         FIELD(struct given, cache_memory, OPTION_INTEGER, ANY_CALL, NULL),
         {0}};
     TRY(set_all(&given, table, settings, error));
-    attn_engine_config config = {(int)clamp64(given.threads, INT32_MIN, INT32_MAX), given.backend,
-                                 given.cache_memory};
-    return attn_engine_create(&config, engine, error);
+    struct engine_config config = {(int)clamp64(given.threads, INT32_MIN, INT32_MAX), given.backend,
+                                   given.cache_memory};
+    return engine_open(&config, engine, error);
 }
 
 struct attn_call {

@@ -3,6 +3,7 @@
 #include "core/cache/write.h"
 #include "core/problem/checks.h"
 #include "core/problem/mask.h"
+#include "core/problem/validation.h"
 #include "core/runtime/float_mode.h"
 #include "core/sparse/sketch_scan.h"
 #include "core/sparse/xattention_select.h"

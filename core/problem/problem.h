@@ -42,12 +42,6 @@ struct problem {
     const bool *heads;                      /* [batch][q_heads]: those to compute; NULL for all */
 };
 
-/* Validation has two halves, between which a cache supplies the lengths that the masks must fit.
- * `geometry` is that cache's, or NULL. Call problem_free afterwards, whatever they return. */
-attn_status problem_begin(struct problem *problem, const struct request *request,
-                          const attn_cache_geometry *geometry, attn_error *error);
-attn_status problem_complete(struct problem *problem, const struct request *request,
-                             attn_outputs *outputs, attn_error *error);
 void problem_free(struct problem *problem);
 
 /* Views a tensor that has q's rows and heads, as the output does. */

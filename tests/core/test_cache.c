@@ -1,5 +1,6 @@
 /* Attention over a cache is attention over its history; failures and memory. */
 #include "caches.h"
+#include "core/api/engine.h"
 #include "core/kernels/kernel.h"
 #include "files.h"
 #include "naive.h"
@@ -198,9 +199,8 @@ START_TEST(a_failed_batch_changes_nothing)
                                            ATTN_INVALID, ATTN_INVALID};
     attn_engine *engine;
     attn_error error;
-    ck_assert_int_eq(
-        attn_engine_create(&(attn_engine_config){.cache_memory = 1 << 19}, &engine, &error),
-        ATTN_OK);
+    ck_assert_int_eq(engine_open(&(struct engine_config){.cache_memory = 1 << 19}, &engine, &error),
+                     ATTN_OK);
     attn_cache *cache = cache_new(engine, (attn_cache_geometry){1, 1, 32, 32, ATTN_F16});
     struct random random = random_seeded(1);
     attn_tensor rows = normal(TENSOR(ATTN_F32, 2, 1, 100, 32), &random);
@@ -252,10 +252,9 @@ START_TEST(memory_is_lean_shared_and_reused)
     double raw = 2.0 * TOKENS * HEADS * WIDTH * (double)attn_dtype_size(dtype);
     attn_engine *engine;
     attn_error error;
-    ck_assert_int_eq(
-        attn_engine_create(&(attn_engine_config){.cache_memory = (int64_t)(raw * 1.08)}, &engine,
-                           &error),
-        ATTN_OK);
+    ck_assert_int_eq(engine_open(&(struct engine_config){.cache_memory = (int64_t)(raw * 1.08)},
+                                 &engine, &error),
+                     ATTN_OK);
     attn_tensor rows = filled(TENSOR(ATTN_F32, HEADS, TOKENS, WIDTH), 1);
     for (int64_t heads = HEADS; heads >= 1;
          heads--) { /* the second geometry needs the first's memory */

@@ -1,4 +1,5 @@
 /* Which kernel runs, the check at start-up, the plain-C instructions, and int8 products. */
+#include "core/api/engine.h"
 #include "core/plan/engine.h"
 #include "files.h"
 #include "tests/plain/plain.h"
@@ -95,7 +96,7 @@ START_TEST(a_kernel_that_fails_at_start_up_is_left_out)
     attn_error error;
     backend =
         (struct backend){backend.name, backend.simd, backend.ops, backend.sketching, {&broken}};
-    ck_assert_int_eq(engine_create(&(attn_engine_config){0}, &backend, &engine, &error),
+    ck_assert_int_eq(engine_create(&(struct engine_config){0}, &backend, &engine, &error),
                      ATTN_INVALID);
     assert_contains(error.message, "wide_broken");
 }

@@ -1,5 +1,6 @@
 #include "tester.h"
 
+#include "core/api/engine.h"
 #include "naive.h"
 #include "tests/plain/plain.h"
 
@@ -61,7 +62,7 @@ attn_engine *engine_with(struct backend backend, int threads)
 {
     attn_engine *engine;
     attn_error error;
-    assert_ok(engine_create(&(attn_engine_config){.threads = threads}, &backend, &engine, &error),
+    assert_ok(engine_create(&(struct engine_config){.threads = threads}, &backend, &engine, &error),
               error);
     return engine;
 }

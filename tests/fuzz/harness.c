@@ -1,5 +1,6 @@
 #include "harness.h"
 
+#include "core/api/engine.h"
 #include "core/plan/plan.h"
 #include "proto/diagnosis.h"
 #include "proto/report.h"
@@ -15,7 +16,7 @@ attn_engine *fuzz_engine(size_t choice)
     attn_error error;
     for (const char *name; count < COUNT(engines) && (name = attn_backend_name((int)count));
          count++)
-        if (attn_engine_create(&(attn_engine_config){2, name, 8 << 20}, &engines[count], &error) !=
+        if (engine_open(&(struct engine_config){2, name, 8 << 20}, &engines[count], &error) !=
             ATTN_OK)
             abort();
     assert(count > 0);

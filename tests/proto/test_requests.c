@@ -1,4 +1,5 @@
 /* Decoding and validation: what is taken, and what each refusal says. Texts use ' for ". */
+#include "core/api/engine.h"
 #include "core/plan/plan.h"
 #include "files.h"
 #include "proto/decode.h"
@@ -22,8 +23,7 @@ static attn_error judge(struct call *call, attn_tensor body)
     attn_engine *engine;
     attn_plan *plan = NULL;
     call_init(call, CALL_ATTENTION);
-    ck_assert_int_eq(attn_engine_create(&(attn_engine_config){.threads = 1}, &engine, &error),
-                     ATTN_OK);
+    ck_assert_int_eq(engine_open(&(struct engine_config){.threads = 1}, &engine, &error), ATTN_OK);
     struct bytes bytes = {body.data, attn_tensor_bytes(&body)};
     if (call_decode(call, framing_detect(bytes), bytes, &error) == ATTN_OK)
         plan_create(engine, &call->request, &plan, &error);
