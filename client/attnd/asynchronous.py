@@ -102,6 +102,7 @@ class AsyncClient:
     caches = _awaitable(Client.caches)
     info = _awaitable(Client.info)
     status = _awaitable(Client.status)
+    tenants = _awaitable(Client.tenants)
     backup = _awaitable(Client.backup)
     metrics = _awaitable(Client.metrics)
     healthy = _awaitable(Client.healthy)

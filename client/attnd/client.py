@@ -178,6 +178,11 @@ class Client:
         """Recent load, memory, disk and caches, as GET /v1/status gives them."""
         return dict(json.loads(bytes(self._server("status").request("GET", "/v1/status"))))
 
+    def tenants(self) -> list[dict[str, Any]]:
+        """Each tenant's name, bytes, cache_limit and work done. It needs the operator's key."""
+        reply = self._server("tenants").request("GET", "/v1/tenants")
+        return list(json.loads(bytes(reply))["tenants"])
+
     def backup(self, file: str | os.PathLike[str] | BinaryIO) -> int:
         """Streams a tar of the server's data folder to a path or an open file, and gives its size.
 

@@ -11,6 +11,7 @@ import torch
 from s3_mock import S3
 from wire import TINY, endless, normal, pack, post_head, raw, send
 
+import attnd
 from bench.launch import BINARY, Server, until
 from bench.s3_servers import KEYS
 
@@ -206,6 +207,11 @@ def test_logs_and_metrics_name_the_tenant(team):
         (1, 1),
         (0, 0),
     ]
+
+
+def test_the_client_lists_tenants(team):
+    with attnd.Client(team.server.url, api_key="key-operator") as client:
+        assert [(each["name"], each["bytes"]) for each in client.tenants()] == [("a", 0), ("b", 0)]
 
 
 # Storage.
