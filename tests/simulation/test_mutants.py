@@ -35,10 +35,10 @@ FAULTS = {
         "? !at->live : record->confirmed",
         "? !at->live : false",
     ),
-    "expiry does not reach the bucket": (
+    "a replica expires what another has just saved": (
         "replica/save.c",
-        "if (expired && !shared)",
-        "if (expired)",
+        "expired && !has_expired(idle_since, cache->sequence_ttl_s)",
+        "expired && !idle_since",
     ),
     "a version that cannot be checked is served": (
         "replica/sequence_sync.c",
