@@ -298,7 +298,7 @@ bench-reading: $(VENV)/accuracy.installed ## Measure the sketch and the quantise
 	@$(BEST_BLAS) $(RUN_PYTHON) -m bench.reading $(ARGS)
 
 bench-storage: $(VENV)/accuracy.installed $(VENV)/s3/bin/minio ## Measure prefix reuse, the data folder and the bucket; ARGS=/mnt picks the disk
-	@scripts/packages install build
+	@scripts/packages install build test
 	@$(SUBMAKE) -s all
 	@PATH="$$PATH:$(abspath $(VENV))/s3/bin" $(BEST_BLAS) $(RUN_PYTHON) -m bench.storage $(ARGS)
 

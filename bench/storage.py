@@ -9,6 +9,7 @@ import json
 import mmap
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -94,6 +95,32 @@ def decode_step(folder: Path) -> list[list[str]]:
             f"{with_bucket:.3f} ms",
             f"{with_bucket / with_folder:.2f} times one without a bucket",
         ],
+    ]
+
+
+def backups(folder: Path) -> list[list[str]]:
+    """Steps with and without a backup of 1 GiB, in turns. curl shares the cores."""
+    with serve(folder) as server:
+        cache = Cache(server, "bf16", 1, 8192, 32)
+        cache.call("POST", "/sequences/0/save")()
+        step, seconds = cache.stepper(), []
+        alone: list[float] = []
+        beside: list[float] = []
+        for _ in range(4):
+            start = time.perf_counter()
+            with subprocess.Popen(["curl", "-fsSo", os.devnull, f"{server.url}/v1/backup"]) as curl:
+                while curl.poll() is None:
+                    beside.append(step())
+            assert curl.returncode == 0
+            seconds.append(time.perf_counter() - start)
+            while time.perf_counter() < start + 2 * seconds[-1]:
+                alone.append(step())
+    return [
+        [
+            f"A decode step at 8k tokens, during a backup of 1 GiB in {max(seconds):.1f} s",
+            f"{statistics.fmean(beside):.3f} ms",
+            f"{statistics.fmean(beside) / statistics.fmean(alone):.2f} times one without a backup",
+        ]
     ]
 
 
@@ -216,7 +243,7 @@ def matching(prefixes: int = 100_000, tokens: int = 8192) -> list[str]:
 def main() -> None:
     rows: list[list[str]] = []
     with torch.inference_mode():
-        for part in first_token, decode_step, uploads, loading, beyond_memory:
+        for part in first_token, decode_step, backups, uploads, loading, beyond_memory:
             with tempfile.TemporaryDirectory(
                 dir=sys.argv[1] if sys.argv[1:] else ROOT / "build"
             ) as folder:
