@@ -17,7 +17,7 @@ import textwrap
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -96,24 +96,38 @@ def forward_on_signal(model: Any) -> torch.Tensor:
     return torch.as_tensor(model(**inputs)[0])
 
 
-def generation(padding: str, remote: bool = False) -> Run:
+def greedy(tokens: int) -> dict[str, Any]:
+    lengths = {"max_new_tokens": tokens, "min_new_tokens": tokens}
+    outputs = {"output_logits": True, "return_dict_in_generate": True}
+    return {"do_sample": False, "num_beams": 1, "use_cache": True, **lengths, **outputs}
+
+
+def generation(padding: str, remote: bool = False, **settings: Any) -> Run:
     def run(model: Any) -> torch.Tensor:
         through_attnd = remote and not hasattr(model, "is_baseline")
-        with attnd.hf.RemoteCache(model) if through_attnd else nullcontext() as cache:
-            output = model.generate(
-                **text(padding),
-                **({"cache": cache} if through_attnd else {}),
-                max_new_tokens=5,
-                min_new_tokens=5,
-                do_sample=False,
-                num_beams=1,
-                use_cache=True,
-                output_logits=True,
-                return_dict_in_generate=True,
-            )
+        with attnd.hf.RemoteCache(model, **settings) if through_attnd else nullcontext() as cache:
+            given = {"cache": cache} if through_attnd else {}
+            output = model.generate(**text(padding), **given, **greedy(5))
         return torch.stack(output.logits)
 
     return run
+
+
+def generation_with_moves(model: Any) -> torch.Tensor:
+    """The cache starts on the device, goes to attnd and comes back."""
+    inputs, logits = text("left"), []
+    cache: Any = transformers.DynamicCache(config=model.config)
+    with ExitStack() as stack:
+        for leg in range(3):
+            if leg == 1 and not hasattr(model, "is_baseline"):
+                cache = stack.enter_context(attnd.hf.RemoteCache.from_local(model, cache))
+            elif isinstance(cache, attnd.hf.RemoteCache):
+                cache = cache.to_local()
+            output = model.generate(**inputs, cache=cache, **greedy(2))
+            mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 2), value=1)
+            inputs = {"input_ids": output.sequences, "attention_mask": mask}
+            logits += output.logits
+    return torch.stack(logits)
 
 
 def judge(model: Any, run: Run, expected: torch.Tensor) -> tuple[str, str]:
@@ -151,7 +165,9 @@ def compare(client: attnd.Client, family: str, config: Any) -> Verdict:
     generates = on_text and eager.can_generate()
     plain += [generation("left")] if generates else []
     remote = generates and not config.is_encoder_decoder
-    cached = [generation(padding, remote=True) for padding in ("none", "left") if remote]
+    cached = [generation(padding, remote=True) for padding in ("none", "left")]
+    cached += [generation("left", True, prefill="local", local_tokens=3), generation_with_moves]
+    cached = cached if remote else []
     expected = expectations(eager, plain + cached)
     if plain[0] not in expected:
         raise ValueError("its output is zero")
@@ -166,7 +182,10 @@ def compare(client: attnd.Client, family: str, config: Any) -> Verdict:
         except Exception as error:
             return Verdict(WRONG, "", repr(error))
         for runs in plain, cached:
-            found = [judge(model, run, expected[run]) for run in runs if run in expected]
+            judged = {run: judge(model, run, expected[run]) for run in runs if run in expected}
+            if judged.get(generation_with_moves, (RIGHT,))[0] == REFUSED:  # the cache still serves
+                del judged[generation_with_moves]
+            found = list(judged.values())
             warned = any(each.category is attnd.hf.NotOffloaded for each in heard)
             found += [(LOCAL, "")] if found and (warned or not calls) else []
             outcome, note = max(found, key=lambda each: OUTCOMES.index(each[0]), default=("", ""))

@@ -1,5 +1,6 @@
 """Small random models in pairs: one with eager attention, and one with attnd."""
 
+import contextlib
 import copy
 
 import torch
@@ -28,10 +29,14 @@ def twins(architecture, sizes, auto=transformers.AutoModelForCausalLM):
 
 
 def tiny_twins(name):
-    config = next(tiny.configurations(transformers.CONFIG_MAPPING[name]))
-    return [
-        tiny.build(transformers.AutoModelForCausalLM, config, each) for each in ("eager", "attnd")
-    ]
+    """In the first small configuration that runs."""
+    auto = transformers.AutoModelForCausalLM
+    for config in tiny.configurations(transformers.CONFIG_MAPPING[name]):
+        with contextlib.suppress(ValueError, RuntimeError), torch.no_grad():
+            eager = tiny.build(auto, config, "eager")
+            eager(prompt(2))
+            return [eager, tiny.build(auto, config, "attnd")]
+    raise AssertionError(f"no small {name} runs")
 
 
 def assert_same(got, expected):

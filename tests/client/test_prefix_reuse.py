@@ -502,10 +502,10 @@ def test_generate_on_the_rest_with_the_whole_mask(llamas):
     assert_same(logits, logits_of_generate(local, IDS))
 
 
-def test_only_promised_tokens_are_published():
+def test_tokens_are_published_as_they_ran_and_not_as_promised():
     pair = list(twins("llama", GROUPED))
     generate(*pair, changed_at(100), prefix=IDS)
-    assert [call(*pair, changed_at(100)), call(*pair)] == [64, 64]
+    assert [call(*pair, changed_at(100)), call(*pair)] == [128, 64]
 
 
 @pytest.mark.parametrize("ids", [IDS, torch.full_like(IDS, 5)], ids=["random", "constant"])

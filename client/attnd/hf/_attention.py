@@ -15,6 +15,7 @@ from attnd._sdpa import refuse_training
 from attnd.hf._deferred import value_of
 from attnd.hf._errors import Unsupported
 from attnd.hf._history import History, history_of
+from attnd.hf._local import Attended
 from attnd.hf._masks import visibility_of
 
 _USE_EAGER = 'load the model with attn_implementation="eager"'
@@ -98,12 +99,13 @@ class Attention:
     ) -> torch.Tensor:
         # A projection leaves its tensors in this order, and the model wants the output in it.
         q, arguments = query.transpose(1, 2), call.arguments | {"layout": "blhd"}
+        result: Attended | attnd.Result[torch.Tensor]
         if history:
             result = history.attend(q, arguments)
         else:
             k, v = (value_of(tensor)[:, :, : call.keys] for tensor in (key, value))
             result = self._attend_uncached(q, k, v, arguments)
-        if self.on_metrics:
+        if self.on_metrics and result.metrics:
             self.on_metrics(result.metrics)
         output = result.output
         if call.row_sinks is not None and result.lse is not None:

@@ -12,16 +12,14 @@ from typing import Any, Protocol
 
 import torch
 
-import attnd
 from attnd.hf._deferred import Deferred, description_of
+from attnd.hf._local import Attended
 
 _MAX_HEAD_DIM = 1024
 
 
 class Owner(Protocol):
-    def send(
-        self, history: History, q: torch.Tensor | None, arguments: dict[str, Any]
-    ) -> attnd.Result[torch.Tensor]: ...
+    def attend(self, history: History, q: torch.Tensor, arguments: dict[str, Any]) -> Attended: ...
     def keep_local(self, history: History) -> None: ...
     def abandon_step(self) -> None: ...
 
@@ -64,11 +62,11 @@ class History:
         hidden = -torch.inf if mask.is_floating_point() else 0
         return torch.nn.functional.pad(mask, (self.first, 0), value=hidden)
 
-    def attend(self, q: torch.Tensor, arguments: dict[str, Any]) -> attnd.Result[torch.Tensor]:
+    def attend(self, q: torch.Tensor, arguments: dict[str, Any]) -> Attended:
         """Takes q and gives the output in `blhd`."""
         arguments = arguments | {"mask": self._over_all_keys(arguments)}
         if not self.latent:
-            return self.owner.send(self, q, arguments)
+            return self.owner.attend(self, q, arguments)
         # Keys and values are linear in the latent. So their matrices can move to the query and the
         # output, and all heads read one small row for each token.
         width = self.latent.qk_nope_head_dim
@@ -76,10 +74,9 @@ class History:
         absorbed = torch.einsum("blhd,hdr->blhr", q[..., :width], weight[:, :width])
         scale = q.shape[3] ** -0.5 if arguments["scale"] is None else arguments["scale"]
         q = torch.cat([absorbed, q[..., width:]], -1)
-        result = self.owner.send(self, q, arguments | {"scale": scale})
-        result.output = torch.einsum(
-            "blhr,hdr->blhd", result.output, weight[:, width:]
-        ).contiguous()
+        result = self.owner.attend(self, q, arguments | {"scale": scale})
+        output = result.output.to(weight.dtype)
+        result.output = torch.einsum("blhr,hdr->blhd", output, weight[:, width:]).contiguous()
         return result
 
 
@@ -92,6 +89,16 @@ def history_of(key: torch.Tensor, value: torch.Tensor) -> History | None:
     return None
 
 
+def latent_attention(model: Any) -> list[Any]:
+    return [m for m in model.modules() if hasattr(m, "expand_kv") and hasattr(m, "kv_b_proj")]
+
+
+def can_absorb(module: Any, latent: torch.Tensor, rotary: torch.Tensor) -> bool:
+    """Whether a module of latent attention can attend to its latent without expanding it."""
+    linear = type(module.kv_b_proj) is torch.nn.Linear and module.kv_b_proj.bias is None
+    return linear and latent.shape[3] + rotary.shape[3] <= _MAX_HEAD_DIM
+
+
 @functools.cache
 def defer_expansion(kind: Any) -> None:
     """Makes a class of latent attention pass a history through `expand_kv`."""
@@ -101,8 +108,7 @@ def defer_expansion(kind: Any) -> None:
     @functools.wraps(expand)
     def expand_kv(module: Any, latent: torch.Tensor, rotary: torch.Tensor) -> Any:
         history, projection = history_of(latent, rotary), module.kv_b_proj
-        linear = type(projection) is torch.nn.Linear and projection.bias is None
-        if not history or not linear or latent.shape[3] + rotary.shape[3] > _MAX_HEAD_DIM:
+        if not history or not can_absorb(module, latent, rotary):
             return expand(module, latent, rotary)
         history.latent = module
         heads = projection.out_features // (module.qk_nope_head_dim + module.v_head_dim)

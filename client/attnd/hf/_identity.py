@@ -11,8 +11,10 @@ import enum
 import functools
 import hashlib
 import inspect
+import operator
 import sys
 from collections.abc import Mapping
+from itertools import compress
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
@@ -24,7 +26,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from attnd.hf._architectures import REUSABLE
 from attnd.hf._attention import attention_of
-from attnd.hf._errors import NotReusable
+from attnd.hf._errors import NotReusable, Unsupported
 
 _LIBRARIES = {"attnd", "peft", "torch", "transformers"}  # and what those import:
 _LIBRARIES |= {
@@ -65,7 +67,8 @@ _BOOKKEEPING = """
     rope_deltas
 """
 _CONFIG_BOOKKEEPING = {"_name_or_path", "architectures", "dtype", "transformers_version"}
-_IGNORED = {*_BOOKKEEPING.split(), *vars(nn.Module())} - {"_buffers", "_modules", "_parameters"}
+_UNREAD = {*_BOOKKEEPING.split()}
+_IGNORED = {*_UNREAD, *vars(nn.Module())} - {"_buffers", "_modules", "_parameters"}
 _SCALARS = {type(None), bool, int, float, str, bytes, torch.dtype}
 _COLUMNS = 509  # a prime, so that no layer's rows line up with these
 _BLOCK_ROWS = 512  # 2 MB
@@ -74,15 +77,71 @@ _SMALL_BYTES = 1 << 16  # these are hashed whole
 
 def identify(model: Any) -> str:
     """The same in every process that would compute the same keys. Raises NotReusable."""
-    _check_architecture(model)
+    return Snapshot(model).identity
+
+
+class Snapshot:
+    """A model's identity, and a quick test that nothing which it covers has changed since.
+
+    That test reads no weights, and so misses a write through a tensor's `.data`.
+    """
+
+    def __init__(self, model: Any) -> None:
+        _check_architecture(model)
+        digest, self._model, self._settings = _Digest(), model, _call_settings(model)
+        versions = transformers.__version__, getattr(sys.modules.get("peft"), "__version__", None)
+        digest.add(versions if hasattr(model, "peft_config") else versions[0], "the libraries")
+        digest.add(self._settings[0], "PyTorch's settings")
+        digest.add(self._settings[1], "the options of attnd.hf.register")
+        digest.add(model, "model")
+        self.identity = digest.hexdigest()
+        self._containers = digest.containers
+        self._contents = [each.copy() for each in self._containers]
+        self._tensors = [each for each in digest.tensors if not each.is_inference()]
+        self._versions = [(each._version, each.data_ptr()) for each in self._tensors]
+
+    def is_current(self) -> bool:
+        versions = [(each._version, each.data_ptr()) for each in self._tensors]
+        try:
+            pairs = zip(self._containers, self._contents, strict=True)
+            changed = map(operator.ne, self._containers, self._contents)
+            return (
+                versions == self._versions
+                and _call_settings(self._model) == self._settings
+                and all(_settles(*pair) for pair in compress(pairs, changed))
+            )
+        except (NotReusable, RuntimeError):  # the latter from comparing a tensor with another
+            return False
+
+
+def _settles(container: Any, contents: Any) -> bool:
+    """Whether only attributes that no forward call reads have changed. They then count as seen."""
+    if not isinstance(container, dict):
+        return False
+    names = container.keys() | contents.keys()
+    changed = {name for name in names if container.get(name) is not contents.get(name)}
+    if not changed <= _UNREAD:
+        return False
+    contents.clear()
+    contents.update(container)
+    return True
+
+
+def _call_settings(model: Any) -> tuple[list[object], dict[str, Any]]:
     _check_thread()
-    digest = _Digest()
-    versions = transformers.__version__, getattr(sys.modules.get("peft"), "__version__", None)
-    digest.add(versions if hasattr(model, "peft_config") else versions[0], "the libraries")
-    digest.add(_arithmetic(model.device.type), "PyTorch's settings")
-    digest.add(_options(model), "the options of attnd.hf.register")
-    digest.add(model, "model")
-    return digest.hexdigest()
+    return _arithmetic(model.device.type), dict(_options(model))
+
+
+def weights_checksum(model: Any) -> str:
+    """Of any model. Handles hold it, so it must never change."""
+    checksum = hashlib.sha256()
+    for name, tensor in sorted(model.state_dict().items()):
+        if type(tensor) is not torch.Tensor or tensor.is_meta or tensor.is_quantized:
+            raise Unsupported(f"attnd cannot read {name}, and so cannot tell this model's weights")
+        checksum.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        for part in _sums(tensor):
+            checksum.update(part.cpu().numpy().tobytes())
+    return checksum.hexdigest()
 
 
 def _check_architecture(model: Any) -> None:
@@ -170,6 +229,8 @@ class _Digest:
         self._hash = hashlib.sha256()
         self._seen: dict[int, tuple[int, object]] = {}  # by id: its number, and it, to keep the id
         self._checked: set[Any] = {object, nn.Module, transformers.PreTrainedModel}  # or trusted
+        self.containers: list[Any] = []  # all that was read and can change
+        self.tensors: list[torch.Tensor] = []
 
     def hexdigest(self) -> str:
         return self._hash.hexdigest()
@@ -192,9 +253,11 @@ class _Digest:
             self._write("device")
         elif type(value) in (list, tuple, torch.Size, set, frozenset):
             self._write("list", len(value))
+            self.containers += [value] if type(value) in (list, set) else []
             for item in sorted(value, key=repr) if isinstance(value, set | frozenset) else value:
                 self.add(item, path)
         elif isinstance(value, dict) and _checked_name(type(value), path):
+            self.containers.append(value)
             self._add_mapping(value, path)
         elif self._is_new(value):
             self._add_object(value, path)
@@ -215,6 +278,7 @@ class _Digest:
             self._add_module(value, path)
         elif isinstance(value, transformers.PreTrainedConfig):
             self._write(_checked_name(type(value), path))
+            self.containers.append(vars(value))
             self._add_mapping(_settings(value.to_dict()), path)
         elif isinstance(value, type | BuiltinFunctionType):
             self._write(_checked_name(value, path))
@@ -233,6 +297,7 @@ class _Digest:
         if tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided:
             raise NotReusable(f"{path} is not a dense tensor in memory")
         self._write(tensor.dtype, tensor.shape)
+        self.tensors.append(tensor)
         for part in _sums(tensor):
             self._hash.update(part.cpu().numpy().tobytes())
 
@@ -249,6 +314,8 @@ class _Digest:
                 raise NotReusable(f"{path} has a forward hook, from {_file_of(hook)}")
         if self._is_new(kind):
             self._add_class(kind)
+        self.containers += [vars(module), module._modules, module._parameters, module._buffers]
+        self.containers += [module._forward_pre_hooks, module._forward_hooks]
         state = {name: value for name, value in vars(module).items() if name not in _IGNORED}
         children = state.pop("_modules")
         tensors = state.pop("_parameters") | state.pop("_buffers")

@@ -7,6 +7,8 @@ can change after its cache was made. A call that fails either check computes the
 
 from __future__ import annotations
 
+import hashlib
+import json
 import warnings
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -15,8 +17,9 @@ import torch
 
 from attnd.hf._errors import NotReusable, NotReused, Unsupported
 from attnd.hf._forward import Forward
-from attnd.hf._identity import identify
+from attnd.hf._identity import Snapshot
 from attnd.hf._sequences import PAGE_TOKENS, Sequences
+from attnd.hf._transcript import Transcript
 
 
 class Owner(Protocol):
@@ -45,15 +48,24 @@ class Prefix:
     """Follows a cache's calls for as long as each of its rows holds the start of `prompt`."""
 
     prompt: list[int]
-    identity: str  # which is the salt of all that is matched and published
+    identity: str
+    user_salt: str | None
     matched: int = 0
     unconfirmed: bool = False  # the cache starts with a match that no call has yet been checked for
     overwritten: bool = False  # by a call that failed
     _common: int | None = None  # the prompt's tokens after the current call, if that is plain
+    _snapshot: Snapshot | None = None  # of the model, when its identity was last checked
+
+    @property
+    def salt(self) -> str:
+        """Of all that is matched and published."""
+        if self.user_salt is None:
+            return self.identity
+        return hashlib.sha256(json.dumps([self.identity, self.user_salt]).encode()).hexdigest()
 
     def match(self, cache: Owner) -> None:
         """The last token is left to run, since the caller needs its logits."""
-        self.matched = cache._sequences.match(self.prompt[:-1], self.identity)
+        self.matched = cache._sequences.match(self.prompt[:-1], self.salt)
         self.unconfirmed = self.matched > 0
         cache._set_length(self.matched)
 
@@ -91,14 +103,15 @@ class Prefix:
             cache._set_length(start)
 
     def _check_identity(self, model: Any) -> None:
-        if identify(model) != self.identity:
+        self._snapshot = Snapshot(model)
+        if self._snapshot.identity != self.identity:
             raise NotReusable("the model or its settings changed after the cache was made")
 
     def _skip(self, cache: Owner, call: Forward, start: int, most: int) -> int:
         """Takes the tokens that are published out of the call, and gives its new start."""
         if min(most, self.matched) <= start:
             return start
-        found = cache._sequences.match(self.prompt[:-1], self.identity, more_than=start)
+        found = cache._sequences.match(self.prompt[:-1], self.salt, more_than=start)
         if found <= start:  # they have been evicted
             return start
         call.skip(min(found, most) - start)
@@ -132,8 +145,16 @@ class Prefix:
         if not goes_on and (self._common or 0) >= self.matched + PAGE_TOKENS:
             try:
                 self._check_identity(call.model)  # another thread may have changed it meanwhile
-                cache._sequences.publish(self.prompt[: self._common], self.identity)
+                cache._sequences.publish(self.prompt[: self._common], self.salt)
             except NotReusable as reason:
                 warn_not_reused(reason)
+                self._common = None
         self.unconfirmed = self.overwritten = False
         return bool(goes_on)
+
+    def transcript(self, cache: Owner, call: Forward) -> Transcript | None:
+        """After the call that ended the prompt, if that was plain."""
+        if self._common is None or self._snapshot is None or call.ids is None or len(call.ids) > 1:
+            return None
+        tokens = self.prompt[: cache.get_seq_length() - call.length] + call.ids[0].tolist()
+        return Transcript(call.model, self._snapshot, self.salt, tokens, self._common)

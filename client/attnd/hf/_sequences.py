@@ -6,13 +6,17 @@ import secrets
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import product
 from typing import Any, NamedTuple, NoReturn
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 import attnd
+from attnd._tensors import dtype_name, read_file
 
 PAGE_TOKENS = 64
+_FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
 class Shape(NamedTuple):
@@ -31,6 +35,22 @@ def _shapes_in(info: attnd.CacheInfo) -> list[Shape]:
         for each in (info.kv_heads, info.head_dim, info.value_dim)
     ]
     return [Shape(h, d, v, None, info.value_from_key) for h, d, v in zip(*sizes, strict=True)]
+
+
+def _exported(cache: attnd.Cache, sequence: int) -> list[torch.Tensor]:
+    """For each layer of a cache of floats, its [tokens, heads, key and value]. The tokens that a
+    window has freed are zeros."""
+    file, _ = read_file(memoryview(bytearray(cache.export_sequence(sequence))), torch.empty(0))
+    if "lengths" in file:
+        return list(torch.cat([file["k"], file["v"]], -1).split(file["lengths"].tolist()))
+    info = cache.info()
+    elements, layers = file["rows"].view(_FLOATS[info.dtype]), []
+    for (length, first), shape in zip(file["extents"].tolist(), _shapes_in(info), strict=True):
+        width = shape.head_dim + (0 if shape.value_from_key else shape.value_dim)
+        count = (length - first) * shape.kv_heads * width
+        held, elements = elements[:count].view(-1, shape.kv_heads, width), elements[count:]
+        layers.append(torch.nn.functional.pad(held, (0, 0, 0, 0, first, 0)))
+    return layers
 
 
 def _unused_id() -> int:
@@ -53,6 +73,7 @@ class Sequences:
         self._exclusive = not name  # nobody else knows the caches' names
         self._lasting = False  # the first cache holds published prefixes, and outlives this
         self._caches: dict[Shape, attnd.Cache] = {}
+        self.origin: list[int] = []  # the detached sequences that these were forked from
 
     def open_lasting(self, probe: Callable[[], list[Shape]]) -> None:
         """Makes or joins one cache for all layers. Only a model that did not make it is probed.
@@ -129,6 +150,16 @@ class Sequences:
                 layer, length, shape, {"q": None, "k": k, "v": v, "kv_lens": [0] * len(self.ids)}
             )
 
+    def read(self) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
+        """Each layer's keys and values, in `blhd`. They may go on past its length."""
+        rows = {cache: [_exported(cache, each) for each in self.ids] for cache in self._in_use()}
+        layers = {}
+        for layer, shape in self.shapes.items():
+            tokens = pad_sequence([row[layer] for row in rows[self._caches[shape]]], True)
+            k = tokens[..., : shape.head_dim]
+            layers[layer] = k, k if shape.value_from_key else tokens[..., shape.head_dim :]
+        return layers
+
     def _in_use(self) -> list[attnd.Cache]:
         return list(dict.fromkeys(self._caches[shape] for shape in self.shapes.values()))
 
@@ -158,9 +189,44 @@ class Sequences:
             for cache in self._in_use():
                 cache.delete_sequence(sequence)
 
+    def detach(self) -> dict[str, Any]:
+        """Leaves the sequences on the server, in place of their origin, and describes them."""
+        for cache, sequence in product(self._in_use(), self.ids):
+            with suppress(attnd.Conflict):  # the server has no data folder
+                cache.save(sequence)
+        for cache, sequence in product(self._in_use(), self.origin):
+            with suppress(attnd.NotFound):
+                cache.delete_sequence(sequence)
+        dtype = self._fields["dtype"]
+        description = {
+            "name": self.first.name,
+            "fields": self._fields | {"dtype": dtype and dtype_name(dtype)},
+            "lasting": self._lasting,
+            "ids": self.ids,
+            "layers": [[i, self._caches[s].name, list(s)] for i, s in self.shapes.items()],
+        }
+        self.ids, self.origin, self.shapes, self._exclusive = [], [], {}, False
+        return description
+
+    @classmethod
+    def attach(cls, client: attnd.Client, layers: int, description: dict[str, Any]) -> Sequences:
+        """Forks them, so that whatever becomes of these, the description stays true."""
+        self = cls(client, description["name"], layers, description["fields"])
+        self._lasting, caches = description["lasting"], dict[str, attnd.Cache]()
+        for layer, name, sizes in description["layers"]:
+            self.shapes[layer] = Shape(*sizes)
+            self._caches[Shape(*sizes)] = caches.setdefault(name, client.cache(name))
+        try:
+            self.ids = [self._fork(source) for source in description["ids"]]
+        except attnd.NotFound as error:
+            error.args = (f"the handle has expired, or has been closed or detached again: {error}",)
+            raise
+        self.origin = list(description["ids"])
+        return self
+
     def close(self) -> None:
         """Frees the sequences, and each cache in which nobody else has any."""
-        ids, self.ids, self.shapes = self.ids, [], {}
+        ids, self.ids, self.origin, self.shapes = self.ids + self.origin, [], [], {}
         for cache in dict.fromkeys(self._caches.values()) if ids else ():
             for sequence in () if self._exclusive else ids:
                 with suppress(attnd.NotFound):
