@@ -14,7 +14,8 @@ static const struct {
     [ATTN_F16] = {"f16", 2},         [ATTN_BF16] = {"bf16", 2}, [ATTN_BOOL] = {"bool", 1},
     [ATTN_U8] = {"u8", 1},           [ATTN_I32] = {"i32", 4},   [ATTN_I64] = {"i64", 8},
     [ATTN_I8] = {"i8", 1},           [ATTN_I4] = {"int4", 0},   [ATTN_F8_E4M3] = {"f8_e4m3", 1},
-    [ATTN_F8_E5M2] = {"f8_e5m2", 1}, [ATTN_I16] = {"int16", 0},
+    [ATTN_F8_E5M2] = {"f8_e5m2", 1}, [ATTN_I16] = {"int16", 0}, [ATTN_Q8_0] = {"q8_0", 0},
+    [ATTN_Q4_0] = {"q4_0", 0},
 };
 
 const char *attn_dtype_name(attn_dtype dtype)
