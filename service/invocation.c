@@ -12,7 +12,8 @@ void invocation_init(struct invocation *invocation, struct service *service,
                                       .caller = caller,
                                       .context = context,
                                       .error = error,
-                                      .paging.limit = INT64_MAX};
+                                      .paging.limit = INT64_MAX,
+                                      .start_ns = now_ns()};
 }
 
 struct stored_name invocation_cache_name(const struct invocation *invocation)

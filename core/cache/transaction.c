@@ -313,8 +313,9 @@ void transaction_close(struct transaction *transaction)
         else if (update->sequence && update->need != NEEDS_NOTHING)
             sequence_touch(update->sequence, transaction->committed && update->change != NO_CHANGE);
     }
-    if (cache)
-        unlock_sequences(transaction);
+    if (!cache)
+        return;
+    unlock_sequences(transaction);
     /* Storage still holds what was replaced, and can only now be given the new pages. */
     if (transaction->committed && transaction->allocator.credit && cache->manager->pager)
         quota_make_room(cache->quota, 0, &(struct control){0}, &(attn_error){0});
