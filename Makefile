@@ -172,7 +172,7 @@ test-c: $(CORE_TESTS) $(if $(filter thread,$(SANITIZE)),,simulation-sample) $(BU
 test-e2e: $(BUILD)/attnd $(if $(SANITIZE),,$(MODULE)) $(BUILD)/failing-malloc.so $(BUILD)/failing-disk.so $(VENV)/test.installed
 	ATTND_BINARY=$(BUILD)/attnd $(VENV)/bin/pytest $(PYTEST_ARGS)
 
-test-browser: ## Check the diagnosis page in Chromium
+test-browser: ## Check the diagnosis and status pages in Chromium
 	@scripts/packages install build python browser
 	@$(SUBMAKE) -s test-e2e PYTEST_ARGS='-m browser'
 
