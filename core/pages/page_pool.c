@@ -6,7 +6,6 @@
 
 #include "core/base/tree.h"
 #include "core/runtime/numa.h"
-#include "page_tally.h"
 
 #include <inttypes.h>
 #include <search.h>

@@ -76,6 +76,10 @@ struct page *page_find(struct page_pool *pool, struct place place);
 struct place page_place(struct page_pool *pool, const struct page *page, int tokens);
 void page_set_place(struct page_pool *pool, struct page *page, struct place place, int tokens);
 
+/* Before page_set_place: `*tally` will include the page's bytes whenever the page has a place. A
+ * quota so counts once what is both in memory and on disk. */
+void page_set_tally(struct page *page, _Atomic int64_t *tally);
+
 /* Forgets the places in a segment from offset `first` up to `end`. */
 void page_pool_forget(struct page_pool *pool, uint64_t segment, int64_t first, int64_t end);
 

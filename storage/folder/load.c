@@ -1,6 +1,5 @@
 #include "load.h"
 
-#include "core/pages/page_tally.h"
 
 #include <errno.h>
 #include <stdio.h>

@@ -1,7 +1,6 @@
 #include "write.h"
 
 #include "core/pages/page_image.h"
-#include "core/pages/page_tally.h"
 
 #include <errno.h>
 #include <stdlib.h>

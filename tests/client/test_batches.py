@@ -80,6 +80,7 @@ def test_a_packed_batch_is_its_sequences(anywhere, options):
 @pytest.mark.parametrize("page", [1, 16, 48, 64, 100, 128])
 def test_pages_of_any_size(anywhere, page, layout, options):
     qs, ks, vs = sequences(np.float16)
+    options = {"precision": "f32"} | options
     result = anywhere.attention(
         np.concatenate(qs),
         cu_seqlens_q=offsets(Q_LENS),

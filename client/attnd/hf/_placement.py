@@ -78,7 +78,8 @@ class Placement:
         own = {"mask": None if given is None else mask[..., recent.start :], "sinks": None}
         near = attend_locally(q, recent.k, recent.v, arguments | own)
         result = far.result()
-        output, lse = attnd.merge_states([result, (near.output, near.lse)], "blhd")
+        states: list[tuple[Any, Any]] = [(result.output, result.lse), (near.output, near.lse)]
+        output, lse = attnd.merge_states(states, "blhd")
         return Attended(output.to(q.dtype), lse, result.metrics)
 
     def _start(self, call: Callable[[], attnd.Result[Any]]) -> Future[attnd.Result[Any]]:

@@ -257,7 +257,7 @@ class SteppingCache(ObservingCache):
         if self._transcript:
             self._transcript.end(call)
         elif self._prefix and not self._prefix.end(self, call):
-            self._prefix, self._transcript = None, self._prefix.transcript(self, call)
+            self._transcript, self._prefix = self._prefix.transcript(self, call), None
         return call.output(output)
 
     def _forget_prefix(self) -> None:
