@@ -67,7 +67,9 @@ class Pair:
     def check_listing(self):
         expected, found = self.one.info(), self.split.info()
         assert [found] == [each for each in self.cluster.caches() if each.name == "pair"]
-        found.bytes = expected.bytes
+        assert found.sequence_bytes.keys() == expected.sequence_bytes.keys()
+        for size in "bytes", "total_bytes", "sequence_bytes":  # the parts' logs add to these
+            setattr(found, size, getattr(expected, size))
         assert found == expected
 
     def fill(self, sequence, length):
