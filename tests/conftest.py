@@ -26,3 +26,18 @@ def engine():
 def anywhere(request):
     """Each kind of client in turn."""
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def registered_afresh(client):
+    """transformers calls the server, and the test leaves no cache there."""
+    import torch
+
+    import attnd.hf
+
+    attnd.hf.register(client)
+    before = {each.name for each in client.caches()}
+    with torch.no_grad():
+        yield
+    for name in {each.name for each in client.caches()} - before:
+        client.cache(name).delete()

@@ -1,6 +1,5 @@
 #include "load.h"
 
-
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -93,6 +92,17 @@ static void forget_places(const struct cached_sequence *sequence, const struct m
                          place->offset + 1);
 }
 
+static bool is_still_stored(attn_cache *cache, const struct sequence_name *name,
+                            const struct entry_row *row)
+{
+    struct entry_row now;
+    if (folder_read_row(cache, name, &now, &(attn_error){0}) != ATTN_OK)
+        return false;
+    bool same = now.size == row->size && memcmp(now.manifest, row->manifest, row->size) == 0;
+    free(now.manifest);
+    return same;
+}
+
 attn_status folder_load(attn_cache *cache, const struct sequence_name *name,
                         struct control *control, struct cached_sequence **loaded, attn_error *error)
 {
@@ -107,7 +117,9 @@ attn_status folder_load(attn_cache *cache, const struct sequence_name *name,
     if (status == ATTN_OK) {
         sequence_state(*loaded)->record = row.state.record;
         set_places(*loaded, row.manifest);
-        if (name->id == BLOCK_ID && folder->erasures != erasures) /* no lock keeps its row */
+        /* No lock keeps a block's row, so its pages may have been erased meanwhile. */
+        if (name->id == BLOCK_ID && folder->erasures != erasures &&
+            !is_still_stored(cache, name, &row))
             forget_places(*loaded, row.manifest);
     } else {
         sequence_destroy(*loaded);

@@ -15,22 +15,13 @@ from small_models import GROUPED, assert_same, prompt, tiny_twins, twins
 import attnd.hf
 from attnd.hf import RemoteCache, Unsupported, _identity, _local
 
+pytestmark = pytest.mark.usefixtures("registered_afresh")
 IDS = (torch.arange(80).view(2, 40) ** 2 + 7) % 83 + 4
 MASK = (torch.arange(40) >= torch.tensor([[0], [7]])).long()
 # Windows, softcap, sinks, shared keys, latent attention, recurrent layers and chunks.
 NAMES = ["llama", "mistral", "gemma2", "gpt_oss", "gemma3n_text", "deepseek_v3", "falcon_h1"]
 NAMES += ["llama4_text"]
 HANDLE = Path(__file__).parents[1] / "fixtures/remote-cache-v1"
-
-
-@pytest.fixture(autouse=True)
-def registered(client):
-    attnd.hf.register(client)
-    before = {each.name for each in client.caches()}
-    with torch.no_grad():
-        yield
-    for name in {each.name for each in client.caches()} - before:
-        client.cache(name).delete()
 
 
 def run(model, cache, *ends, start=0):

@@ -19,22 +19,14 @@ import attnd.hf
 from attnd.hf import NotReused, RemoteCache, Unsupported, _identity
 from bench import prefixes, tiny
 
-pytestmark = pytest.mark.filterwarnings("ignore::attnd.hf.NotReused")
+pytestmark = [
+    pytest.mark.usefixtures("registered_afresh"),
+    pytest.mark.filterwarnings("ignore::attnd.hf.NotReused"),
+]
 IDS, MATCHED = prompt(150), 128
 LATENT = SMALL | {"num_key_value_heads": 4, "intermediate_size": 64, "first_k_dense_replace": 2}
 LATENT |= {"kv_lora_rank": 16, "q_lora_rank": 16}
 LATENT |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
-
-
-@pytest.fixture(autouse=True)
-def registered(client):
-    """Each test starts with nothing published."""
-    attnd.hf.register(client)
-    before = {each.name for each in client.caches()}
-    with torch.no_grad():
-        yield
-    for name in {each.name for each in client.caches()} - before:
-        client.cache(name).delete()
 
 
 @pytest.fixture

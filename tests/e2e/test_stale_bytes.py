@@ -16,7 +16,7 @@ from wire import Cache, normal, pack, send
 from bench.launch import Server
 
 LEAST_POOLED = 128 << 10  # smaller buffers come from malloc, which fills them itself here
-TIMES = re.compile(rb'(time_ms|throughput)\\?":(\{.*?\}|[\d.e+-]+)')
+TIMES = re.compile(rb'(time_ms|throughput|idle_s)\\?":(\{.*?\}|[\d.e+-]+)')
 LENGTH = "Inference-Header-Content-Length"
 V2_TYPES = {torch.float16: "FP16", torch.int64: "INT64", torch.bool: "BOOL"}
 SIZES = pytest.mark.parametrize("rows", [5, 150], ids=["from malloc", "from the pool"])
