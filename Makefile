@@ -215,14 +215,17 @@ test-simulation-faults: $(VENV)/test.installed ## Put faults into the protocol, 
 ARM = aarch64-linux-gnu
 test-emulated: ## Run the core's tests on emulated CPUs (x86-64 Debian; adds arm64 packages)
 	@scripts/packages install build test emulated
-	@PKG_CONFIG_LIBDIR=/usr/lib/$(ARM)/pkgconfig $(SUBMAKE) -s CC=$(ARM)-gcc BUILD=$(BUILD)/arm \
+	@PKG_CONFIG_LIBDIR=/usr/lib/$(ARM)/pkgconfig $(SUBMAKE) -s CC=$(ARM)-gcc BUILD=$(BUILD)/arm CFLAGS=-O3 \
 	    NEEDS= RUNNER=qemu-aarch64 ATTN_TEST_SEEDS=25 $(CORE_TESTS)
 	@$(SUBMAKE) -s RUNNER='qemu-x86_64 -cpu max,-avx512f' ATTN_TEST_NO_PLAIN=1 core-tests/cases
 
+# Unrolled kernels take twice as long to instrument.
+QUICK_BUILD = -O1 -g1 -DUNROLL=
+
 sanitize: ## Run the tests under ASan with UBSan, and under TSan
 	@scripts/packages install build test python
-	@$(SUBMAKE) -s BUILD=$(BUILD)/asan SANITIZE=address,undefined CFLAGS='-O1 -g' $(SANITIZED)
-	@$(SUBMAKE) -s BUILD=$(BUILD)/tsan SANITIZE=thread CFLAGS='-O1 -g' $(SANITIZED) ATTN_TEST_SEEDS=25
+	@$(SUBMAKE) -s BUILD=$(BUILD)/asan SANITIZE=address,undefined CFLAGS='$(QUICK_BUILD)' $(SANITIZED)
+	@$(SUBMAKE) -s BUILD=$(BUILD)/tsan SANITIZE=thread CFLAGS='$(QUICK_BUILD)' $(SANITIZED) ATTN_TEST_SEEDS=25
 SANITIZED = ATTN_TEST_NO_PLAIN=1 test-e2e test-c sanitized-module PYTEST_ARGS='-m "not native"'
 
 # Python is not built with a sanitizer, so the runtime is preloaded. It frees little as it exits.
@@ -241,7 +244,7 @@ FUZZ_FLAGS ?= -seed=1 -runs=4000
 fuzz: ## Run each fuzzer briefly; FUZZ_FLAGS=-max_total_time=600 runs them longer
 	@scripts/packages install build fuzz
 	@$(SUBMAKE) -s BUILD=$(BUILD)/fuzz CC=clang SANITIZE=address,undefined,fuzzer-no-link \
-	    CFLAGS='-O1 -g -Wno-pass-failed' $(addprefix fuzz/,$(FUZZERS))
+	    CFLAGS='$(QUICK_BUILD) -Wno-pass-failed' $(addprefix fuzz/,$(FUZZERS))
 
 .PRECIOUS: $(BUILD)/fuzz-% $(BUILD)/%.o
 fuzz/%: $(BUILD)/fuzz-%
