@@ -84,6 +84,7 @@ void gains_apply(float *row, const float *factors, const struct transform_layout
     if (layout->rotated)
         unrotate(row, layout->width);
     for (int d = 0; d < layout->width; d++)
+        // NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Assign): there is one for each channel
         row[d] *= factors[d];
     if (layout->rotated)
         rotate(row, layout->width);
