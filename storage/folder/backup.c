@@ -183,7 +183,7 @@ static void write_header(char header[RECORD], const struct member *member, int64
     enum { MODE = 100, SIZE = 124, TIME = 136, CHECKSUM = 148, TYPE = 156, MAGIC = 257 };
     unsigned sum = 8 * ' ';
     memset(header, 0, RECORD);
-    memcpy(header, member->name, strlen(member->name));
+    snprintf(header, MODE, "%s", member->name);
     sprintf(header + MODE, "%07o%c%07o%c%07o", member->type == DIRTYPE ? 0700u : 0600u, 0,
             getuid() & 07777777, 0, getgid() & 07777777);
     sprintf(header + SIZE, "%011" PRIo64, (uint64_t)member->bytes);

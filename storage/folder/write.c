@@ -146,12 +146,11 @@ attn_status batch_write(struct folder *folder, struct batch *batch, attn_error *
     int count = 0, failure = rows ? 0 : ENOMEM;
     for (int i = 0; !failure && i < batch->count; i++) {
         const struct cached_sequence *snapshot = batch->snapshots[i],
-                                     *next = i + 1 < batch->count ? batch->snapshots[i + 1] : NULL;
+                                     *next = batch->snapshots[min64(i + 1, batch->count - 1)];
         if (!cache_state(snapshot->cache)->dropped)
             failure = write_snapshot(&writer, snapshot, &rows[count++]);
         /* Only the blocks of one cache share segments, so that most segments die whole. */
-        if (!failure && next &&
-            (next->cache != snapshot->cache || next->name.id != snapshot->name.id))
+        if (!failure && (next->cache != snapshot->cache || next->name.id != snapshot->name.id))
             failure = finish_files(&writer);
     }
     attn_status status = count || failure ? commit(&writer, failure, rows, count, error) : ATTN_OK;
