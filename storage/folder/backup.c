@@ -189,7 +189,7 @@ static void write_header(char header[RECORD], const struct member *member, int64
     sprintf(header + SIZE, "%011" PRIo64, (uint64_t)member->bytes);
     sprintf(header + TIME, "%011" PRIo64, (uint64_t)time_s);
     header[TYPE] = member->type;
-    memcpy(mempcpy(header + MAGIC, TMAGIC, TMAGLEN), TVERSION, TVERSLEN);
+    sprintf(header + MAGIC, "%s%c%s", TMAGIC, 0, TVERSION);
     for (int i = 0; i < RECORD; i++)
         sum += (unsigned char)header[i];
     sprintf(header + CHECKSUM, "%07o", sum);
