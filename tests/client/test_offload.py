@@ -15,7 +15,7 @@ from small_models import GROUPED, assert_same, prompt, tiny_twins, twins
 import attnd.hf
 from attnd.hf import RemoteCache, Unsupported, _identity, _local
 
-pytestmark = pytest.mark.usefixtures("registered_afresh")
+pytestmark = [pytest.mark.native, pytest.mark.usefixtures("registered_afresh")]
 IDS = (torch.arange(80).view(2, 40) ** 2 + 7) % 83 + 4
 MASK = (torch.arange(40) >= torch.tensor([[0], [7]])).long()
 # Windows, softcap, sinks, shared keys, latent attention, recurrent layers and chunks.

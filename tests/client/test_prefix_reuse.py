@@ -20,6 +20,7 @@ from attnd.hf import NotReused, RemoteCache, Unsupported, _identity
 from bench import prefixes, tiny
 
 pytestmark = [
+    pytest.mark.native,
     pytest.mark.usefixtures("registered_afresh"),
     pytest.mark.filterwarnings("ignore::attnd.hf.NotReused"),
 ]
