@@ -91,7 +91,7 @@ static const struct refusal {
     {"{" QKV ",'options':{'window_left':-2}}", JSON, "window_left", "is -2"},
     {"{" QKV ",'options':{'block_size':0}}", JSON, "block_size", "positive"},
     {"{" QKV ",'options':{'block_size':1.5}}", JSON, "block_size", "whole"},
-    {"{" QKV ",'options':{'precision':'f16'}}", JSON, "precision", "f32, bf16"},
+    {"{" QKV ",'options':{'precision':'f16'}}", JSON, "precision", "f32, int16, bf16"},
     {"[]", 0, "", "must be an object"},
     {"{" ENTRY(q, 0, 4) "}", 2, "q", "cut short"},
     {"{" ENTRY(q, 0, 4) "}", 6, "", "2 trailing bytes"},
