@@ -104,8 +104,11 @@ class Op:
 
     def check(self, graph):
         """Bounds every row's error. With logits near 1, q, k, the weights and v each add one
-        rounding, of 2^-24 in f32 and 2^-8 in bf16. Sums in f32 add some tens more."""
+        rounding, of 2^-24 in f32 and 2^-8 in bf16. Sums in f32 add some tens more. A prompt over
+        f16 keys gets int16 products, whose stated bound is 1e-3."""
         bound = 2**-17 if self.types[0] in ("f32", "f16") else 4 * 2**-8
+        if self.types[0] == "f16" and self.queries * self.heads[0] > 16 * self.heads[1]:
+            bound = 1e-3
         exact = self.exact()
         error = np.linalg.norm(self.output(graph) - exact, axis=-1)
         assert (error <= bound * np.linalg.norm(exact, axis=-1)).all(), error.max()

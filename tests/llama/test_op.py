@@ -88,7 +88,8 @@ def test_each_feature(graph, run, feature, queries, kind):
 
 @pytest.mark.parametrize("widths", [(1, 1), (65, 67), (1024, 1024)])
 def test_any_head_size(graph, run, widths):
-    ops = [Op(queries, 100, widths=widths).add_to(graph) for queries in (1, 20)]
+    kinds = {1: ("f16", "f16"), 20: ("f32", "f16")}  # which both get f32 products
+    ops = [Op(n, 100, widths=widths, types=kinds[n]).add_to(graph) for n in kinds]
     graph.compute()
     for op in ops:  # a row of one channel may cancel to nothing, so its error is absolute
         np.testing.assert_allclose(op.output(graph), op.exact(), rtol=0, atol=2**-17)
