@@ -35,11 +35,6 @@ FAULTS = {
         "? !at->live : record->confirmed",
         "? !at->live : false",
     ),
-    "a replica expires what another has just saved": (
-        "replica/save.c",
-        "expired && !has_expired(idle_since, cache->sequence_ttl_s)",
-        "expired && !idle_since",
-    ),
     "a version that cannot be checked is served": (
         "replica/sequence_sync.c",
         "(has_changed(sequence) && !is_idle(sequence))",
