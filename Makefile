@@ -1,6 +1,6 @@
 # `make help` lists the targets.
 BUILD      ?= build
-CFLAGS     ?= -O3 -g
+CFLAGS     ?= -O3 -g1
 PKG_CONFIG ?= pkg-config
 PYTHON     ?= python3
 VENV       ?= .venv
