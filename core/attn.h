@@ -74,7 +74,7 @@ typedef enum attn_dtype {
     ATTN_I64,
     ATTN_I8,
     ATTN_I4,      /* of caches, and never of tensors */
-    ATTN_F8_E4M3, /* these two are for diagnosis only, and do not count as floats */
+    ATTN_F8_E4M3, /* these two are for k, v and diagnosis, and do not count as floats */
     ATTN_F8_E5M2,
     ATTN_Q8_0, /* these two are of llama.cpp's caches, and never of tensors */
     ATTN_Q4_0,

@@ -24,6 +24,8 @@ static inline struct row_format row_format_of(attn_dtype dtype)
     case ATTN_F32: return (struct row_format){1, .block_bytes = 4};
     case ATTN_I8: return (struct row_format){1, 1, .scaled = true};
     case ATTN_I4: return (struct row_format){2, 1, .scaled = true, .coarse = true};
+    case ATTN_F8_E4M3:
+    case ATTN_F8_E5M2: return (struct row_format){1, .block_bytes = 1};
     case ATTN_Q8_0: return (struct row_format){BLOCK_CHANNELS, 34, .block_scales = true};
     case ATTN_Q4_0:
         return (struct row_format){BLOCK_CHANNELS, 18, .coarse = true, .block_scales = true};

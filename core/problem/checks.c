@@ -17,11 +17,14 @@ struct shape_text format_shape(const int64_t *sizes, int rank)
 attn_status check_tensor(const attn_tensor *tensor, const char *name, int kinds, int least_rank,
                          attn_error *error)
 {
-    if (is_fp8(tensor->dtype))
-        return attn_fail(error, ATTN_INVALID, name,
-                         "%s has dtype %s, which only a diagnosis takes, for q, k, v and candidate",
-                         name, attn_dtype_name(tensor->dtype));
+    if (is_fp8(tensor->dtype) && !(kinds & FP8))
+        return attn_fail(
+            error, ATTN_INVALID, name,
+            "%s has dtype %s, but fp8 is for k and v without a cache; only a diagnosis "
+            "also takes it for q and candidate",
+            name, attn_dtype_name(tensor->dtype));
     int kind = attn_dtype_is_float(tensor->dtype) ? FLOATS
+               : is_fp8(tensor->dtype)            ? FP8
                : tensor->dtype == ATTN_BOOL       ? BOOLS
                                                   : INTEGERS;
     if (!attn_dtype_size(tensor->dtype) || !(kind & kinds))

@@ -4,7 +4,7 @@
 
 #include "view.h"
 
-enum kind { FLOATS = 1, INTEGERS = 2, BOOLS = 4 };
+enum kind { FLOATS = 1, INTEGERS = 2, BOOLS = 4, FP8 = 8 };
 
 attn_status check_tensor(const attn_tensor *tensor, const char *name, int kinds, int least_rank,
                          attn_error *error);

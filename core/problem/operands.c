@@ -20,6 +20,7 @@ struct operand {
     const attn_tensor *tensor;
     const struct strides *strides;
     const struct packing *packing;
+    int kinds;
     struct view *view;
     struct extent shape; /* as if it were padded */
 };
@@ -73,7 +74,7 @@ static attn_status read_operand(struct operand *operand, attn_layout layout, att
     const char *name = operand->name;
     if (!operand->tensor->dtype)
         return attn_fail(error, ATTN_INVALID, name, "tensor %s is missing", name);
-    TRY(check_tensor(operand->tensor, name, FLOATS, 2, error));
+    TRY(check_tensor(operand->tensor, name, operand->kinds, 2, error));
     TRY(check_strides(operand->tensor, operand->strides, name, error));
     operand->shape = extent_of(operand->tensor, layout);
     if (operand->packing->offsets->dtype)
@@ -216,9 +217,11 @@ attn_status operands_read(struct problem *problem, const struct request *request
                    keys = {"cu_seqlens_k", &request->cu_seqlens_k, &problem->kv_starts};
     if (geometry && !keys.offsets->dtype) /* the new keys belong to the queries' tokens */
         keys = (struct packing){queries.name, queries.offsets, keys.starts};
-    struct operand q = {"q", &request->q, &request->q_strides, &queries, .view = &problem->q},
-                   k = {"k", &request->k, &request->k_strides, &keys, .view = &problem->k},
-                   v = {"v", &request->v, &request->v_strides, &keys, .view = &problem->v};
+    int stored = geometry ? FLOATS : FLOATS | FP8;
+    struct operand q = {"q",      &request->q, &request->q_strides,
+                        &queries, FLOATS,      .view = &problem->q},
+                   k = {"k", &request->k, &request->k_strides, &keys, stored, .view = &problem->k},
+                   v = {"v", &request->v, &request->v_strides, &keys, stored, .view = &problem->v};
     if (paged)
         TRY(pages_check(request, error));
     if (geometry) {

@@ -36,6 +36,14 @@ attn_status pages_size(struct problem *problem, const attn_tensor *table, attn_e
     return ATTN_OK;
 }
 
+/* As in latent attention, where a value is the first channels of its key. */
+static bool values_lie_in_keys(const struct problem *problem)
+{
+    const struct view *k = &problem->k, *v = &problem->v;
+    return k->data == v->data && k->dtype == v->dtype && problem->value_dim <= problem->head_dim &&
+           memcmp(k->stride, v->stride, sizeof k->stride) == 0;
+}
+
 static void fetch_from_pages(const void *context, int64_t batch, int64_t kv_head, int64_t first,
                              int count, char *room, struct rows rows[2])
 {
@@ -49,6 +57,11 @@ static void fetch_from_pages(const void *context, int64_t batch, int64_t kv_head
         if (together == count || !room) {
             rows[side] = plain_rows(paged_row(problem, pool, batch, kv_head, first), stride,
                                     pool->dtype, together, width);
+            continue;
+        }
+        if (side == VALUES && values_lie_in_keys(problem)) {
+            rows[VALUES] =
+                plain_rows(rows[KEYS].data, rows[KEYS].stride, pool->dtype, count, width);
             continue;
         }
         rows[side] = plain_rows(room, bytes, pool->dtype, count, width);

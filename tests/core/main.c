@@ -19,6 +19,7 @@ int main(void)
         {"host", host_tests},
         {"transforms", transform_tests},
         {"blocks", block_tests},
+        {"fp8", fp8_tests},
         {"int16", int16_tests},
     };
     return run_suite("core", files, COUNT(files));

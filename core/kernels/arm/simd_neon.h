@@ -79,6 +79,12 @@ INLINE vec vec_load_i8(const void *from)
     return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(four)))));
 }
 
+INLINE half_vec vec_load_i8_halves(const void *from)
+{
+    const int8_t *bytes = from;
+    return __builtin_convertvector((ivec){bytes[0], bytes[1], bytes[2], bytes[3]}, half_vec);
+}
+
 INLINE void vec_store_f16(void *to, vec x)
 {
     vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32(x)));

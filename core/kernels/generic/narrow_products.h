@@ -17,8 +17,8 @@ INLINE int block_columns(int rows)
 
 static inline void narrow_pack(struct rows *rows, void *buffer)
 {
-    if (rows->dtype == ATTN_F64 || row_format_of(rows->dtype).block_elements > 1 ||
-        rows->width % LANES)
+    if (rows->dtype == ATTN_F64 || is_fp8(rows->dtype) ||
+        row_format_of(rows->dtype).block_elements > 1 || rows->width % LANES)
         pack_f32(rows, buffer);
 }
 

@@ -12,11 +12,17 @@
      : (dtype) == ATTN_F16  ? function(ATTN_F16, __VA_ARGS__)                                      \
                             : function(ATTN_F64, __VA_ARGS__))
 
+/* The same for rows that may also be fp8. */
+#define BY_FLOAT_DTYPE(dtype, function, ...)                                                       \
+    ((dtype) == ATTN_F8_E4M3   ? function(ATTN_F8_E4M3, __VA_ARGS__)                               \
+     : (dtype) == ATTN_F8_E5M2 ? function(ATTN_F8_E5M2, __VA_ARGS__)                               \
+                               : BY_DTYPE(dtype, function, __VA_ARGS__))
+
 /* The same for keys and values, which may also be int8 or int4. */
 #define BY_STORED_DTYPE(dtype, function, ...)                                                      \
     ((dtype) == ATTN_I8   ? function(ATTN_I8, __VA_ARGS__)                                         \
      : (dtype) == ATTN_I4 ? function(ATTN_I4, __VA_ARGS__)                                         \
-                          : BY_DTYPE(dtype, function, __VA_ARGS__))
+                          : BY_FLOAT_DTYPE(dtype, function, __VA_ARGS__))
 
 /* For a dtype whose blocks are single elements. */
 INLINE ptrdiff_t size_of(attn_dtype dtype)
@@ -34,6 +40,17 @@ INLINE vec vec_load_i4(const void *from)
            NIBBLE_MIDDLE;
 }
 
+/* e5m2 is the high byte of an f16. One bit lower, e4m3 is an f16 of 1/256 of its value, once the
+ * top bit of the exponent is set for NaN alone: only NaN's seven ones carry into that bit. */
+INLINE vec vec_load_fp8(attn_dtype dtype, const void *from)
+{
+    half_vec halves = vec_load_i8_halves(from) << (dtype == ATTN_F8_E5M2 ? 8 : 7);
+    if (dtype == ATTN_F8_E5M2)
+        return vec_load_f16(&halves);
+    halves ^= (halves + 0x80) & 0x4000;
+    return vec_load_f16(&halves) * 256;
+}
+
 INLINE vec vec_load(attn_dtype dtype, const void *from)
 {
     vec floats;
@@ -43,6 +60,8 @@ INLINE vec vec_load(attn_dtype dtype, const void *from)
     case ATTN_BF16: return vec_load_bf16(from);
     case ATTN_I8: return vec_load_i8(from);
     case ATTN_I4: return vec_load_i4(from);
+    case ATTN_F8_E4M3:
+    case ATTN_F8_E5M2: return vec_load_fp8(dtype, from);
     case ATTN_F64:
         memcpy(&doubles, from, sizeof doubles);
         return __builtin_convertvector(doubles, vec);
@@ -61,9 +80,28 @@ INLINE vec vec_load_part(attn_dtype dtype, const void *from, int count)
     return x;
 }
 
+/* Rounds to nearest, and saturates: an outlier must not become NaN. */
+INLINE void vec_store_fp8(attn_dtype dtype, void *to, vec x)
+{
+    typedef uint8_t bytes __attribute__((vector_size(LANES)));
+    bool e4m3 = dtype == ATTN_F8_E4M3;
+    uint32_t fraction = e4m3 ? 3 : 2, bias = e4m3 ? 7 : 15, dropped = 23 - fraction;
+    vec least_normal = vec_splat(e4m3 ? 0x1p-6f : 0x1p-14f),
+        shifter = least_normal * (float)(1 << dropped), /* its last bit is the least subnormal */
+        size = vec_min(vec_abs(x), vec_splat(e4m3 ? 448 : 57344));
+    uvec rounded = (uvec)size + ((1u << (dropped - 1)) - 1) + ((uvec)size >> dropped & 1);
+    vec code = vec_select(size < least_normal, (vec)((uvec)(size + shifter) - (uvec)shifter),
+                          (vec)((rounded >> dropped) - ((127 - bias) << fraction)));
+    code = vec_select(vec_abs(x) <= INFINITY, code, (vec)((uvec){0} + 0x7f));
+    bytes codes = __builtin_convertvector((uvec)code | ((uvec)x >> 24 & 0x80), bytes);
+    memcpy(to, &codes, sizeof codes);
+}
+
 INLINE void vec_store(attn_dtype dtype, void *to, vec x)
 {
-    if (dtype == ATTN_F16) {
+    if (is_fp8(dtype)) {
+        vec_store_fp8(dtype, to, x);
+    } else if (dtype == ATTN_F16) {
         vec_store_f16(to, x);
     } else if (dtype == ATTN_BF16) {
         uvec rounded = (uvec)x + 0x7fff + ((uvec)x >> 16 & 1);
@@ -198,7 +236,7 @@ INLINE bool store_row_as(attn_dtype dtype, char *to, const float *from, float di
 static inline bool store_row(char *to, attn_dtype dtype, const float *from, float divisor,
                              int count)
 {
-    return BY_DTYPE(dtype, store_row_as, to, from, divisor, count);
+    return BY_FLOAT_DTYPE(dtype, store_row_as, to, from, divisor, count);
 }
 
 INLINE bool rows_finite_as(attn_dtype dtype, const struct rows *rows)
@@ -239,7 +277,7 @@ static inline bool rows_finite(const struct rows *rows)
         return rows_finite_as(
             ATTN_BF16,
             &(struct rows){.data = (const char *)rows->scales, .count = 1, .width = rows->count});
-    return BY_DTYPE(rows->dtype, rows_finite_as, rows);
+    return BY_FLOAT_DTYPE(rows->dtype, rows_finite_as, rows);
 }
 
 INLINE bool widen_rows_as(attn_dtype dtype, double *to, struct rows rows)

@@ -85,6 +85,12 @@ INLINE vec vec_load_i8(const void *from)
     return __builtin_convertvector((ivec){bytes[0], bytes[1], bytes[2], bytes[3]}, vec);
 }
 
+INLINE half_vec vec_load_i8_halves(const void *from)
+{
+    const int8_t *bytes = from;
+    return __builtin_convertvector((ivec){bytes[0], bytes[1], bytes[2], bytes[3]}, half_vec);
+}
+
 INLINE void vec_store_f16(void *to, vec x)
 {
     for (size_t lane = 0; lane < LANES; lane++)

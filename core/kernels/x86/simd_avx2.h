@@ -89,6 +89,10 @@ INLINE vec vec_load_i8(const void *from)
 {
     return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
 }
+INLINE half_vec vec_load_i8_halves(const void *from)
+{
+    return (half_vec)_mm_cvtepi8_epi16(_mm_loadu_si64(from));
+}
 INLINE void vec_store_f16(void *to, vec x)
 {
     _mm_storeu_si128(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));

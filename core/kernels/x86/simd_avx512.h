@@ -87,6 +87,12 @@ INLINE vec vec_load_i8(const void *from)
 {
     return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from)));
 }
+INLINE half_vec vec_load_i8_halves(const void *from)
+{
+    const int8_t *b = from; /* GCC makes one instruction of this */
+    return (half_vec){b[0], b[1], b[2],  b[3],  b[4],  b[5],  b[6],  b[7],
+                      b[8], b[9], b[10], b[11], b[12], b[13], b[14], b[15]};
+}
 INLINE void vec_store_f16(void *to, vec x)
 {
     _mm256_storeu_si256(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
