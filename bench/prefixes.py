@@ -9,11 +9,12 @@ import inspect
 import textwrap
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
 import transformers
+from torch.nn.functional import pad
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 import attnd.hf
@@ -23,7 +24,9 @@ from bench.document import table
 
 REUSED, COMPUTED, REFUSED, WRONG = "reused", "computed", "refused", "WRONG"
 UNBUILT = "not built"
+PADDED_BATCHES, CONTINUOUS_BATCHING = "padded batches", "continuous batching"
 TOKENS, MATCHED, TOLERANCE = 76, 64, 2e-4
+PADDING = 101  # no prompt has this token
 IMAGE = slice(20, 24)  # of the prompt
 
 FAMILIES: dict[str, Any] = {
@@ -124,6 +127,42 @@ def in_a_batch(model: Any, ids: torch.Tensor, cache: Any) -> torch.Tensor:
     return generate(model, rows, cache, attention_mask=torch.ones_like(rows))
 
 
+def in_a_padded_batch(model: Any, ids: torch.Tensor, cache: Any) -> torch.Tensor:
+    return generate(model, ids, cache, attention_mask=mask_of(ids))
+
+
+def left_padded(rows: list[torch.Tensor], width: int) -> torch.Tensor:
+    return torch.cat([pad(row, (width - row.shape[1], 0), value=PADDING) for row in rows])
+
+
+def mask_of(ids: torch.Tensor) -> torch.Tensor:
+    return (ids != PADDING).long()
+
+
+def continuously(model: Any, rows: list[torch.Tensor]) -> torch.Tensor:
+    """The log-probabilities of each row's greedy tokens, from `generate_batch`. Its steps are
+    small, so that prompts are split and share steps with decoding."""
+    generation = transformers.GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=-1)
+    batching = transformers.ContinuousBatchingConfig(
+        page_size=16, num_blocks=64, max_batch_tokens=64, return_logprobs=True
+    )
+    results = model.generate_batch([row.tolist() for row in rows], generation, batching).values()
+    if errors := [result.error for result in results if result.error]:
+        raise RuntimeError(errors[0])
+    return torch.tensor([result.logprobs for result in results])
+
+
+def one_by_one(model: Any, rows: list[torch.Tensor]) -> torch.Tensor:
+    """The same without a batch or a cache."""
+    found = []
+    for row in rows:
+        for _ in range(3):
+            best = model(input_ids=row[None]).logits[0, -1].log_softmax(0).max(0)
+            row = torch.cat([row, best.indices[None]])
+            found.append(best.values)
+    return torch.stack(found).view(len(rows), -1)
+
+
 def with_an_image(seed: int, **options: Any) -> Mode:
     """The image is given as features, since those have one form in most architectures."""
 
@@ -204,26 +243,53 @@ class Trial:
             self._caches[cache.remote.name] = cache.remote
             mode(self.model, ids, cache)
 
-    def check(self, name: str, mode: Mode, ids: torch.Tensor) -> bool | None:
+    def check(self, name: str, mode: Mode, ids: torch.Tensor, **settings: Any) -> bool | None:
         """Whether it skipped the matched tokens. None if eager attention cannot run it."""
         try:
             expected = mode(self.eager, ids, None)
         except Exception:
             return None
         self.modes += 1
-        with CountingCache(self.model, prefix=ids) as warm:
+        with CountingCache(self.model, prefix=ids, attention_mask=mask_of(ids), **settings) as warm:
             error = error_of(mode, self.model, ids, warm, expected)
         if error:
             with CountingCache(self.model) as cold:
                 also = error_of(mode, self.model, ids, cold, expected)
             if not (also and error.startswith("Unsupported")):
                 self.errors.append(f"{name}, {'even cold' if also else 'warm'}: {error}")
-        return warm.matched == MATCHED and 0 < warm.computed < MATCHED
+        return warm.matched >= MATCHED and 0 < warm.computed < MATCHED
+
+    def check_continuous(self, rows: list[torch.Tensor]) -> bool:
+        """Whether the model runs in transformers' continuous batching."""
+        try:
+            output = continuously(self.model, rows)
+        except attnd.hf.Unsupported:
+            return False
+        except Exception as error:
+            with suppress(Exception):  # unless transformers cannot batch it with any attention
+                continuously(self.eager, rows)
+                self.errors.append(f"continuous batching: {error!r}")
+            return False
+        if found := error_of(lambda *_: output, None, output, None, one_by_one(self.eager, rows)):
+            self.errors.append(f"continuous batching: {found}")
+        return True
 
     def delete_caches(self, client: attnd.Client) -> None:
         for info in client.caches():
             if info.name in self._caches:
                 self._caches[info.name].delete()
+
+
+def run_batches(trial: Trial, published: torch.Tensor) -> list[str]:
+    """A padded batch publishes a row. That is then found alone, and under other padding."""
+    row, short = prompt(3)[:, 5:], prompt(4)[:, -9:]
+    cold, warm = left_padded([published, row, short], 79), left_padded([row, published], TOKENS)
+    missed = []
+    if trial.check("a padded batch", in_a_padded_batch, cold, prefill="local") is not None:
+        found = [trial.check("a row of a batch", in_a_padded_batch, row)]
+        found.append(trial.check("a padded batch again", in_a_padded_batch, warm))
+        missed += [] if all(found) else [PADDED_BATCHES]
+    return missed + ([] if trial.check_continuous([row[0], short[0]]) else [CONTINUOUS_BATCHING])
 
 
 def run(trial: Trial) -> list[str] | None:
@@ -240,6 +306,7 @@ def run(trial: Trial) -> list[str] | None:
     if trial.check("greedy search, cold", generation(), second) is not None:
         name = "a call after generate"
         missed += [name] if trial.check(name, call_on_the_rest, second) is False else []
+    missed += run_batches(trial, first)
     if (token := getattr(trial.model.config, "image_token_id", None)) is not None:
         third = prompt(2)
         third[:, IMAGE] = token
@@ -333,4 +400,9 @@ def report(verdicts: dict[tuple[str, str], Verdict]) -> str:
         if names := sorted({f"`{name}`" for (_, name), o in outcomes.items() if o == outcome}):
             text = textwrap.fill(", ".join(names), 110, break_on_hyphens=False)
             parts.append(f"### {outcome.capitalize()}\n\n{text}")
+    for way in PADDED_BATCHES, CONTINUOUS_BATCHING:
+        reused = (key for key, outcome in outcomes.items() if outcome == REUSED)
+        if names := sorted({f"`{key[1]}`" for key in reused if way in verdicts[key].note}):
+            text = textwrap.fill(", ".join(names), 110, break_on_hyphens=False)
+            parts.append(f"### Reused, but not in {way}\n\n{text}")
     return "\n\n".join(parts)

@@ -17,7 +17,7 @@ import textwrap
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -114,13 +114,17 @@ def generation(padding: str, remote: bool = False, **settings: Any) -> Run:
 
 
 def generation_with_moves(model: Any) -> torch.Tensor:
-    """The cache starts on the device, goes to attnd and comes back."""
+    """The cache starts on the device, goes to attnd, passes through a handle and comes back."""
     inputs, logits = text("left"), []
     cache: Any = transformers.DynamicCache(config=model.config)
     with ExitStack() as stack:
         for leg in range(3):
             if leg == 1 and not hasattr(model, "is_baseline"):
-                cache = stack.enter_context(attnd.hf.RemoteCache.from_local(model, cache))
+                mask = inputs["attention_mask"]
+                moved = attnd.hf.RemoteCache.from_local(model, cache, attention_mask=mask)
+                cache = stack.enter_context(moved)
+                with suppress(attnd.hf.Unsupported):  # some state may have to stay in the process
+                    cache = stack.enter_context(attnd.hf.RemoteCache.attach(model, moved.detach()))
             elif isinstance(cache, attnd.hf.RemoteCache):
                 cache = cache.to_local()
             output = model.generate(**inputs, cache=cache, **greedy(2))

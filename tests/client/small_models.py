@@ -39,6 +39,16 @@ def tiny_twins(name):
     raise AssertionError(f"no small {name} runs")
 
 
+def counted_twins():
+    """With weights that no library's generator decides."""
+    models = list(twins("llama", GROUPED | {"vocab_size": 400}))
+    for model in models:
+        for number, (_, weight) in enumerate(sorted(model.state_dict().items())):
+            counted = torch.arange(weight.numel()) * (2 * number + 37) % 127 - 63
+            weight.copy_(counted.view(weight.shape) / 256)
+    return models
+
+
 def assert_same(got, expected):
     torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-3)
 

@@ -10,7 +10,7 @@ import peft
 import pytest
 import torch
 import transformers
-from small_models import GROUPED, assert_same, prompt, tiny_twins, twins
+from small_models import GROUPED, assert_same, counted_twins, prompt, tiny_twins, twins
 
 import attnd.hf
 from attnd.hf import RemoteCache, Unsupported, _identity, _local
@@ -91,7 +91,7 @@ def test_a_local_prefill_only_writes_and_does_not_wait_for_that(client, monkeypa
     with RemoteCache(remote, prefill="local") as cache:
         run(remote, cache, 20)
         assert calls == [(None, True)] * 2
-        assert cache.remote.info().lengths == {0: [20, 20], 1: [20, 20]}
+        assert cache.remote.info().lengths == {0: [20, 20], 1: [13, 13]}
 
 
 @pytest.mark.parametrize("settings", [{"prefill": "local"}, {"local_tokens": 30}])
@@ -213,7 +213,7 @@ def test_a_handle_is_true_until_it_is_used_up(client):
         remote(IDS[:, 30:], cache=cache)  # it is empty, and has sequences of its own
     with contextlib.suppress(KeyboardInterrupt), RemoteCache.attach(remote, handle) as cache:
         cache.crop(-10)
-        remote(IDS[:, 25:], cache=cache)
+        remote(IDS[:, 25:], MASK[:, :25], cache=cache)
         raise KeyboardInterrupt
     with RemoteCache.attach(remote, handle) as cache:
         assert_same(run(remote, cache, 40, start=20), expected(local, 40)[:, 20:])
@@ -227,7 +227,7 @@ def test_a_handle_refuses_what_it_cannot_serve():
     with RemoteCache(remote) as cache:
         run(remote, cache, 20)
         handle = cache.detach()
-    wrong = {"json.loads": json.dumps(handle), "version 2": handle | {"version": 2}}
+    wrong = {"json.loads": json.dumps(handle), "version 3": handle | {"version": 3}}
     for cause, each in wrong.items():
         with pytest.raises(ValueError, match=cause):
             RemoteCache.attach(remote, each)
@@ -240,16 +240,6 @@ def test_a_handle_refuses_what_it_cannot_serve():
         with pytest.raises(Unsupported, match="to_local"):
             cache.detach()
         assert cache.get_seq_length() == 20
-
-
-def counted_twins():
-    """With weights that no library's generator decides."""
-    models = list(twins("llama", GROUPED | {"vocab_size": 400}))
-    for model in models:
-        for number, (_, weight) in enumerate(sorted(model.state_dict().items())):
-            counted = torch.arange(weight.numel()) * (2 * number + 37) % 127 - 63
-            weight.copy_(counted.view(weight.shape) / 256)
-    return models
 
 
 def test_a_stored_handle_of_version_1_opens(client):

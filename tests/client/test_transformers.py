@@ -74,11 +74,11 @@ def generate(model, inputs, **options):
 def test_generation_matches_with_either_cache(client, architecture, search):
     local, remote = twins(architecture, ARCHITECTURES[architecture])
     inputs, options = batch(slice(7)), SEARCHES[search]
-    expected = generate(local, inputs, **options)
+    expected, lengths = generate(local, inputs, **options), {(31, 31), (31 - 7, 31 - 7)}
     assert generate(remote, inputs, **options) == expected
     with attnd.hf.RemoteCache(remote) as cache:
         assert generate(remote, inputs, cache=cache, **options) == expected
-        assert {tuple(each) for each in cache.remote.info().lengths.values()} == {(31, 31)}
+        assert {tuple(each) for each in cache.remote.info().lengths.values()} == lengths
     assert cache.remote.name not in [each.name for each in client.caches()]
 
 
@@ -292,6 +292,7 @@ def test_masks_travel_as_options_and_a_second_turn_is_aligned(client, monkeypatc
     local, remote = twins("mistral", GROUPED | {"sliding_window": 500})
     ids, sent, metrics = IDS.repeat(1, 40), [], []
     mask = (torch.arange(800) >= torch.tensor([[0], [30]])).long()
+    mask[0, 590:600] = 0  # left padding alone needs no mask
     encode = attnd._tensors.encode
     monkeypatch.setattr(
         attnd._tensors, "encode", lambda t, o: sent.append(t.get("mask")) or encode(t, o)

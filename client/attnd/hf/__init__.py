@@ -18,6 +18,7 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 import attnd
+from attnd.hf import _continuous
 from attnd.hf._attention import Attention
 from attnd.hf._cache import RemoteCache
 from attnd.hf._errors import NotOffloaded, NotReused, Unsupported
@@ -42,6 +43,7 @@ def register(
     AttentionInterface.register(name, Attention(client, options, on_metrics))
     AttentionMaskInterface.register(name, make_mask)
     _install_eager_fallback()
+    _continuous.install()
     return client
 
 

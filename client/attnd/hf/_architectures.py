@@ -5,6 +5,12 @@ That is not so in RoBERTa, for one, which counts positions from its padding toke
 bench/prefixes.py tests every architecture, and names those that can be added.
 """
 
+from __future__ import annotations
+
+from typing import Any
+
+from attnd.hf._errors import NotReusable
+
 _NAMES = """
     afmoe apertus apertus1p5_text arcee aria aria_text axk1 aya_vision beam bert bert-generation
     biogpt bitnet codegen cohere cohere2 cohere2_moe cohere2_vision cosmos3_edge cosmos3_edge_text
@@ -28,3 +34,35 @@ _NAMES = """
     video_llama_3 video_llava vipllava youtu
 """
 REUSABLE = set(_NAMES.split())
+# In these, a token's result depends on its column in the batch, and not only on its position.
+BY_COLUMN = {"llama4", "llama4_text"}
+_FIXED_ROTARY_TYPES = {"default", "linear", "llama3", "proportional", "yarn"}
+
+
+def _model_types(model: Any) -> list[str]:
+    return [model.config.model_type, model.config.get_text_config(decoder=True).model_type]
+
+
+def is_listed(model: Any) -> bool:
+    return REUSABLE.issuperset(_model_types(model))
+
+
+def check_architecture(model: Any) -> None:
+    for name in _model_types(model):
+        if name not in REUSABLE:
+            raise NotReusable(f"the architecture {name!r} is not among those known to be safe")
+    rotary = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
+    by_layer_type = [each for each in rotary.values() if isinstance(each, dict)]
+    tables = [rotary, *by_layer_type, *map(vars, model.get_decoder().modules())]
+    for table in tables:
+        kinds = table.get("rope_type") or "default"
+        for kind in kinds.values() if isinstance(kinds, dict) else [kinds]:
+            if kind not in _FIXED_ROTARY_TYPES or "long_mscale" in table:
+                raise NotReusable(f"its {kind!r} rotary table may depend on the call's length")
+
+
+def check_batching(model: Any) -> None:
+    """Raises NotReusable unless a sequence gets the same keys wherever in a batch it starts."""
+    for name in _model_types(model):
+        if name in BY_COLUMN:
+            raise NotReusable(f"in {name!r}, a token's keys depend on its column in the batch")

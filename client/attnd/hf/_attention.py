@@ -12,6 +12,7 @@ from transformers.utils.generic import TransformersKwargs
 
 import attnd
 from attnd._sdpa import refuse_training
+from attnd.hf import _continuous_step
 from attnd.hf._deferred import value_of
 from attnd.hf._errors import Unsupported
 from attnd.hf._history import History, history_of
@@ -78,6 +79,10 @@ class Attention:
         history = history_of(key, value)
         try:
             refuse_training(dropout, query, key, value)
+            if _continuous_step.is_step(extra):
+                return self._attend_packed(
+                    module, query, key, value, attention_mask, scaling, extra
+                ), None
             call = _translate(module, query, key, attention_mask, is_causal, extra)
             call.arguments = {"scale": scaling, "verify": "none"} | call.arguments | self.options
             return self._attend(query, key, value, history, call), None
@@ -99,7 +104,7 @@ class Attention:
     ) -> torch.Tensor:
         # A projection leaves its tensors in this order, and the model wants the output in it.
         q, arguments = query.transpose(1, 2), call.arguments | {"layout": "blhd"}
-        result: Attended | attnd.Result[torch.Tensor]
+        result: Attended
         if history:
             result = history.attend(q, arguments)
         else:
@@ -107,7 +112,7 @@ class Attention:
             result = self._attend_uncached(q, k, v, arguments)
         if self.on_metrics and result.metrics:
             self.on_metrics(result.metrics)
-        output = result.output
+        output: torch.Tensor = result.output
         if call.row_sinks is not None and result.lse is not None:
             kept = torch.sigmoid(result.lse.unsqueeze(-1) - call.row_sinks).transpose(1, 2)
             output = (output * kept).to(query.dtype)
@@ -115,10 +120,33 @@ class Attention:
             return output
         # Eager attention gives a padded query the mean value, and some recurrent layers pass it on.
         if history:
-            mean = history.attend(torch.zeros_like(q[:, :1]), {"layout": "blhd", "scale": 1}).output
+            mean = history.mean_value(q)
         else:
             mean = value.mean(2).repeat_interleave(query.shape[1] // value.shape[1], 1)[:, None]
         return torch.where(call.fully_masked[:, :, None, None], mean.to(output.dtype), output)
+
+    def _attend_packed(
+        self,
+        module: torch.nn.Module,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        mask: torch.Tensor | None,
+        scale: float | None,
+        extra: dict[str, Any],
+    ) -> torch.Tensor:
+        """A step of continuous batching."""
+        softcap, sinks = extra.pop("softcap", None), _sinks(module, extra)
+        unknown = {name: extra[name] for name in extra.keys() - _continuous_step.ARGUMENTS}
+        unknown |= {"a mask": mask, "sinks by row": sinks is not None and sinks.ndim == 4}
+        _refuse_unknown(module, unknown, masked=False)
+        arguments = {"scale": scale, "verify": "none", "softcap": softcap}
+        arguments |= {"sinks": None if sinks is None else sinks.flatten()}
+        arguments |= _continuous_step.step_arguments(module, key, value, extra) | self.options
+        result = self.client.attention(query[0].transpose(0, 1), **arguments)
+        if self.on_metrics:
+            self.on_metrics(result.metrics)
+        return result.output[None]
 
     def _attend_uncached(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, arguments: dict[str, Any]
@@ -129,6 +157,12 @@ class Attention:
         result = self.client.attention(q.transpose(1, 2), k, v, **arguments | {"layout": "bhld"})
         result.output = result.output.transpose(1, 2).contiguous()
         return result
+
+
+def client_of(config: Any) -> attnd.Client | None:
+    """Where a model with this configuration sends its attention, if that is attnd."""
+    attention = AttentionInterface().get(config.get_text_config(decoder=True)._attn_implementation)
+    return attention.client if isinstance(attention, Attention) else None
 
 
 def attention_of(model: Any) -> Attention:
@@ -143,6 +177,11 @@ def attention_of(model: Any) -> Attention:
     return attention
 
 
+def _sinks(module: torch.nn.Module, extra: dict[str, Any]) -> torch.Tensor | None:
+    offered = extra.pop("s_aux", None), extra.pop("sinks", None), getattr(module, "sinks", None)
+    return next((each for each in offered if isinstance(each, torch.Tensor)), None)
+
+
 def _translate(
     module: torch.nn.Module,
     query: torch.Tensor,
@@ -152,8 +191,7 @@ def _translate(
     extra: dict[str, Any],
 ) -> _Call:
     bias, softcap = extra.pop("position_bias", None), extra.pop("softcap", None)
-    offered = extra.pop("s_aux", None), extra.pop("sinks", None), getattr(module, "sinks", None)
-    sinks = next((each for each in offered if isinstance(each, torch.Tensor)), None)
+    sinks = _sinks(module, extra)
     _refuse_unknown(module, extra, masked=mask is not None)
 
     queries, keys = query.shape[2], key.shape[2]

@@ -15,6 +15,7 @@ from attnd.hf._errors import Unsupported
 from attnd.hf._handle import check_handle, make_handle
 from attnd.hf._history import History, can_absorb, latent_attention
 from attnd.hf._models import unwrap
+from attnd.hf._padding import Padding, leading_zeros
 from attnd.hf._placeholder import Placeholder
 from attnd.hf._sequences import Sequences
 from attnd.hf._stepping import SteppingCache
@@ -29,9 +30,11 @@ class RemoteCache(SteppingCache):
     `with` block, frees the server's memory. Failing that, it expires after `ttl_s` idle seconds.
 
     With `sketch`, a decode step reads only the keys that matter. With `bounded`, a sliding layer
-    keeps only its window, and can then be cropped by 128 tokens at most. `prefix` is the prompt's
-    token ids: the cache starts with as much of it as any process has run through this model, and
-    `matched` says how much that is. Only caches with the same `salt` share prefixes.
+    keeps only its window, and can then be cropped by 128 tokens at most.
+
+    `prefix` is the token ids of a prompt, or of a left-padded batch with its `attention_mask`. The
+    cache starts with as much of it as any process has run through this model, and `matched` is the
+    number of columns that every row can skip. Only caches with the same `salt` share prefixes.
 
     With `prefill="local"`, the prompt attends on the model's device, and its keys and values are
     sent meanwhile. The last `local_tokens` tokens are attended on the device too.
@@ -52,7 +55,11 @@ class RemoteCache(SteppingCache):
             )
         lengths = [[layer, int(self.get_seq_length(layer))] for layer in self._sequences.shapes]
         handle = make_handle(
-            self._model, bounded=self._bounded, lengths=lengths, least_length=self._least_length
+            self._model,
+            bounded=self._bounded,
+            lengths=lengths,
+            least_length=self._least_length,
+            padding=self._padding.columns,
         )
         self._publish_transcript()
         handle["sequences"] = self._sequences.detach()
@@ -69,8 +76,9 @@ class RemoteCache(SteppingCache):
         self = cls(model, dtype, bounded=handle["bounded"], local_tokens=local_tokens)
         self._sequences = Sequences.attach(self._client, len(self.layers), handle["sequences"])
         self.remote, self._least_length = self._sequences.first, handle["least_length"]
+        self._padding = Padding(handle.get("padding", ()))
         for layer, length in handle["lengths"]:
-            self._hold_placeholders(layer, len(self._sequences.ids), length)
+            self._hold_placeholders(layer, length)
         return self
 
     # ---- From the device to attnd, and back ----
@@ -84,13 +92,15 @@ class RemoteCache(SteppingCache):
         attention_mask: torch.Tensor | None = None,
         **kwargs: Any,
     ) -> _Self:
-        """Copies a filled DynamicCache to attnd. Padding, by the prompt's `attention_mask`, is
-        stored as zeros."""
+        """Copies a filled DynamicCache to attnd. Left padding, by the prompt's `attention_mask`,
+        is left out, and other padding is stored as zeros."""
         if kwargs.get("prefix") is not None:
             raise Unsupported("attnd cannot know how a cache was filled, so it takes no prefix")
         self = cls(model, *args, **kwargs)
         _layers.check_same_kinds(cache, self.layers)
         latent = {module.layer_idx: module for module in latent_attention(unwrap(model))}
+        if attention_mask is not None and attention_mask.ndim == 2 and self._drops_padding:
+            self._padding = Padding(leading_zeros(attention_mask).tolist())
         try:
             for index, layer in enumerate(cache.layers):
                 if index in self._local:
@@ -115,7 +125,7 @@ class RemoteCache(SteppingCache):
             padding = torch.nn.functional.pad(mask == 0, (0, keys.shape[2] - mask.shape[1]))
             padding = padding[:, None, :, None].to(keys.device)
             keys, values = keys.masked_fill(padding, 0), values.masked_fill(padding, 0)
-        history = History(self, index, 0, 0, (keys, values))
+        history = History(self, index, 0, range(keys.shape[2]), (keys, values))
         history.latent = latent if latent and can_absorb(latent, keys, values) else None
         self._write(history)
         self._hold(index, *(Placeholder.like(new, keys.shape[2]) for new in history.new))
@@ -125,7 +135,8 @@ class RemoteCache(SteppingCache):
         self._end_step()
         if self._quantised:
             raise Unsupported("an int8 or int4 cache has rounded its keys, so it cannot go back")
-        local, stored = DynamicCache(config=self._model.config), self._sequences.read()
+        local = DynamicCache(config=self._model.config)
+        stored = self._sequences.read(self._padding.columns)
         layers: list[Any] = local.layers
         for index, layer in enumerate(list[Any](self.layers)):
             if index in self._local and index not in self._windows:

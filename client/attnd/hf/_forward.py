@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
+from attnd.hf._architectures import check_batching
 from attnd.hf._errors import NotReusable, Unsupported
+from attnd.hf._host import host_range, host_tensor
+from attnd.hf._padding import leading_zeros
+from attnd.hf._tokens import PADDING, common_length, padding_of
 
 # Arguments that ask for an output at every token, and others that decide no key.
 _OUTPUTS_BY_TOKEN = ("labels", "output_hidden_states", "output_router_logits")
@@ -19,12 +25,16 @@ _MODALITIES = ("mm_token_type_ids", "moe_mm_token_type_ids", "token_type_ids")
 _NO_LOSS = -100
 
 
+@functools.cache
+def _parameters_of(forward: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]
+
+
 class Forward:
     def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.model = model
-        self._parameters = inspect.signature(type(model).forward).parameters
-        names = list(self._parameters)[1 : len(args) + 1]
-        self.arguments = dict(zip(names, args, strict=True)) | kwargs
+        self._parameters = _parameters_of(type(model).forward)
+        self.arguments = dict(zip(self._parameters[: len(args)], args, strict=True)) | kwargs
         self._prepended = 0
 
     @property
@@ -34,17 +44,37 @@ class Forward:
         return ids if isinstance(ids, torch.Tensor) and ids.ndim == 2 else None
 
     @property
-    def length(self) -> int:
+    def _shape(self) -> tuple[int, ...]:
         inputs = self.arguments.get("inputs_embeds") if self.ids is None else self.ids
-        return 0 if inputs is None else int(inputs.shape[1])
+        return (0, 0) if inputs is None else tuple(inputs.shape)
 
-    def common_length(self, tokens: list[int]) -> int:
-        """The length of the longest start of `tokens` with which every row begins."""
-        if self.ids is None:
-            return 0
-        ids = self.ids[:, : len(tokens)].cpu()
-        same = (ids == torch.tensor(tokens[: ids.shape[1]], device="cpu")).all(0)
-        return int(same.cumprod(0).sum())
+    @property
+    def rows(self) -> int:
+        return self._shape[0]
+
+    @property
+    def length(self) -> int:
+        return self._shape[1]
+
+    def mask(self, start: int) -> torch.Tensor | None:
+        """[batch, columns], if the call has such a mask and its first token stands there."""
+        mask = self.arguments.get("attention_mask")
+        fits = isinstance(mask, torch.Tensor) and mask.shape == (self.rows, start + self.length)
+        return mask if fits else None
+
+    def _padding(self, start: int) -> torch.Tensor:
+        mask = self.mask(start)
+        return host_tensor([0] * self.rows) if mask is None else leading_zeros(mask)
+
+    @property
+    def tokens(self) -> torch.Tensor:
+        """Of a plain call: its ids on the CPU, with PADDING."""
+        assert self.ids is not None
+        ids, mask = self.ids.to("cpu", torch.long, copy=True), self.arguments.get("attention_mask")
+        return ids if mask is None else ids.masked_fill(mask[:, -self.length :].cpu() == 0, PADDING)
+
+    def common_length(self, ids: torch.Tensor) -> int:
+        return 0 if self.ids is None else common_length(self.ids.cpu(), ids)
 
     def may_start_at(self, start: int) -> bool:
         """Whether the mask or the positions, if any, let the first token stand there."""
@@ -53,25 +83,40 @@ class Forward:
             return mask.shape[-1] == start + self.length
         return positions is None or bool((positions[..., 0] == start).all())
 
-    def check_plain(self, start: int) -> None:
-        """Raises NotReusable unless these are tokens from `start` on, with nothing else."""
+    def check_plain(self, before: torch.Tensor) -> None:
+        """Raises NotReusable unless these are tokens that follow those, with nothing else. Each row
+        may have left padding, and must then count its positions from its first token."""
         if self.ids is None:
             raise NotReusable("the model was given no token ids")
+        start = before.shape[1]
+        padding = self._padding(start)
+        if start and not torch.equal(padding.clamp(max=start), padding_of(before)):
+            raise NotReusable("the argument 'attention_mask' has other padding than the cache")
         for name, value in self.arguments.items():
-            if not self._is_plain(name, value, start):
-                what = "is not all ones" if name == "attention_mask" else "may change the keys"
+            if not self._is_plain(name, value, start, padding):
+                masks = name == "attention_mask"
+                what = "hides more than left padding" if masks else "may change the keys"
                 raise NotReusable(f"the argument {name!r} {what}")
+        if padding.any():
+            check_batching(self.model)
+            if self.arguments.get("position_ids") is None or "position_ids" not in self._parameters:
+                raise NotReusable(
+                    "its 'attention_mask' has padding, and without position_ids the model may "
+                    "count that among the positions"
+                )
 
-    def _is_plain(self, name: str, value: Any, start: int) -> bool:
+    def _is_plain(self, name: str, value: Any, start: int, padding: torch.Tensor) -> bool:
         if value is None or name == "input_ids" or name in _KEYS_UNCHANGED:
             return True
         if not isinstance(value, torch.Tensor):
             return name == "mm_encoder_outputs" and value == {}
         if name == "attention_mask":
-            return value.shape[1:] == (start + self.length,) and bool((value == 1).all())
+            real = host_range(start + self.length) >= padding[:, None]
+            return value.shape[1:] == real.shape[1:] and bool((value.cpu() == real).all())
         if name == "position_ids":
-            counted = torch.arange(start, start + self.length, device=value.device)
-            return value.shape[-1] == self.length and bool((value == counted).all())
+            counted = host_range(start, start + self.length) - padding[:, None]
+            fits = value.shape[-2:] in (counted.shape, (1, self.length), (self.length,))
+            return fits and bool(((value.cpu() == counted) | (counted < 0)).all())
         config = self.model.config
         return name in _MODALITIES and config.get_text_config() is not config and not value.any()
 
@@ -103,9 +148,9 @@ class Forward:
             if (value := self.arguments.get(name)) is not None:
                 self.arguments[name] = value[..., -rest:].contiguous()
 
-    def prepend(self, tokens: list[int], reason: str) -> None:
+    def prepend(self, tokens: torch.Tensor, reason: str) -> None:
         """Puts back the tokens that the caller left out. `output` takes their results away."""
-        given, ids, count = self.arguments, self.ids, len(tokens)
+        given, ids, count = self.arguments, self.ids, tokens.shape[1]
         lacking = [name for name in given if self._lacks_start(name, count)]
         if ids is None or lacking:
             raise Unsupported(
@@ -123,10 +168,20 @@ class Forward:
             given["labels"] = torch.nn.functional.pad(labels[:, 1:], (count + 1, 0), value=_NO_LOSS)
             given.pop("logits_to_keep", None)
         if (positions := given.get("position_ids")) is not None:
-            counted = torch.arange(count + self.length, device=positions.device)
-            given["position_ids"] = counted.repeat(*positions.shape[:-1], 1)
-        given["input_ids"] = torch.cat([ids.new_tensor(tokens).expand(len(ids), -1), ids], 1)
+            origins = self._origins(count)
+            assert origins is not None
+            counted = (host_range(count + self.length) - origins).clamp(min=0)
+            given["position_ids"] = counted.to(positions).repeat(*positions.shape[:-2], 1, 1)
+        given["input_ids"] = torch.cat([tokens.to(ids), ids], 1)
         self._prepended = count
+
+    def _origins(self, start: int) -> torch.Tensor | None:
+        """[batch, 1]: the column from which each row's positions count, if they do."""
+        padding = self._padding(start)
+        for each in padding, torch.zeros_like(padding):
+            if self._is_plain("position_ids", self.arguments["position_ids"], start, each):
+                return each[:, None]
+        return None
 
     def _lacks_start(self, name: str, count: int) -> bool:
         """Whether this argument has an entry for each token, and those before are unknown."""
@@ -136,7 +191,7 @@ class Forward:
         if name == "attention_mask":
             return getattr(value, "shape", ())[1:] != (count + self.length,)
         if name == "position_ids":
-            return not self._is_plain(name, value, count)
+            return self._origins(count) is None
         is_tensor = isinstance(value, torch.Tensor) and not name.startswith("pixel_")
         return is_tensor and value.shape[1:2] == (self.length,)
 

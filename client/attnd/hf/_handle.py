@@ -8,8 +8,9 @@ from typing import Any
 from attnd.hf._errors import Unsupported
 from attnd.hf._identity import weights_checksum
 
-_FORMAT, _VERSION = "attnd-remote-cache", 1
-_FIELDS = "weights", "bounded", "lengths", "least_length", "sequences"
+_FORMAT, _VERSION = "attnd-remote-cache", 2
+_FIELDS = {1: ["weights", "bounded", "lengths", "least_length", "sequences"]}  # by version
+_FIELDS[2] = [*_FIELDS[1], "padding"]
 
 
 def make_handle(model: Any, **fields: Any) -> dict[str, Any]:
@@ -26,11 +27,11 @@ def check_handle(model: Any, handle: Any) -> None:
     if not isinstance(handle, Mapping) or handle.get("format") != _FORMAT:
         hint = ": read it with json.loads" if isinstance(handle, str | bytes) else ""
         raise ValueError(f"this {type(handle).__name__} is no handle of RemoteCache.detach{hint}")
-    if handle.get("version") != _VERSION:
+    if handle.get("version") not in list(_FIELDS):
         raise ValueError(
-            f"the handle has version {handle.get('version')!r}, but this attnd reads {_VERSION}"
+            f"the handle has version {handle.get('version')!r}, but attnd reads 1 to {_VERSION}"
         )
-    if missing := [name for name in _FIELDS if name not in handle]:
+    if missing := [name for name in _FIELDS[handle["version"]] if name not in handle]:
         raise ValueError(f"the handle lacks {missing[0]!r}")
     if handle["weights"] != weights_checksum(model):
         raise Unsupported(

@@ -7,13 +7,15 @@ between, so that one request can both write and attend.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
 from attnd.hf._deferred import Deferred, description_of
-from attnd.hf._local import Attended
+from attnd.hf._host import host_tensor
+from attnd.hf._local import Attended, attend_locally
 
 _MAX_HEAD_DIM = 1024
 
@@ -29,15 +31,22 @@ class History:
     owner: Owner
     layer: int
     first: int  # a sliding layer shows the model no earlier token
-    position: int
+    span: range  # the new tokens' columns
     new: tuple[torch.Tensor, torch.Tensor]  # [batch, heads, tokens, width]
+    padded: bool = False  # attnd lacks the values of some columns
     sent: bool = False  # layers that share keys and values attend again without writing
     latent: Any = None  # the attention module, if `new` is a latent that it would expand
 
-    def deferred(self, part: int, heads: int, width: int) -> Deferred:
-        """For all of the layer's keys, which are part 0, or values."""
+    @property
+    def position(self) -> int:
+        return self.span.start
+
+    def deferred(self, part: int, heads: int = 0, width: int = 0) -> Deferred:
+        """For all of the layer's keys, which are part 0, or values. The sizes are by default the
+        new ones'."""
         new = self.new[part]
-        shape = (new.shape[0], heads, self.position - self.first + new.shape[2], width)
+        rows, new_heads, _, new_width = new.shape
+        shape = rows, heads or new_heads, self.span.stop - self.first, width or new_width
         return Deferred(
             shape, new.dtype, new.device, (self, part), lambda: self._materialise()[part]
         )
@@ -57,16 +66,32 @@ class History:
         reach = self.position - self.first
         if not self.first or (mask is None and 0 <= arguments.get("window_left", -1) <= reach):
             return mask
-        mask = torch.ones(1, dtype=torch.bool) if mask is None else mask
+        mask = host_tensor([True]) if mask is None else mask
         mask = mask.expand(*mask.shape[:-1], reach + self.new[0].shape[2])
         hidden = -torch.inf if mask.is_floating_point() else 0
         return torch.nn.functional.pad(mask, (self.first, 0), value=hidden)
 
     def attend(self, q: torch.Tensor, arguments: dict[str, Any]) -> Attended:
         """Takes q and gives the output in `blhd`."""
-        arguments = arguments | {"mask": self._over_all_keys(arguments)}
+        if self.first:
+            arguments = arguments | {"mask": self._over_all_keys(arguments)}
+        return self._through_latent(self.owner.attend, q, arguments)
+
+    def mean_value(self, q: torch.Tensor) -> torch.Tensor:
+        """For each of q's heads. Where padding is not stored, it is of the new values alone."""
+        zero, arguments = torch.zeros_like(q[:, :1]), {"layout": "blhd", "scale": 1}
+        if self.position and not self.padded:
+            return self.attend(zero, arguments).output
+        return self._through_latent(History._attend_to_new, zero, arguments).output
+
+    def _attend_to_new(self, q: torch.Tensor, arguments: dict[str, Any]) -> Attended:
+        return attend_locally(q, *self.stored(), arguments)
+
+    def _through_latent(
+        self, attend: Callable[..., Attended], q: torch.Tensor, arguments: dict[str, Any]
+    ) -> Attended:
         if not self.latent:
-            return self.owner.attend(self, q, arguments)
+            return attend(self, q, arguments)
         # Keys and values are linear in the latent. So their matrices can move to the query and the
         # output, and all heads read one small row for each token.
         width = self.latent.qk_nope_head_dim
@@ -74,7 +99,7 @@ class History:
         absorbed = torch.einsum("blhd,hdr->blhr", q[..., :width], weight[:, :width])
         scale = q.shape[3] ** -0.5 if arguments["scale"] is None else arguments["scale"]
         q = torch.cat([absorbed, q[..., width:]], -1)
-        result = self.owner.attend(self, q, arguments | {"scale": scale})
+        result = attend(self, q, arguments | {"scale": scale})
         output = result.output.to(weight.dtype)
         result.output = torch.einsum("blhr,hdr->blhd", output, weight[:, width:]).contiguous()
         return result

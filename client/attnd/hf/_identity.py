@@ -24,7 +24,7 @@ from torch import nn
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from attnd.hf._architectures import REUSABLE
+from attnd.hf._architectures import check_architecture
 from attnd.hf._attention import attention_of
 from attnd.hf._errors import NotReusable, Unsupported
 
@@ -49,7 +49,6 @@ _LAYER_FILES = (
     "transformers.pytorch_utils",
 )
 _SAME_IN_TRAINING = (nn.Identity, nn.Linear, nn.ModuleDict, nn.ParameterDict)
-_FIXED_ROTARY_TYPES = {"default", "linear", "llama3", "proportional", "yarn"}
 # With these options, a row of attention depends on no later row. XAttention's blocks do.
 _ROW_OPTIONS = """
     block_size encoding max_rel_l2 min_pcc out_dtype precision return_block_mask return_lse scale
@@ -77,7 +76,18 @@ _SMALL_BYTES = 1 << 16  # these are hashed whole
 
 def identify(model: Any) -> str:
     """The same in every process that would compute the same keys. Raises NotReusable."""
-    return Snapshot(model).identity
+    return _digest(model, _call_settings(model)).hexdigest()
+
+
+def _digest(model: Any, settings: tuple[list[object], dict[str, Any]]) -> _Digest:
+    check_architecture(model)
+    digest = _Digest()
+    versions = transformers.__version__, getattr(sys.modules.get("peft"), "__version__", None)
+    digest.add(versions if hasattr(model, "peft_config") else versions[0], "the libraries")
+    digest.add(settings[0], "PyTorch's settings")
+    digest.add(settings[1], "the options of attnd.hf.register")
+    digest.add(model, "model")
+    return digest
 
 
 class Snapshot:
@@ -87,13 +97,8 @@ class Snapshot:
     """
 
     def __init__(self, model: Any) -> None:
-        _check_architecture(model)
-        digest, self._model, self._settings = _Digest(), model, _call_settings(model)
-        versions = transformers.__version__, getattr(sys.modules.get("peft"), "__version__", None)
-        digest.add(versions if hasattr(model, "peft_config") else versions[0], "the libraries")
-        digest.add(self._settings[0], "PyTorch's settings")
-        digest.add(self._settings[1], "the options of attnd.hf.register")
-        digest.add(model, "model")
+        self._model, self._settings = model, _call_settings(model)
+        digest = _digest(model, self._settings)
         self.identity = digest.hexdigest()
         self._containers = digest.containers
         self._contents = [each.copy() for each in self._containers]
@@ -142,21 +147,6 @@ def weights_checksum(model: Any) -> str:
         for part in _sums(tensor):
             checksum.update(part.cpu().numpy().tobytes())
     return checksum.hexdigest()
-
-
-def _check_architecture(model: Any) -> None:
-    text = model.config.get_text_config(decoder=True)
-    for name in model.config.model_type, text.model_type:
-        if name not in REUSABLE:
-            raise NotReusable(f"the architecture {name!r} is not among those known to be safe")
-    rotary = getattr(text, "rope_parameters", None) or {}
-    by_layer_type = [each for each in rotary.values() if isinstance(each, dict)]
-    tables = [rotary, *by_layer_type, *map(vars, model.get_decoder().modules())]
-    for table in tables:
-        kinds = table.get("rope_type") or "default"
-        for kind in kinds.values() if isinstance(kinds, dict) else [kinds]:
-            if kind not in _FIXED_ROTARY_TYPES or "long_mscale" in table:
-                raise NotReusable(f"its {kind!r} rotary table may depend on the call's length")
 
 
 def _check_thread() -> None:

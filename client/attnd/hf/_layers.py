@@ -24,16 +24,24 @@ def unwindowed(layer: Any) -> Any:
     return layer
 
 
-def snapshot(state: Any, clone: bool) -> Any:
+def _snapshot(state: Any, clone: bool) -> Any:
     """A copy of the containers in `state`, and with `clone` of the tensors too."""
     if isinstance(state, dict):
         other = copy.copy(state)
-        other.update({key: snapshot(value, clone) for key, value in state.items()})
+        other.update({key: _snapshot(value, clone) for key, value in state.items()})
         return other
     if isinstance(state, list):
         return list(state)
     has_numbers = isinstance(state, torch.Tensor) and not isinstance(state, Placeholder)
     return state.clone() if clone and has_numbers else state
+
+
+def checkpoint(layer: Any) -> dict[str, Any]:
+    """Its attributes, as they can be put back after a step."""
+    if keeps_only_keys(layer):
+        return dict(vars(layer))
+    in_place = isinstance(layer, cache_utils.LinearAttentionCacheLayerMixin)
+    return dict(_snapshot(vars(layer), clone=in_place))
 
 
 def has_keys(layer: Any) -> bool:
@@ -59,7 +67,7 @@ def check_same_kinds(given: Any, layers: list[Any]) -> None:
 def copy_other_state(source: Any, target: Any) -> None:
     """All but the keys, the values and the window, such as a recurrent state."""
     state = {name: value for name, value in vars(source).items() if name not in _KEYS_AND_WINDOW}
-    vars(target).update(snapshot(state, clone=True))
+    vars(target).update(_snapshot(state, clone=True))
 
 
 def whole_history(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:

@@ -21,15 +21,18 @@ _MOST_SCORES = 1 << 24  # at a time, so that a long prompt needs no L by L matri
 
 
 @dataclass
-class Attended:
+class LocalResult:
     output: torch.Tensor
     lse: torch.Tensor | None = None
-    metrics: attnd.Metrics | None = None  # if attnd took part
+    metrics: None = None
+
+
+Attended = LocalResult | attnd.Result[Any]
 
 
 def attend_locally(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, arguments: dict[str, Any]
-) -> Attended:
+) -> LocalResult:
     """The last query stands at the last key. With `return_lse`, the output is in f32."""
     given = {name: value for name, value in arguments.items() if value is not None}
     for name in given.keys() - _OBEYED - _FOR_ATTND:
@@ -43,7 +46,7 @@ def attend_locally(
     sdpa = partial(scaled_dot_product_attention, scale=given.get("scale"), enable_gqa=True)
     if fused and not windowed and "mask" not in given and q.shape[2] == k.shape[2]:
         output = sdpa(q, k, v, is_causal=given.get("causal", False))
-        return Attended(output.transpose(1, 2).contiguous())
+        return LocalResult(output.transpose(1, 2).contiguous())
 
     queries, keys = q.shape[2], k.shape[2]
     step = max(_MOST_SCORES // (q.shape[0] * q.shape[1] * keys), 1)
@@ -58,7 +61,7 @@ def attend_locally(
             output, lse = _softmax(*parts, bias, given)
             lses.append(lse)
         outputs.append((output if given.get("return_lse") else output.to(q.dtype)).transpose(1, 2))
-    return Attended(torch.cat(outputs, 1), torch.cat(lses, 2) if lses else None)
+    return LocalResult(torch.cat(outputs, 1), torch.cat(lses, 2) if lses else None)
 
 
 def _bias(

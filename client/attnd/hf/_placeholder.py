@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -27,7 +28,7 @@ class Placeholder(torch.Tensor):
     @staticmethod
     def like(new: torch.Tensor, length: int) -> Placeholder:
         batch, heads, _, width = new.shape
-        return Placeholder((batch, heads, length, width), new.dtype, new.device)
+        return _shared((batch, heads, length, width), new.dtype, new.device)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<{self.dtype} {list(self.shape)}, held by attnd>"
@@ -59,3 +60,6 @@ class Placeholder(torch.Tensor):
         )
 
     data_ptr = numpy = tolist = untyped_storage = __torch_dispatch__
+
+
+_shared = functools.lru_cache(16)(Placeholder)  # one serves all of a step's layers of its shape

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
@@ -15,6 +17,13 @@ from attnd.hf._local import Attended, attend_locally
 
 # Writes a history's new tokens if they are given, and attends if the arguments hold a q.
 Remote = Callable[[tuple[torch.Tensor, torch.Tensor] | None, dict[str, Any]], attnd.Result[Any]]
+_MOST_THREADS = 256  # each serves one cache at a time
+
+
+@functools.cache
+def _threads(process: int) -> ThreadPoolExecutor:
+    """They start as caches need them, and then stay. A forked process needs its own."""
+    return ThreadPoolExecutor(_MOST_THREADS, "attnd")
 
 
 class _Recent(NamedTuple):
@@ -30,7 +39,6 @@ class Placement:
     prefill: str
     local_tokens: int
     _recent: dict[int, _Recent] = field(default_factory=dict)
-    _thread: ThreadPoolExecutor | None = None  # it lasts for one step
     _writing: Future[Any] | None = None
 
     def __post_init__(self) -> None:
@@ -43,20 +51,41 @@ class Placement:
         return replace(self, _recent=dict(self._recent))
 
     def attend(
-        self, history: History, q: torch.Tensor, arguments: dict[str, Any], remote: Remote
+        self,
+        history: History,
+        q: torch.Tensor,
+        arguments: dict[str, Any],
+        remote: Remote,
+        empty: bool,
     ) -> Attended:
+        """`empty` says that the cache holds no token before these."""
+        prefills = self.prefill == "local" and empty and len(history.span) > 1
+        if not (prefills or self.local_tokens):
+            return remote(None if history.sent else history.stored(), arguments | {"q": q})
         k, v = history.stored()
         new = None if history.sent else (k, v)
         recent = self.remember(history.layer, history.position, k, v)
-        if self.prefill == "local" and history.position == 0 and k.shape[1] > 1:
-            if new:  # a copy on the host, so that the device can free its own
-                on_host = k.to("cpu", copy=True), v.to("cpu", copy=True)
-                self._start(lambda: remote(on_host, {"q": None}))
-            return attend_locally(q, k, v, arguments)
+        if prefills:
+            return self._prefill(q, k, v, not history.sent, arguments, remote)
         if recent and recent.start <= history.position and q.shape[1] == k.shape[1]:
             return self._attend_on_both(q, new, recent, arguments, remote)
-        result = remote(new, arguments | {"q": q})
-        return Attended(result.output, result.lse, result.metrics)
+        return remote(new, arguments | {"q": q})
+
+    def _prefill(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        writes: bool,
+        arguments: dict[str, Any],
+        remote: Remote,
+    ) -> Attended:
+        if writes:  # a copy on the host, so that the device can free its own
+            on_host = k.to("cpu", copy=True), v.to("cpu", copy=True)
+            self._start(lambda: remote(on_host, {"q": None}))
+        if (mask := arguments.get("mask")) is not None:  # earlier columns are padding
+            arguments = arguments | {"mask": mask[..., -k.shape[1] :]}
+        return attend_locally(q, k, v, arguments)
 
     def _attend_on_both(
         self,
@@ -80,22 +109,21 @@ class Placement:
         result = far.result()
         states: list[tuple[Any, Any]] = [(result.output, result.lse), (near.output, near.lse)]
         output, lse = attnd.merge_states(states, "blhd")
-        return Attended(output.to(q.dtype), lse, result.metrics)
+        result.output, result.lse = output.to(q.dtype), lse
+        return result
 
     def _start(self, call: Callable[[], attnd.Result[Any]]) -> Future[attnd.Result[Any]]:
         """One call at a time, so that a slow server cannot make layers pile up in memory."""
         if self._writing:
             self._writing.result()
-        self._thread = self._thread or ThreadPoolExecutor(1, "attnd")
-        self._writing = self._thread.submit(call)
+        self._writing = _threads(os.getpid()).submit(call)
         return self._writing
 
     def finish(self, quietly: bool = False) -> None:
         """Waits until attnd has all that was sent. A call that failed raises here."""
-        if self._writing and self._thread:
+        if self._writing:
             wait([self._writing])
-            self._thread.shutdown(wait=False)
-            writing, self._writing, self._thread = self._writing, None, None
+            writing, self._writing = self._writing, None
             if not quietly:
                 writing.result()
 

@@ -18,24 +18,22 @@ import torch
 from attnd.hf._errors import NotReusable, NotReused, Unsupported
 from attnd.hf._forward import Forward
 from attnd.hf._identity import Snapshot
-from attnd.hf._sequences import PAGE_TOKENS, Sequences
+from attnd.hf._padding import Padding
+from attnd.hf._sequences import Sequences
+from attnd.hf._tokens import common_length, padding_of, unpadded
 from attnd.hf._transcript import Transcript
+
+# Fewer new pages than this, after a hit, are not worth reading the weights again before the first
+# token. They are published with the reply.
+_PAGES_WORTH_A_CHECK = 4
 
 
 class Owner(Protocol):
     _sequences: Sequences
+    _padding: Padding
 
     def get_seq_length(self) -> Any: ...
     def _set_length(self, length: int) -> None: ...
-
-
-def tokens_of(prompt: Any) -> list[int]:
-    ids = torch.as_tensor(prompt)
-    if ids.is_floating_point() or ids.ndim == 0 or ids.numel() != ids.shape[-1]:
-        raise Unsupported(
-            f"prefix must be the token ids of one prompt, but is {ids.dtype} {list(ids.shape)}"
-        )
-    return ids.flatten().tolist()
 
 
 def warn_not_reused(reason: NotReusable) -> None:
@@ -45,29 +43,42 @@ def warn_not_reused(reason: NotReusable) -> None:
 
 @dataclass
 class Prefix:
-    """Follows a cache's calls for as long as each of its rows holds the start of `prompt`."""
+    """Follows a cache's calls for as long as its rows hold the start of the prompt."""
 
-    prompt: list[int]
-    identity: str
+    ids: torch.Tensor  # [batch, columns]
+    tokens: torch.Tensor  # the same, with PADDING
+    snapshot: Snapshot  # of the model, when its identity was last checked
     user_salt: str | None
-    matched: int = 0
+    matched: int = 0  # columns
     unconfirmed: bool = False  # the cache starts with a match that no call has yet been checked for
     overwritten: bool = False  # by a call that failed
-    _common: int | None = None  # the prompt's tokens after the current call, if that is plain
-    _snapshot: Snapshot | None = None  # of the model, when its identity was last checked
+    _common: int | None = None  # the prompt's columns after the current call, if that is plain
+    _checked: bool = False  # the identity, as the current call began
 
     @property
     def salt(self) -> str:
         """Of all that is matched and published."""
+        identity = self.snapshot.identity
         if self.user_salt is None:
-            return self.identity
-        return hashlib.sha256(json.dumps([self.identity, self.user_salt]).encode()).hexdigest()
+            return identity
+        return hashlib.sha256(json.dumps([identity, self.user_salt]).encode()).hexdigest()
+
+    def select(self, rows: torch.Tensor) -> None:
+        self.ids, self.tokens = self.ids[rows.cpu()], self.tokens[rows.cpu()]
 
     def match(self, cache: Owner) -> None:
-        """The last token is left to run, since the caller needs its logits."""
-        self.matched = cache._sequences.match(self.prompt[:-1], self.salt)
+        self.matched = self._find(cache, more_than=-1)
         self.unconfirmed = self.matched > 0
         cache._set_length(self.matched)
+
+    def _find(self, cache: Owner, more_than: int) -> int:
+        """The columns that every row can skip. The caller needs the last one's logits."""
+        tokens = self.tokens[:, :-1]
+        padding = padding_of(tokens).tolist()
+        found = cache._sequences.match(unpadded(tokens), padding, self.salt, more_than)
+        if found > more_than:
+            cache._padding = Padding(padding)
+        return found
 
     def begin_generate(self, cache: Owner, inputs: torch.Tensor, mask: torch.Tensor | None) -> None:
         """Shows `generate` an empty cache. It then prepares the whole prompt as it always does, and
@@ -82,54 +93,54 @@ class Prefix:
         start = held = int(cache.get_seq_length())
         if self.unconfirmed and held and not self._continues(call, held):
             start = 0
+        if start and call.rows not in (0, len(self.ids)):
+            raise Unsupported(f"the call has {call.rows} rows, but prefix has {len(self.ids)}")
+        self._checked = False
         try:
-            call.check_plain(start)
-            self._check_identity(call.model)
+            call.check_plain(self.tokens[:, :start])
+            self._common = start + common_length(call.tokens, self.tokens[:, start:])
+            most = min(self._common, start + call.skippable())
+            reuses = (self.unconfirmed and start) or min(most, self.matched) > start
+            if reuses or not self.snapshot.is_current():
+                self._check_identity(call.model)
+                self._checked = True
         except NotReusable as reason:
             if self.unconfirmed and start:
-                call.prepend(self.prompt[:start], str(reason))
+                call.prepend(self.ids[:, :start], str(reason))
                 start = 0
             warn_not_reused(reason)
             self._common = None
         else:
             if self.overwritten and start:
-                call.prepend(self.prompt[:start], "a call has failed")
-                start = 0
+                call.prepend(self.ids[:, :start], "a call has failed")
+                start, most = 0, min(self._common, call.skippable())
             call.state_positions(start)
-            self._common = start + call.common_length(self.prompt[start:])
-            start = self._skip(cache, call, start, min(self._common, start + call.skippable()))
+            if min(most, self.matched) > start and (found := self._find(cache, start)) > start:
+                call.skip(min(found, most) - start)
+                start = min(found, most)
         self.overwritten |= start < held
         if start != held:
             cache._set_length(start)
 
     def _check_identity(self, model: Any) -> None:
-        self._snapshot = Snapshot(model)
-        if self._snapshot.identity != self.identity:
+        snapshot = Snapshot(model)
+        if snapshot.identity != self.snapshot.identity:
             raise NotReusable("the model or its settings changed after the cache was made")
-
-    def _skip(self, cache: Owner, call: Forward, start: int, most: int) -> int:
-        """Takes the tokens that are published out of the call, and gives its new start."""
-        if min(most, self.matched) <= start:
-            return start
-        found = cache._sequences.match(self.prompt[:-1], self.salt, more_than=start)
-        if found <= start:  # they have been evicted
-            return start
-        call.skip(min(found, most) - start)
-        return min(found, most)
+        self.snapshot = snapshot
 
     def _continues(self, call: Forward, held: int) -> bool:
         """Whether the caller has left out the matched tokens, rather than given them again."""
-        spans = {0: self.prompt[:held], held: self.prompt[held:]}
+        spans = {0: self.ids[:, :held], held: self.ids[:, held:]}
         fitting = {
             start
-            for start, tokens in spans.items()
-            if call.common_length(tokens) == min(call.length, len(tokens))
+            for start, ids in spans.items()
+            if call.common_length(ids) == min(call.length, ids.shape[1])
         }
         starts = {start for start in fitting or spans if call.may_start_at(start)}
         if len(starts) == len(fitting) == 2:  # the prompt repeats itself
-            if call.length <= len(spans[held]):
+            if call.length <= spans[held].shape[1]:
                 return True
-            if call.length == len(self.prompt):
+            if call.length == self.ids.shape[1]:
                 return False
         if len(starts) != 1:
             raise Unsupported(
@@ -139,22 +150,25 @@ class Prefix:
             )
         return held in starts
 
-    def end(self, cache: Owner, call: Forward) -> bool:
-        """After a call that worked. Says whether the prompt goes on."""
-        goes_on = self._common == cache.get_seq_length() < len(self.prompt)
-        if not goes_on and (self._common or 0) >= self.matched + PAGE_TOKENS:
+    def end(self, cache: Owner, call: Forward) -> Prefix | Transcript | None:
+        """After a call that worked. Gives what follows the cache's next call."""
+        self.unconfirmed = self.overwritten = False
+        if self._common is None:
+            return None
+        length = int(cache.get_seq_length())
+        before = self.tokens[:, : length - call.length]
+        tokens = torch.cat([before, call.tokens], 1) if before.numel() else call.tokens
+        published = min(self.matched, self._common)
+        transcript = Transcript(call.model, self.snapshot, self.salt, tokens, published)
+        goes_on = self._common == length < self.ids.shape[1]
+        pages = 0 if goes_on else int(transcript.new_pages(self._common).sum())
+        if not self._checked or pages >= _PAGES_WORTH_A_CHECK or not self.snapshot.is_current():
             try:
                 self._check_identity(call.model)  # another thread may have changed it meanwhile
-                cache._sequences.publish(self.prompt[: self._common], self.salt)
             except NotReusable as reason:
                 warn_not_reused(reason)
-                self._common = None
-        self.unconfirmed = self.overwritten = False
-        return bool(goes_on)
-
-    def transcript(self, cache: Owner, call: Forward) -> Transcript | None:
-        """After the call that ended the prompt, if that was plain."""
-        if self._common is None or self._snapshot is None or call.ids is None or len(call.ids) > 1:
-            return None
-        tokens = self.prompt[: cache.get_seq_length() - call.length] + call.ids[0].tolist()
-        return Transcript(call.model, self._snapshot, self.salt, tokens, self._common)
+                return None
+            transcript.snapshot = self.snapshot
+            if pages:
+                transcript.publish(cache._sequences, self._common)
+        return self if goes_on else transcript

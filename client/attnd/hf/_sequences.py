@@ -9,11 +9,14 @@ from contextlib import suppress
 from itertools import product
 from typing import Any, NamedTuple, NoReturn
 
+import safetensors.torch
 import torch
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 import attnd
-from attnd._tensors import dtype_name, read_file
+from attnd._tensors import dtype_name
+from attnd.hf._host import host_tensor
 
 PAGE_TOKENS = 64
 _FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -40,7 +43,7 @@ def _shapes_in(info: attnd.CacheInfo) -> list[Shape]:
 def _exported(cache: attnd.Cache, sequence: int) -> list[torch.Tensor]:
     """For each layer of a cache of floats, its [tokens, heads, key and value]. The tokens that a
     window has freed are zeros."""
-    file, _ = read_file(memoryview(bytearray(cache.export_sequence(sequence))), torch.empty(0))
+    file = safetensors.torch.load(cache.export_sequence(sequence))
     if "lengths" in file:
         return list(torch.cat([file["k"], file["v"]], -1).split(file["lengths"].tolist()))
     info = cache.info()
@@ -49,7 +52,7 @@ def _exported(cache: attnd.Cache, sequence: int) -> list[torch.Tensor]:
         width = shape.head_dim + (0 if shape.value_from_key else shape.value_dim)
         count = (length - first) * shape.kv_heads * width
         held, elements = elements[:count].view(-1, shape.kv_heads, width), elements[count:]
-        layers.append(torch.nn.functional.pad(held, (0, 0, 0, 0, first, 0)))
+        layers.append(pad(held, (0, 0, 0, 0, first, 0)))
     return layers
 
 
@@ -71,7 +74,7 @@ class Sequences:
         self._client, self._layers, self._fields = client, layers, fields
         self._options = {"sparse": "sketch"} if fields.get("sketch") else {}
         self._exclusive = not name  # nobody else knows the caches' names
-        self._lasting = False  # the first cache holds published prefixes, and outlives this
+        self.lasting = False  # the first cache holds published prefixes, and outlives this
         self._caches: dict[Shape, attnd.Cache] = {}
         self.origin: list[int] = []  # the detached sequences that these were forked from
 
@@ -89,25 +92,26 @@ class Sequences:
         sizes = {key: [getattr(shape, key) for shape in shapes] for key in Shape._fields[:3]}
         fields = fields | sizes | {"value_from_key": shapes[0].value_from_key}
         self._client.create_cache(self.first.name, layers=len(shapes), **fields)
-        self.shapes, self._lasting = dict(enumerate(shapes)), True
+        self.shapes, self.lasting = dict(enumerate(shapes)), True
         self._caches = dict.fromkeys(shapes, self.first)
 
-    def match(self, tokens: list[int], salt: str, more_than: int = -1) -> int:
-        """Gives the length of their longest published prefix. If that is enough, it replaces the
-        rows, and the next write forks it for each."""
-        unused = [self.first.new_sequence()]
+    def match(self, rows: list[list[int]], padding: list[int], salt: str, more_than: int) -> int:
+        """Gives the columns that padding and a published prefix cover in every row. If those are
+        enough, the prefixes replace the rows."""
+        unused, ends = list[int](), list[int]()
         try:
-            length = self.first.match(unused[0], tokens, salt, replace=True)
-            if length > more_than:
+            for tokens, start in zip(rows, padding, strict=True):
+                unused.append(self.first.new_sequence())
+                ends.append(start + self.first.match(unused[-1], tokens, salt, replace=True))
+            if min(ends) > more_than:
                 self.ids, unused = unused, self.ids
         finally:
             for sequence in unused:
                 self.first.delete_sequence(sequence)
-        return length
+        return min(ends)
 
-    def publish(self, tokens: list[int], salt: str) -> None:
-        """Offers the start of the first row."""
-        self.first.publish(self.ids[0], tokens, salt)
+    def publish(self, row: int, tokens: list[int], salt: str) -> None:
+        self.first.publish(self.ids[row], tokens, salt)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -116,16 +120,17 @@ class Sequences:
         )
 
     def write(
-        self, layer: int, position: int, shape: Shape, arguments: dict[str, Any]
+        self, layer: int, position: int | list[int], shape: Shape, arguments: dict[str, Any]
     ) -> attnd.Result[Any]:
         """Takes k and v in `blhd` among the arguments, and attends too if those hold a q."""
-        rows = len(arguments["k"])
-        if self._lasting and len(self.ids) == 1 < rows:  # beams or samples of the one prompt
-            self.select(torch.zeros(rows, dtype=torch.long))
-        elif position == 0 and rows != len(self.ids):
+        place: dict[str, Any] = {"position": position}
+        rows, starts = arguments["k"].shape[0], position == 0
+        if isinstance(position, list):  # and k may be packed
+            place, rows, starts = {"positions": position}, len(position), not any(position)
+        if starts and rows != len(self.ids):
             self.close()
             self.ids = [row if self._exclusive else _unused_id() for row in range(rows)]
-        if shape not in self.shapes.values() and not self._lasting:
+        if not self.lasting and shape not in self.shapes.values():
             number = list(self._caches).index(shape) if shape in self._caches else len(self._caches)
             self._caches[shape] = self._client.create_cache(
                 f"{self.first.name}.{number}" if number else self.first.name,
@@ -133,7 +138,7 @@ class Sequences:
                 **self._fields | {"dtype": self._fields["dtype"] or arguments["k"].dtype},
                 **shape._asdict(),
             )
-        place = {"layer": layer, "position": position, "seq_ids": self.ids, "layout": "blhd"}
+        place |= {"layer": layer, "seq_ids": self.ids, "layout": "blhd"}
         place |= {"v": None} if shape.value_from_key else {}
         result = self._caches[shape].attention(**self._options | arguments | place)
         self.shapes[layer] = shape
@@ -143,19 +148,22 @@ class Sequences:
         cache = self._caches[self.shapes[layer]]
         return cache.attention(layer=layer, seq_ids=self.ids, **self._options | arguments)
 
-    def truncate(self, layer: int, length: int) -> None:
+    def truncate(self, layer: int, length: int | list[int]) -> None:
         if shape := self.shapes.get(layer):
-            k, v = (torch.zeros(len(self.ids), 1, shape.kv_heads, width) for width in shape[1:3])
+            sizes = len(self.ids), 1, shape.kv_heads
+            k, v = (torch.zeros(*sizes, width, device="cpu") for width in shape[1:3])
             self.write(
                 layer, length, shape, {"q": None, "k": k, "v": v, "kv_lens": [0] * len(self.ids)}
             )
 
-    def read(self) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
-        """Each layer's keys and values, in `blhd`. They may go on past its length."""
+    def read(self, padding: list[int]) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
+        """Each layer's keys and values in `blhd`, with zeros as padding. They may go on past its
+        length."""
         rows = {cache: [_exported(cache, each) for each in self.ids] for cache in self._in_use()}
         layers = {}
         for layer, shape in self.shapes.items():
-            tokens = pad_sequence([row[layer] for row in rows[self._caches[shape]]], True)
+            held = zip(rows[self._caches[shape]], padding or [0] * len(self.ids), strict=True)
+            tokens = pad_sequence([pad(row[layer], (0, 0, 0, 0, n, 0)) for row, n in held], True)
             k = tokens[..., : shape.head_dim]
             layers[layer] = k, k if shape.value_from_key else tokens[..., shape.head_dim :]
         return layers
@@ -173,7 +181,7 @@ class Sequences:
         other = Sequences(self._client, self.first.name, self._layers, self._fields)
         self._exclusive = False
         other._caches, other.shapes = self._caches, dict(self.shapes)
-        other._lasting = self._lasting
+        other.lasting = self.lasting
         other.ids = [self._fork(source) for source in self.ids]
         return other
 
@@ -182,7 +190,7 @@ class Sequences:
         if not self.ids:
             return
         old, new = self.ids, list[int]()
-        for source in torch.tensor(old)[rows.cpu()].tolist():
+        for source in host_tensor(old)[rows.cpu()].tolist():
             new.append(self._fork(source) if source in new else source)
         self.ids = new
         for sequence in set(old) - set(new):
@@ -201,7 +209,7 @@ class Sequences:
         description = {
             "name": self.first.name,
             "fields": self._fields | {"dtype": dtype and dtype_name(dtype)},
-            "lasting": self._lasting,
+            "lasting": self.lasting,
             "ids": self.ids,
             "layers": [[i, self._caches[s].name, list(s)] for i, s in self.shapes.items()],
         }
@@ -212,7 +220,7 @@ class Sequences:
     def attach(cls, client: attnd.Client, layers: int, description: dict[str, Any]) -> Sequences:
         """Forks them, so that whatever becomes of these, the description stays true."""
         self = cls(client, description["name"], layers, description["fields"])
-        self._lasting, caches = description["lasting"], dict[str, attnd.Cache]()
+        self.lasting, caches = description["lasting"], dict[str, attnd.Cache]()
         for layer, name, sizes in description["layers"]:
             self.shapes[layer] = Shape(*sizes)
             self._caches[Shape(*sizes)] = caches.setdefault(name, client.cache(name))
@@ -232,5 +240,5 @@ class Sequences:
                 with suppress(attnd.NotFound):
                     cache.delete_sequence(sequence)
             with suppress(attnd.NotFound):
-                if self._exclusive or not (self._lasting or cache.info().lengths):
+                if self._exclusive or not (self.lasting or cache.info().lengths):
                     cache.delete()

@@ -20,17 +20,21 @@ from transformers import DynamicCache, cache_utils
 import attnd
 from attnd._tensors import dtype_name
 from attnd.hf import _layers
+from attnd.hf._architectures import check_batching, is_listed
 from attnd.hf._attention import attention_of
 from attnd.hf._errors import NotOffloaded, NotReusable, Unsupported
 from attnd.hf._forward import Forward
 from attnd.hf._history import History, defer_expansion, latent_attention
-from attnd.hf._identity import identify
+from attnd.hf._host import host_range
+from attnd.hf._identity import Snapshot
 from attnd.hf._local import Attended
 from attnd.hf._models import ObservingCache, check_wrappers, observe, unwrap
+from attnd.hf._padding import Padding
 from attnd.hf._placeholder import Placeholder
 from attnd.hf._placement import Placement
-from attnd.hf._prefix import Prefix, tokens_of, warn_not_reused
+from attnd.hf._prefix import Prefix, warn_not_reused
 from attnd.hf._sequences import PAGE_TOKENS, Sequences, Shape
+from attnd.hf._tokens import padding_of, read_prompt
 from attnd.hf._transcript import Transcript
 
 _Self = TypeVar("_Self", bound="SteppingCache")
@@ -60,6 +64,7 @@ class SteppingCache(ObservingCache):
         sketch: bool = False,
         bounded: bool = False,
         prefix: Any = None,
+        attention_mask: Any = None,
         salt: str | None = None,
         prefill: str = "remote",
         local_tokens: int = 0,
@@ -93,6 +98,9 @@ class SteppingCache(ObservingCache):
         self._local = {i for i, sliding in enumerate(super().is_sliding) if sliding}
         if self._local:
             _warn("this model compresses its cached keys")
+        self._padding = Padding()
+        # Elsewhere, what attention gives a padded query may reach other tokens.
+        self._drops_padding = is_listed(model) and all(map(_layers.keeps_only_keys, self.layers))
         self._unsent: dict[int, History] = {}
         self._checkpoint: list[dict[str, Any]] | None = None  # the layers before this step
         self._stepped: set[int] = set()  # the layers that have been updated since
@@ -105,17 +113,17 @@ class SteppingCache(ObservingCache):
         self._transcript: Transcript | None = None  # from then on
         if prefix is not None:
             try:
-                self._open_prefix(wrapped, tokens_of(prefix), salt, name, fields)
+                self._open_prefix(wrapped, read_prompt(prefix, attention_mask), salt, name, fields)
             except NotReusable as reason:
                 warn_not_reused(reason)
                 self._sequences = Sequences(self._client, None, len(layers), fields)
         self.remote = self._sequences.first
-        self.matched = self._prefix.matched if self._prefix else 0  # tokens that were found
+        self.matched = self._prefix.matched if self._prefix else 0  # columns to skip
 
     def _open_prefix(
         self,
         wrapped: Any,
-        prompt: list[int],
+        prompt: tuple[torch.Tensor, torch.Tensor],
         salt: str | None,
         name: str | None,
         fields: dict[str, Any],
@@ -124,26 +132,29 @@ class SteppingCache(ObservingCache):
         model = unwrap(wrapped)
         if not all(map(_layers.keeps_only_keys, self.layers)):
             raise NotReusable("some of the model's layers keep their state in this process")
-        prefix, dtype = Prefix(prompt, identify(model), salt), fields["dtype"] or model.dtype
+        if padding_of(prompt[1]).any():
+            check_batching(model)
+        prefix, dtype = Prefix(*prompt, Snapshot(model), salt), fields["dtype"] or model.dtype
+        identity = prefix.snapshot.identity
         lasting = fields | {"dtype": dtype, "ttl_s": None, "sequence_ttl_s": fields["ttl_s"]}
-        lasting["model"] = f"{type(model).__name__} {prefix.identity}"
+        lasting["model"] = f"{type(model).__name__} {identity}"
         storage = dtype_name(dtype) + ("-sketch" if fields["sketch"] else "")
-        name = name or f"hf-{prefix.identity[:32]}-{storage}"
+        name = name or f"hf-{identity[:32]}-{storage}"
         self._sequences = Sequences(self._client, name, len(self.layers), lasting)
         self._sequences.open_lasting(lambda: _Probe(model, dtype).shapes(model))
         prefix.match(self)
         self._prefix = prefix
 
     def _set_length(self, length: int) -> None:
-        """The sequences must hold that many tokens. The next write drops any more."""
+        """The sequences must hold that many columns. The next write drops any more."""
         self._end_step()
         self._placement.forget()
         super().reset()
         for layer in self._sequences.shapes if length else ():
-            self._hold_placeholders(layer, 1, length)
+            self._hold_placeholders(layer, length)
 
-    def _hold_placeholders(self, layer: int, rows: int, length: int) -> None:
-        shape = self._sequences.shapes[layer]
+    def _hold_placeholders(self, layer: int, length: int) -> None:
+        shape, rows = self._sequences.shapes[layer], len(self._sequences.ids)
         sizes = ((rows, shape.kv_heads, length, width) for width in shape[1:3])
         self._hold(layer, *(Placeholder(size, *self._dtype_and_device) for size in sizes))
 
@@ -162,9 +173,9 @@ class SteppingCache(ObservingCache):
     def is_sliding(self) -> list[bool]:
         return [sliding or i in self._windows for i, sliding in enumerate(super().is_sliding)]
 
-    def _first_shown(self, layer: int) -> int:
+    def _first_shown(self, layer: int, length: int) -> int:
         window = self._windows.get(layer)
-        return max(int(self.get_seq_length(layer)) - window + 1, 0) if window else 0
+        return max(length - window + 1, 0) if window else 0
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -199,6 +210,7 @@ class SteppingCache(ObservingCache):
 
     def _empty(self) -> None:
         self._unsent, self._checkpoint, self._prefix, self._least_length = {}, None, None, 0
+        self._padding = Padding()
         self._placement.forget()
         super().reset()
 
@@ -207,7 +219,7 @@ class SteppingCache(ObservingCache):
         try:
             if transcript:
                 transcript.truncate(int(self.get_seq_length()))
-                transcript.publish(self._sequences)
+                transcript.publish_the_rest(self._sequences)
         except NotReusable as reason:
             warn_not_reused(reason)
 
@@ -239,15 +251,19 @@ class SteppingCache(ObservingCache):
         self, model: Any, args: Any, kwargs: dict[str, Any]
     ) -> tuple[int, Forward | None]:
         self._end_step()
-        length, call = 0, None
+        length, call = int(self.get_seq_length()), Forward(model, args, kwargs)
+        held = len(self._sequences.ids)
+        if self._sequences.lasting and 0 < held < call.rows and call.rows % held == 0:
+            self._select(host_range(held).repeat_interleave(call.rows // held))  # as for beams
         if self._prefix:
-            length, call = self.get_seq_length(), Forward(model, args, kwargs)
             self._prefix.begin(self, call)
         elif self._transcript:
-            call = Forward(model, args, kwargs)
-            self._transcript.begin(call, int(self.get_seq_length()))
+            self._transcript.begin(call, length)
+        if self._drops_padding:
+            start = int(self.get_seq_length())
+            self._padding = self._padding.for_call(start, call.mask(start))
         self._in_forward = True
-        return length, call
+        return length, call if self._prefix or self._transcript else None
 
     @torch.compiler.disable
     def _end_forward(self, call: Forward | None, output: Any) -> Any:
@@ -256,18 +272,20 @@ class SteppingCache(ObservingCache):
             return output
         if self._transcript:
             self._transcript.end(call)
-        elif self._prefix and not self._prefix.end(self, call):
-            self._transcript, self._prefix = self._prefix.transcript(self, call), None
+        elif self._prefix and not isinstance(follower := self._prefix.end(self, call), Prefix):
+            self._prefix, self._transcript = None, follower
         return call.output(output)
 
-    def _forget_prefix(self) -> None:
-        """Keys have come from a call that was not observed, so nothing is known of them."""
+    def _before_unobserved_update(self, position: int) -> None:
+        """Keys come from a call that was not observed, so nothing is known of them."""
         if self._prefix and self._prefix.unconfirmed and self.get_seq_length():
             raise Unsupported(
                 "the cache starts with a matched prefix, but attnd cannot see this call's "
                 "arguments: call the model itself, or leave out prefix"
             )
-        self._prefix = None
+        self._prefix, self._padding = None, self._padding.for_call(position, None)
+        if self._transcript:
+            self._transcript.truncate(position)
 
     # ---- A step ----
 
@@ -283,12 +301,7 @@ class SteppingCache(ObservingCache):
 
     def _begin_step(self) -> None:
         self._end_step()
-        self._checkpoint = [
-            _layers.snapshot(
-                vars(layer), isinstance(layer, cache_utils.LinearAttentionCacheLayerMixin)
-            )
-            for layer in self.layers
-        ]
+        self._checkpoint = [*map(_layers.checkpoint, self.layers)]
 
     def abandon_step(self) -> None:
         """Puts every layer back, so that the step can be repeated. Its writes are then replaced."""
@@ -307,7 +320,7 @@ class SteppingCache(ObservingCache):
         if self._checkpoint is None or self._stepped:
             self._begin_step()
         length, offset = super().get_mask_sizes(query_length, layer_idx)
-        first = self._first_shown(layer_idx)
+        first = self._first_shown(layer_idx, int(super().get_seq_length(layer_idx)))
         return length - first, offset + first
 
     @torch.compiler.disable
@@ -319,42 +332,35 @@ class SteppingCache(ObservingCache):
         *args: Any,
         **kwargs: Any,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        if self._prefix and not self._in_forward:
-            self._forget_prefix()
-        if self._transcript and not self._in_forward:
-            self._transcript.truncate(int(self.get_seq_length(layer_idx)))
+        position = int(super().get_seq_length(layer_idx))
+        if not self._in_forward:
+            self._before_unobserved_update(position)
         if self._checkpoint is None or layer_idx in self._stepped:
             self._begin_step()
         self._stepped.add(layer_idx)
-        first = self._first_shown(layer_idx)
+        first = self._first_shown(layer_idx, position)
         if layer_idx in self._local:
             keys, values = super().update(key_states, value_states, layer_idx, *args, **kwargs)
             return keys[:, :, first:], values[:, :, first:]
-        position = int(self.get_seq_length(layer_idx))
-        history = History(self, layer_idx, first, position, (key_states, value_states))
+        new, end = (key_states, value_states), position + key_states.shape[2]
+        history = History(self, layer_idx, first, range(position, end), new, bool(self._padding))
         self._unsent[layer_idx] = history
-        length = position + key_states.shape[2]
-        self._hold(layer_idx, *(Placeholder.like(new, length) for new in history.new))
-        keys, values = (
-            history.deferred(part, new.shape[1], new.shape[3])
-            for part, new in enumerate(history.new)
-        )
-        return keys, values
+        self._hold(layer_idx, Placeholder.like(new[0], end), Placeholder.like(new[1], end))
+        return history.deferred(0), history.deferred(1)
 
     def attend(self, history: History, q: torch.Tensor, arguments: dict[str, Any]) -> Attended:
         if self._bounded and history.layer in self._windows:
             arguments = {"window_left": self._windows[history.layer] - 1} | arguments
-        remote = functools.partial(
-            self._send, history.layer, history.position, bool(history.latent)
-        )
-        attended = self._placement.attend(history, q, arguments, remote)
+        remote = functools.partial(self._send, history.layer, history.span, bool(history.latent))
+        empty = history.position <= min(self._padding.columns, default=0)
+        attended = self._placement.attend(history, q, arguments, remote, empty)
         history.sent = True
         self._unsent.pop(history.layer, None)
         return attended
 
     def _write(self, history: History) -> None:
         new = history.stored()
-        self._send(history.layer, history.position, bool(history.latent), new, {"q": None})
+        self._send(history.layer, history.span, bool(history.latent), new, {"q": None})
         self._placement.remember(history.layer, history.position, *new)
         history.sent = True
         self._unsent.pop(history.layer, None)
@@ -362,17 +368,28 @@ class SteppingCache(ObservingCache):
     def _send(
         self,
         layer: int,
-        position: int,
+        span: range,
         latent: bool,
         new: tuple[torch.Tensor, torch.Tensor] | None,
         arguments: dict[str, Any],
     ) -> attnd.Result[Any]:
-        if new is None:
-            return self._sequences.attend(layer, arguments)
-        (k, v), window = new, self._windows.get(layer) if self._bounded else None
-        # Quantised keys are more exact if they are rotated, which their values would not survive.
-        shape = Shape(k.shape[2], k.shape[3], v.shape[3], window, latent and not self._quantised)
-        return self._sequences.write(layer, position, shape, arguments | {"k": k, "v": v})
+        """Writes these columns' keys and values, if given, and attends if there is a q."""
+        shape = None
+        if new is not None:
+            (k, v), window = new, self._windows.get(layer) if self._bounded else None
+            # Quantised keys are more exact if rotated, which their values would not survive.
+            from_key = latent and not self._quantised
+            shape = Shape(k.shape[2], k.shape[3], v.shape[3], window, from_key)
+            arguments = arguments | {"k": k, "v": v}
+
+        def send(position: int | list[int], arguments: dict[str, Any]) -> attnd.Result[Any]:
+            if shape is None:
+                return self._sequences.attend(layer, arguments)
+            return self._sequences.write(layer, position, shape, arguments)
+
+        if self._padding:
+            return self._padding.call(send, span.stop, arguments)
+        return send(span.start, arguments)
 
     def keep_local(self, history: History) -> None:
         """The model works on this layer's keys or values itself, so it needs all of them."""
@@ -400,12 +417,16 @@ class SteppingCache(ObservingCache):
             if layer not in self._local and isinstance(
                 self.layers[layer], cache_utils.DynamicLayer
             ):
-                self._sequences.truncate(layer, self.get_seq_length(layer))
+                length = self.get_seq_length(layer)
+                self._sequences.truncate(layer, self._padding.positions(length) or length)
 
     def _select(self, rows: torch.Tensor) -> None:
         self._end_step()
         self._sequences.select(rows)
         self._placement.select(rows)
+        self._padding = self._padding.select(rows)
+        if follower := self._prefix or self._transcript:
+            follower.select(rows)
 
     def reorder_cache(self, beam_idx: Any) -> None:
         self._select(beam_idx)
@@ -416,7 +437,7 @@ class SteppingCache(ObservingCache):
         super().batch_select_indices(indices)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self._select(torch.arange(len(self._sequences.ids)).repeat_interleave(repeats))
+        self._select(host_range(len(self._sequences.ids)).repeat_interleave(repeats))
         super().batch_repeat_interleave(repeats)
 
 
