@@ -336,8 +336,7 @@ bench-engine: $(VENV)/test.installed ## Compare attnd.Engine with PyTorch's SDPA
 bench-offload: $(VENV)/accuracy.installed ## Run a real model end to end, with and without attnd
 	@scripts/packages install build network
 	@$(SUBMAKE) -s all $(MODULE)
-	@PATH="$$PATH:/usr/sbin" $(BEST_BLAS) $(RUN_PYTHON) -m bench.offload
-	@$(BEST_BLAS) $(RUN_PYTHON) -m bench.cluster
+	@PATH="$$PATH:/usr/sbin" $(BEST_BLAS) $(RUN_PYTHON) -m bench.offload $(ARGS)
 
 bench-diagnosis: $(VENV)/peers.installed ## Score diagnosis on reported bugs, and check the peers' kernels
 	@scripts/packages install build
