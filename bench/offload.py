@@ -342,6 +342,8 @@ def main() -> None:
         size = [str(given.tokens)] if given.tokens else []
         subprocess.check_call([sys.executable, "-m", "bench.cluster", *size])
         parts.remove("cluster")
+    if not parts:
+        return
     subject = models.subject()
     bench = Bench(subject.name, given.tokens or subject.context)
     os.environ["HF_HUB_OFFLINE"] = "1"  # for new processes, which may have no network
