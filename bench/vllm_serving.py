@@ -12,7 +12,7 @@ from typing import Any
 from bench import models, vllm_setup
 from bench.document import publish_for_cpu, table
 
-REQUESTS, NEW_TOKENS = 16, 32
+REQUESTS, NEW_TOKENS = 8, 32
 
 
 class Stopwatch:

@@ -1,63 +1,14 @@
 /* The attention operations on Python's own memory, with no body to decode and no reply to encode.
  */
-#include "memory.h"
+#include "inputs.h"
 
 #include "core/problem/checks.h"
-#include "proto/values.h"
 
 struct attention {
     struct session session;
-    int input_count;
-    struct memory inputs[MAX_CALL_TENSORS], outputs[MAX_CALL_OUTPUTS];
+    struct inputs inputs;
+    struct memory outputs[MAX_CALL_OUTPUTS];
 };
-
-static json_t *json_of(PyObject *value)
-{
-    if (value == Py_None)
-        return json_null();
-    if (PyBool_Check(value))
-        return json_boolean(value == Py_True);
-    if (PyUnicode_Check(value))
-        return json_string(PyUnicode_AsUTF8(value));
-    return json_any_number(PyFloat_AsDouble(value));
-}
-
-/* Sets options from a dict of None, bool, int, float and str. */
-static attn_status read_options(struct call *call, PyObject *options, attn_error *error)
-{
-    json_t *object = json_object();
-    int failed = !object;
-    PyObject *name, *value;
-    for (Py_ssize_t at = 0; !failed && PyDict_Next(options, &at, &name, &value);)
-        failed =
-            json_object_set_new(object, PyUnicode_AsUTF8(name), json_of(value)) || PyErr_Occurred();
-    attn_status status =
-        failed ? out_of_memory(error) : call_set_options(call, object, "options", error);
-    json_decref(object);
-    return status;
-}
-
-static attn_status read_tensors(struct attention *attention, PyObject *tensors, attn_error *error)
-{
-    struct call *call = &attention->session.invocation.call;
-    struct request *request = &call->request;
-    PyObject *key, *description;
-    for (Py_ssize_t at = 0; PyDict_Next(tensors, &at, &key, &description);) {
-        const char *name = PyUnicode_AsUTF8(key);
-        const struct tensor_field *field = name ? call_find_tensor(call, name, error) : NULL;
-        if (!field)
-            return ATTN_INVALID;
-        struct memory *memory = &attention->inputs[attention->input_count++];
-        *memory = (struct memory){0};
-        TRY(memory_open(memory, description, name, false, error));
-        attn_tensor *tensor = request_tensor(request, field);
-        if (tensor == &request->mask || tensor == &request->block_mask)
-            memory_unbroadcast(memory);
-        if (!memory_lend(memory, false, tensor, request_strides(request, field)))
-            return out_of_memory(error);
-    }
-    return ATTN_OK;
-}
 
 /* Without the GIL. */
 static attn_status make_plan(struct attention *attention)
@@ -65,8 +16,7 @@ static attn_status make_plan(struct attention *attention)
     struct invocation *invocation = &attention->session.invocation;
     if (invocation->message.cache)
         TRY(invocation_hold(invocation));
-    for (int i = 0; i < attention->input_count; i++)
-        memory_fill_copy(&attention->inputs[i]);
+    inputs_fill_copies(&attention->inputs);
     return invocation_plan(invocation);
 }
 
@@ -105,8 +55,8 @@ static attn_status place_output(struct attention *attention, const struct output
     TRY(status);
     TRY(check_output(memory, tensor, error));
     bool apart = false; /* inputs are still read after the first rows are written */
-    for (int i = 0; i < attention->input_count; i++)
-        apart |= memories_overlap(memory, &attention->inputs[i]);
+    for (int i = 0; i < attention->inputs.count; i++)
+        apart |= memories_overlap(memory, &attention->inputs.memories[i]);
     struct strides *strides =
         tensor == &plan->outputs.output ? &plan->request.output_strides : NULL;
     return memory_lend(memory, apart, tensor, strides) ? ATTN_OK : out_of_memory(error);
@@ -145,8 +95,7 @@ static attn_status attend_in_place(struct attention *attention, PyObject *const 
     call->request.team = openmp_team((int)PyLong_AsLong(arguments[TEAM]));
     if (PyErr_Occurred() || !PyArg_Parse(arguments[CACHE], "z", &session->invocation.message.cache))
         return ATTN_INVALID;
-    TRY(read_tensors(attention, arguments[TENSORS], error));
-    TRY(read_options(call, arguments[OPTIONS], error));
+    TRY(inputs_read(&attention->inputs, call, arguments[TENSORS], arguments[OPTIONS], error));
     session_leave(session);
     return session_finish(session, compute(attention, arguments[PLACE], error));
 }
@@ -157,15 +106,14 @@ PyObject *engine_attend(PyObject *self, PyObject *const *arguments, Py_ssize_t c
         return PyErr_Format(PyExc_TypeError, "attend takes %d arguments", ARGUMENTS);
     struct attention attention; /* which is large, and so not zeroed whole */
     struct session *session = &attention.session;
-    attention.input_count = 0;
+    attention.inputs.count = 0;
     memset(attention.outputs, 0, sizeof attention.outputs);
     if (!session_begin(session, self, arguments[CACHE] != Py_None, arguments[FLAG]))
         return NULL;
     PyObject *metrics = NULL;
     if (attend_in_place(&attention, arguments) == ATTN_OK)
         metrics = PyBytes_FromStringAndSize((char *)&session->metrics, sizeof session->metrics);
-    for (int i = 0; i < attention.input_count; i++)
-        memory_close(&attention.inputs[i]);
+    inputs_close(&attention.inputs);
     for (int i = 0; i < MAX_CALL_OUTPUTS; i++)
         memory_close(&attention.outputs[i]);
     return session_end(session, metrics);

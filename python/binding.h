@@ -87,6 +87,8 @@ void raise_error(const attn_error *error);
 
 PyObject *engine_attend(PyObject *self, PyObject *const *arguments, Py_ssize_t count);
 PyObject *engine_sdpa(PyObject *self, PyObject *const *arguments, Py_ssize_t count);
+PyObject *engine_attend_pages(PyObject *self, PyObject *const *arguments, Py_ssize_t count);
 PyObject *engine_call(PyObject *self, PyObject *given);
+PyObject *module_prepare(PyObject *module, PyObject *given);
 
 #endif

@@ -115,6 +115,7 @@ static PyObject *report(PyObject *Py_UNUSED(module), PyObject *measured)
 static PyMethodDef engine_methods[] = {
     {"attend", (PyCFunction)(void (*)(void))engine_attend, METH_FASTCALL, NULL},
     {"sdpa", (PyCFunction)(void (*)(void))engine_sdpa, METH_FASTCALL, NULL},
+    {"attend_pages", (PyCFunction)(void (*)(void))engine_attend_pages, METH_FASTCALL, NULL},
     {"call", engine_call, METH_VARARGS, NULL},
     {"close", engine_close, METH_NOARGS, NULL},
     {"info", engine_info, METH_NOARGS, NULL},
@@ -135,7 +136,8 @@ PyMODINIT_FUNC PyInit__attnd(void); // NOLINT(bugprone-reserved-identifier)
 
 PyMODINIT_FUNC PyInit__attnd(void) // NOLINT(bugprone-reserved-identifier)
 {
-    static PyMethodDef functions[] = {{"report", report, METH_O, NULL}, {0}};
+    static PyMethodDef functions[] = {
+        {"report", report, METH_O, NULL}, {"prepare", module_prepare, METH_VARARGS, NULL}, {0}};
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_attnd", .m_size = -1,
                                      .m_methods = functions};
     PyObject *module = PyModule_Create(&definition);

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import socket
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple, Protocol
 
-from attnd.results import Result
+from attnd.results import Metrics, Result
 
 Part = bytes | memoryview
 
@@ -21,6 +22,34 @@ class Operation(NamedTuple):
     name: str = ""
     cache: str | None = None
     sequence: int | None = None
+
+
+class LazyResult(Result[Any]):
+    """Building the metrics takes longer than a small call, so that waits until they are read.
+    `report` then gives `measured` as JSON."""
+
+    __slots__ = ("_measured", "_report")
+    _measured: Any
+    _report: Callable[[Any], str]
+
+    @classmethod
+    def of(
+        cls, outputs: dict[str, Any], measured: Any, report: Callable[[Any], str] = str
+    ) -> LazyResult:
+        """The dataclass keeps its own constructor, which `dataclasses.replace` calls."""
+        self = cls.__new__(cls)
+        self.output, self._measured, self._report = outputs.get("output"), measured, report
+        self.lse, self.block_mask = outputs.get("lse"), outputs.get("block_mask")
+        return self
+
+    def __getattr__(self, name: str) -> Metrics:
+        if name != "metrics":
+            raise AttributeError(f"a Result has no {name}")
+        self.metrics = Metrics.parse(json.loads(self._report(self._measured)))
+        return self.metrics
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Result, (self.output, self.metrics, self.lse, self.block_mask)
 
 
 class Link(Protocol):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 import math
 import sys
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,12 +31,18 @@ NAMES = {
 _CODES = {name: code for code, name in NAMES.items()}
 _FLOATS = {"q", "k", "v", "sinks", "alibi_slopes", "candidate", "scores", "probs", "lse"}
 _FLOATS |= {"q_scale", "k_scale", "v_scale"}
+_SMALL_BYTES = 1 << 15
 
 
 def torch_of(value: object) -> Any:
     """The torch module if `value` is a tensor of it, else None. It never imports PyTorch."""
     torch = sys.modules.get("torch")
     return torch if torch and isinstance(value, torch.Tensor) else None
+
+
+def is_in_memory(tensor: Any) -> bool:
+    """Whether a PyTorch tensor's address, shape and strides describe it."""
+    return bool(tensor.is_cpu and not tensor.is_nested and not tensor.is_neg())
 
 
 def dtype_name(dtype: object) -> str:
@@ -80,33 +87,72 @@ def plain(value: object) -> object:
 
 
 to_json = json.JSONEncoder(default=plain).encode
+_from_json = json.JSONDecoder().raw_decode
+
+
+def _as_part(name: str, value: Any) -> tuple[str, tuple[int, ...], Part]:
+    """A small tensor is copied from its address, since a NumPy view of it takes far longer."""
+    if (
+        type(value) is getattr(sys.modules.get("torch"), "Tensor", None)
+        and is_in_memory(value)
+        and (size := value.nbytes) <= _SMALL_BYTES
+        and value.is_contiguous()
+        and (address := value.data_ptr())
+    ):
+        copy = (ctypes.c_char * _SMALL_BYTES).from_address(address)[:size]
+        return dtype_code(name, value.dtype), value.shape, cast(bytes, copy)
+    if name == "seq_ids" and type(value) is list and {*map(type, value)} == {int}:
+        return _ids_as_part(*value)
+    return _array_as_part(name, value)
+
+
+@lru_cache
+def _ids_as_part(*ids: int) -> tuple[str, tuple[int, ...], Part]:
+    return _array_as_part("seq_ids", ids)
+
+
+def _array_as_part(name: str, value: Any) -> tuple[str, tuple[int, ...], Part]:
+    code, array = as_array(name, value)
+    if name.endswith("mask") and 0 in array.strides:  # the server broadcasts it again
+        array = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+    small = array.nbytes <= _SMALL_BYTES
+    return code, array.shape, array.tobytes() if small else array.ravel().view(np.uint8).data
+
+
+@lru_cache
+def _lay_out(*tensors: tuple[str, str, tuple[int, ...], int]) -> tuple[list[int], str]:
+    """Their order in a file, and its header's entries, from each one's name, dtype, shape and size.
+    Every decode step has the same."""
+    widths = [size // (math.prod(shape) or 1) for _, _, shape, size in tensors]
+    order = sorted(range(len(tensors)), key=lambda i: -widths[i])  # which keeps each one aligned
+    entries, end = "", 0
+    for name, code, shape, size in (tensors[i] for i in order):
+        start, end = end, end + size
+        entries += f',{to_json(name)}:{{"dtype":"{code}","shape":{[*shape]},'
+        entries += f'"data_offsets":[{start},{end}]}}'
+    return order, entries
 
 
 def encode(tensors: Mapping[str, Any], options: Mapping[str, object]) -> list[Part]:
     """The parts of a safetensors file, in order."""
-    arrays = [(name, *as_array(name, value)) for name, value in tensors.items()]
-    arrays.sort(key=lambda entry: -entry[2].itemsize)  # which keeps each one aligned
-    header = f'{{"__metadata__":{{"options":{json.dumps(to_json(options))}}}'
-    parts: list[Part] = [b""]
-    end = 0
-    for name, code, array in arrays:
-        if name.endswith("mask") and 0 in array.strides:  # the server broadcasts it again
-            array = array[tuple(slice(None if stride else 1) for stride in array.strides)]
-        start, end = end, end + array.nbytes
-        header += f',{to_json(name)}:{{"dtype":"{code}","shape":{[*array.shape]},'
-        header += f'"data_offsets":[{start},{end}]}}'
-        parts.append(array.ravel().view(np.uint8).data)
+    described, parts = [], []
+    for name, value in tensors.items():
+        code, shape, part = _as_part(name, value)
+        described.append((name, code, shape, len(part)))
+        parts.append(part)
+    order, entries = _lay_out(*described)
+    header = f'{{"__metadata__":{{"options":{to_json(to_json(options))}}}{entries}'
     text = f"{header}{' ' * (~len(header) % 8)}}}".encode()
-    parts[0] = len(text).to_bytes(8, "little") + text
-    return parts
+    return [len(text).to_bytes(8, "little") + text, *map(parts.__getitem__, order)]
 
 
 def read_file(body: memoryview, like: object) -> tuple[dict[str, Any], dict[str, str]]:
     """A file's tensors, of the kind and on the device of `like`, and its metadata."""
     data = 8 + int.from_bytes(body[:8], "little")
-    header = json.loads(str(body[8:data], "utf-8"))
+    header = _from_json(str(body[8:data], "utf-8"))[0]
     metadata = header.pop("__metadata__")
     torch, tensors = torch_of(like), {}
+    device = None if getattr(like, "is_cpu", True) else getattr(like, "device", None)
     for name, entry in header.items():
         dtype, shape, offset = (
             NAMES[entry["dtype"]],
@@ -117,7 +163,7 @@ def read_file(body: memoryview, like: object) -> tuple[dict[str, Any], dict[str,
             flat = torch.frombuffer(
                 body, dtype=getattr(torch, dtype), count=math.prod(shape), offset=offset
             )
-            tensors[name] = flat.view(shape).to(getattr(like, "device", None))
+            tensors[name] = (flat.to(device) if device else flat).view(*shape or [()])
         else:  # NumPy knows bfloat16 once ml_dtypes is imported
             tensors[name] = np.ndarray(shape, dtype, body, offset)
     return tensors, metadata

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
-import json
 import os
 import sys
 from collections.abc import Callable, Collection, Sequence
@@ -16,11 +15,11 @@ import numpy as np
 
 from attnd import _tensors
 from attnd._calls import copy_out, split
-from attnd._link import Operation, Part, cancellation
+from attnd._link import LazyResult, Operation, Part, cancellation
 from attnd.client import Client
 from attnd.conformance import Report
 from attnd.errors import InvalidRequest
-from attnd.results import Metrics, Result
+from attnd.results import Result
 
 if TYPE_CHECKING:
     import torch
@@ -56,15 +55,19 @@ def _module() -> Any:
 
 def _describe(name: str, value: Any, torch: Any) -> tuple[Any, ...]:
     """A tensor as python/memory.h takes it."""
-    if torch and isinstance(value, torch.Tensor) and _is_in_memory(value):
+    if torch and isinstance(value, torch.Tensor) and _tensors.is_in_memory(value):
         code = _tensors.dtype_code(name, value.dtype)
         return value, code, value.data_ptr(), value.shape, value.stride()
     code, array = _tensors.as_array(name, value)
     return array, code
 
 
-def _is_in_memory(tensor: Any) -> bool:
-    return bool(tensor.is_cpu and not tensor.is_nested and not tensor.is_neg())
+def prepare(**arguments: Any) -> object:
+    """Part of a call, which python/pages.c reads once for many. It keeps its tensors' memory."""
+    tensors, options = split(arguments, False)
+    torch = sys.modules["torch"]
+    described = {name: _describe(name, each.detach(), torch) for name, each in tensors.items()}
+    return _module().prepare(described, options)
 
 
 def _invalid(field: str, problem: str) -> InvalidRequest:
@@ -76,23 +79,8 @@ def _flag() -> bytearray | None:
     return watcher.asked if watcher else None
 
 
-class _LazyResult(Result[Any]):
-    """Building the metrics takes longer than a small call, so that waits until they are read."""
-
-    __slots__ = ("_measured",)
-
-    def __init__(self, outputs: dict[str, Any], measured: bytes) -> None:
-        self.output, self._measured = outputs.get("output"), measured
-        self.lse, self.block_mask = outputs.get("lse"), outputs.get("block_mask")
-
-    def __getattr__(self, name: str) -> Metrics:
-        if name != "metrics":
-            raise AttributeError(f"a Result has no {name}")
-        self.metrics = Metrics.parse(json.loads(_module().report(self._measured)))
-        return self.metrics
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Result, (self.output, self.metrics, self.lse, self.block_mask)
+def _report(measured: bytes) -> str:
+    return str(_module().report(measured))
 
 
 class _InProcess:
@@ -122,7 +110,9 @@ class _InProcess:
         tensors, options = split(arguments, cache is not None)
         for name, value in tensors.items():
             tensors[name] = _describe(name, value, torch)
-        direct = isinstance(out, np.ndarray) or (_tensors.torch_of(out) and _is_in_memory(out))
+        direct = isinstance(out, np.ndarray) or (
+            _tensors.torch_of(out) and _tensors.is_in_memory(out)
+        )
         outputs = {"output": out} if direct else {}
 
         def place(name: str, dtype: str, shape: tuple[int, ...]) -> tuple[Any, ...]:
@@ -143,7 +133,7 @@ class _InProcess:
             torch.autograd.graph.increment_version(out)  # or autograd would use what it held before
         if out is not None and not direct:
             outputs["output"] = copy_out(outputs["output"], out)
-        return _LazyResult(outputs, measured)
+        return LazyResult.of(outputs, measured, _report)
 
     def call(self, operation: Operation, body: Sequence[Part] = (), /, **options: object) -> Part:
         verb, name, cache, sequence = operation
