@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import http.client
 import io
-import json
 import os
 import random
 import re
@@ -22,31 +21,31 @@ import struct
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlencode, urlsplit
 
 import numpy as np
-from numpy.typing import NDArray
 
 from attnd import _tensors, errors
 from attnd._calls import copy_out, encode
 from attnd._idempotence import is_idempotent
-from attnd._link import Operation, Part, cancellation
-from attnd.results import Metrics, Result
+from attnd._link import LazyResult, Operation, Part, cancellation
+from attnd.results import Result
 
 _JOINED_BYTES = 1 << 18  # a smaller request is copied together, to go out in one packet
 _TRUSTED_IDLE_S = 0.1  # a connection that has idled for longer is checked before it is used
 _BROKEN = (ConnectionError, ssl.SSLEOFError)
-_LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)")
 _RETRY_AFTER = re.compile(rb"\r\nretry-after: *(\d+)")
 
 
 class Reply(NamedTuple):
     status: int
     head: bytes  # in lower case
-    body: NDArray[np.uint8]
+    body: memoryview
 
 
+@lru_cache
 def path_of(cache: str | None, sequence: int | None = None) -> str:
     path = "/v1" if cache is None else f"/v1/caches/{quote(cache, safe='')}"
     return path if sequence is None else f"{path}/sequences/{sequence}"
@@ -103,13 +102,9 @@ class Transport:
         path = f"{path_of(cache)}/attention"
         body = self.request("POST", path, encode(arguments, cache is not None))
         tensors, metadata = _tensors.read_file(body, arguments.get("q"))
-        output: Any = tensors.get("output")
-        return Result(
-            output if out is None else copy_out(output, out),
-            Metrics.parse(json.loads(metadata["metrics"])),
-            tensors.get("lse"),
-            tensors.get("block_mask"),
-        )
+        if out is not None:
+            tensors["output"] = copy_out(tensors.get("output"), out)
+        return LazyResult.of(tensors, metadata["metrics"])
 
     def call(self, operation: Operation, body: Sequence[Part] = (), /, **options: object) -> Part:
         verb, name, cache, sequence = operation
@@ -158,7 +153,7 @@ class Transport:
             reply = exchange(parts)
         if reply.status != 200:
             raise errors.from_reply(reply.status, reply.body.tobytes())
-        return reply.body.data
+        return reply.body
 
     def _exchange_idempotent(self, parts: Sequence[Part]) -> Reply:
         if not (kept := self._take_idle()):
@@ -220,9 +215,11 @@ class Transport:
         try:
             if watcher:
                 watcher.watch(connection)
-            with suppress(*_BROKEN):  # a gateway may have answered early
+            try:
                 for part in parts:
                     connection.sendall(part)
+            except _BROKEN:  # a gateway may have answered early
+                pass
             reply = _receive(connection)
             if watcher:
                 watcher.watch(None)
@@ -276,7 +273,7 @@ def _receive_any(stream: Any) -> Reply:
     try:
         with http.client.HTTPResponse(stream) as response:
             response.begin()
-            body = np.frombuffer(bytearray(response.read()), np.uint8)
+            body = memoryview(bytearray(response.read()))
     except http.client.HTTPException as error:
         raise ConnectionResetError(f"the reply is broken: {error!r}") from error
     head = "".join(f"\r\n{name}: {value}" for name, value in response.getheaders())
@@ -293,14 +290,15 @@ def _receive(connection: socket.socket) -> Reply:
         if not b"HTTP/1.".startswith(data[:7]):
             raise OSError(f"the server does not speak HTTP: it sent {data[:40]!r}")
     head, status, start = data[:split].lower(), int(data[9:12]), memoryview(data)[split + 4 :]
-    length = _LENGTH.search(head)
-    if not length or status < 200 or b"\r\ntransfer-encoding:" in head:
+    length = head.partition(b"\r\ncontent-length:")[2].partition(b"\r")[0].strip()
+    if not length.isdigit() or status < 200 or b"\r\ntransfer-encoding:" in head:
         return _receive_any(_Rewound(data, connection))
-    body = np.empty(int(length[1]), np.uint8)
-    view, size = body.data, len(start)
+    if (size := len(start)) == int(length):
+        return Reply(status, head, memoryview(bytearray(start)))
+    view = np.empty(int(length), np.uint8).data
     view[:size] = start
     while size < len(view):
         if not (count := connection.recv_into(view[size:])):
             raise ConnectionResetError("the server closed the connection in mid-reply")
         size += count
-    return Reply(status, head, body)
+    return Reply(status, head, view)

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import dataclasses
 import http.server
 import pickle
 import shutil
@@ -48,6 +49,21 @@ def test_numpy_arrays_come_back_alike(client, dtype):
     assert result.output.dtype == dtype
     assert (result.output == q[0]).all()
     assert client.attention(q, q, q, out_dtype=np.float32).output.dtype == np.float32
+
+
+@pytest.mark.parametrize("keys", [1, 512, 513])
+def test_tensors_around_the_size_that_is_copied_arrive_whole(client, keys):
+    """A negated view's memory holds the other sign."""
+    v = torch.arange(16.0 * (keys + 1)).view(-1, 16)[1:]
+    last = torch.arange(keys) == keys - 1
+    for given, wanted in (v, v[-1:]), (v._neg_view(), -v[-1:]):
+        assert torch.equal(client.attention(0 * v[:1], v, given, mask=last).output, wanted)
+
+
+def test_a_result_is_a_dataclass_before_its_metrics_are_read(anywhere):
+    result = anywhere.attention(*np.ones((3, 1, 1)))
+    changed = pickle.loads(pickle.dumps(dataclasses.replace(result, output=None)))
+    assert (changed.output, changed.metrics) == (None, result.metrics)
 
 
 def test_an_expanded_mask_is_sent_small():
