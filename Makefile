@@ -318,7 +318,8 @@ $(VENV)/vllm/installed:
 
 vllm-plugin: $(VENV)/vllm/installed
 	@scripts/packages install build
-	$(VLLM)/pip install --quiet --no-deps .
+	@$(SUBMAKE) -s $(MODULE)
+	ATTND_BUILT_MODULE=$(MODULE) $(VLLM)/pip install --quiet --no-deps .
 
 test-vllm: $(VENV)/test.installed vllm-plugin ## Run a real vLLM on our backend and with our connector
 	@$(SUBMAKE) -s all
