@@ -18,6 +18,9 @@
  * prefill can take longer than a whole decode step, and a step's own threads need a core too. So
  * while one tenant decodes, the prefills of the others leave half of the workers free.
  *
+ * Waking a thread takes as long as a small job, and a request's jobs follow each other closely. So
+ * a thread that runs out of work, or waits for a job's last task, spins briefly before it sleeps.
+ *
  * The pool's lock is a leaf: no task and no `cancelled` function runs under it. */
 #include "pool.h"
 
@@ -26,6 +29,7 @@
 #include "share.h"
 
 #include <assert.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/queue.h>
@@ -36,6 +40,7 @@ enum {
     LIGHT_COST_NS = 30000000,       /* a job up to this cost is light */
     BRIEF_COST_NS = 200000,         /* a job up to this cost delays no other tenant's step much */
     CLAIM_NS = 10000,               /* shorter tasks are claimed several at a time */
+    SPIN_NS = 60000,                /* before a thread sleeps */
     YIELD_NS = 8000000,             /* a task that yields runs no further job after this long */
     QUEUED_POLL_NS = 100 * POLL_NS, /* between calls of `cancelled` for a job that waits */
     WORKER_SCRATCH_BYTES = URGENCIES * TASK_SCRATCH_BYTES, /* a task, and those that it yields to */
@@ -60,7 +65,7 @@ struct submission {
     int64_t tasks_per_claim, started_ns;
     int64_t turn_ns; /* by which the queue is sorted */
     bool queued;
-    int serving; /* threads */
+    atomic_int serving; /* threads */
     pthread_cond_t finished;
     TAILQ_ENTRY(submission) link;
 };
@@ -83,7 +88,9 @@ struct pool {
     atomic_int waiting[URGENCIES];             /* those that are at least this urgent */
     atomic_int waiting_shares;                 /* that have submissions in the queue */
     struct recent_shares decoding;
-    int prefilling; /* workers */
+    int prefilling;   /* workers */
+    int spinning;     /* threads, which need no signal of `work` */
+    atomic_int wakes; /* counts the times that those were given work */
     SLIST_HEAD(, worker) idle_workers;
     bool stopping;
     int threads, started;
@@ -241,6 +248,18 @@ static struct worker *take_worker(struct pool *pool, int node)
     return worker;
 }
 
+/* Lets go of the pool's lock while `word` keeps its value, for SPIN_NS at most. False if it has
+ * changed. */
+static bool spin_while_same(struct pool *pool, const atomic_int *word)
+{
+    int value = *word;
+    pthread_mutex_unlock(&pool->lock);
+    for (int64_t until = now_ns() + SPIN_NS; *word == value && now_ns() < until;)
+        sched_yield();
+    pthread_mutex_lock(&pool->lock);
+    return *word == value;
+}
+
 static void *pool_thread(void *home)
 {
     struct pool *pool = ((struct worker *)home)->pool;
@@ -256,6 +275,9 @@ static void *pool_thread(void *home)
         for (struct submission *submission; (submission = next_submission(pool, NULL));)
             serve(worker, submission);
         SLIST_INSERT_HEAD(&pool->idle_workers, worker, link);
+        pool->spinning++;
+        if (spin_while_same(pool, &pool->wakes))
+            pool->spinning--;
     }
     pthread_mutex_unlock(&pool->lock);
     return NULL;
@@ -268,6 +290,11 @@ static void wake_threads(struct pool *pool, int64_t count)
     for (struct worker *idle = SLIST_FIRST(&pool->idle_workers); idle && woken < count;
          idle = SLIST_NEXT(idle, link))
         woken++;
+    if (woken > 0 && pool->spinning) {
+        woken -= pool->spinning;
+        pool->spinning = 0;
+        pool->wakes++;
+    }
     if (woken > FEW && woken > pool->threads / 2)
         pthread_cond_broadcast(&pool->work);
     else
@@ -302,6 +329,8 @@ static void await(struct pool *pool, struct submission *submission)
         if (!proceed)
             set_queued(pool, submission, false);
     }
+    while (submission->serving && !spin_while_same(pool, &submission->serving))
+        continue;
     while (submission->serving)
         pthread_cond_wait(&submission->finished, &pool->lock);
 }
