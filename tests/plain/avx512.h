@@ -104,6 +104,7 @@ LANEWISE(__m512, u32x16, add_word_dots(u32x16 sum, i16x32 a, i16x32 b),
          sum[i] + (uint32_t)(a[2 * i] * b[2 * i]) + (uint32_t)(a[2 * i + 1] * b[2 * i + 1]))
 LANEWISE(__m512i, u32x16, _mm512_max_epu32(__m512i a, __m512i b),
          max64(((u32x16)a)[i], ((u32x16)b)[i]))
+LANEWISE(__m512i, __m512i, _mm512_castsi256_si512(__m256i a), i < 4 ? a[i % 4] : -1) /* undefined */
 LANEWISE(__m512i, u32x16, _mm512_broadcast_i32x4(__m128i a), (uint32_t)(a[i % 4 / 2] >> i % 2 * 32))
 #define add_dots_i16(sum, a, b) ((sum) = add_word_dots((u32x16)(sum), (i16x32)(a), (i16x32)(b)))
 LANEWISE(__m512i, i16x32, _mm512_maddubs_epi16(__m512i a, __m512i b),

@@ -1,8 +1,9 @@
 /* The narrow kernel for int4 rows, with vpdpwssd.
  *
- * Sixteen bytes of a row are loaded into each quarter of a vector. A shift and a mask then leave
- * channel 4 i + n in 16-bit lane i of quarter n. In the first product a pair is two such lanes, and
- * the query is put in that order. In the second it is two keys, and the sums are put back in order.
+ * For the first product, sixteen bytes of a row are loaded into each quarter of a vector. A shift
+ * and a mask then leave channel 4 i + n in 16-bit lane i of quarter n. A pair is two such lanes,
+ * and the query is put in that order. In the second product a pair is two keys, and the sums are
+ * put back in order.
  *
  * The state is that of narrow_int16_avx2.c, and so is the reach past a row's end. */
 #include "quantise_avx512.h"
@@ -18,6 +19,13 @@ struct whole {
     _Alignas(sizeof(vec)) int16_t numbers[];
 };
 
+/* By value, since an array that assembly names is kept in memory. */
+INLINE vec multiply_add(__m512i a, __m512i b, vec sum)
+{
+    add_dots_i16(sum, a, b);
+    return sum;
+}
+
 /* Overwrites `floats`. */
 INLINE void quantise_lanes(vec floats[], int vectors, struct whole *whole)
 {
@@ -26,7 +34,7 @@ INLINE void quantise_lanes(vec floats[], int vectors, struct whole *whole)
     whole->power = to_integers(floats, vectors, 14);
     for (int v = 0; v < vectors / 2; v++) {
         __m512i numbers = ((__m512i *)whole->numbers)[v] = (__m512i)floats[v];
-        add_dots_i16(total, numbers, ones);
+        total = multiply_add(numbers, ones, total);
     }
     whole->middle = NIBBLE_MIDDLE * vec_total(_mm512_cvtepi32_ps((__m512i)total))[0];
 }
@@ -57,11 +65,11 @@ INLINE __m512i load_codes(const char *from)
 
 /* The next tile is a page's, and so one run of memory. This takes no registers from the products,
  * as a prefetcher would. */
-INLINE void prefetch_part(const struct prefetch *next, int part, int parts)
+INLINE void prefetch_part(const struct prefetch *next, int part, int parts, enum reach reach)
 {
     int each = (next->lines + parts - 1) / parts;
     for (int line = part * each; line < (part + 1) * each && line < next->lines; line++)
-        prefetch_line(next->at + (uintptr_t)line * CACHE_LINE, TO_L2);
+        prefetch_line(next->at + (uintptr_t)line * CACHE_LINE, reach);
 }
 
 INLINE void score_codes(attn_dtype dtype, int rows, const struct tile *tile, struct step *step,
@@ -80,7 +88,7 @@ INLINE void score_codes(attn_dtype dtype, int rows, const struct tile *tile, str
         vec sums[BLOCK_ROWS][BLOCK_KEYS] = {0};
         const char *key = keys.data + j * keys.stride;
         if (first == 0)
-            prefetch_part(&step->next_keys, j / BLOCK_KEYS, KEY_TILE / BLOCK_KEYS);
+            prefetch_part(&step->next_keys, j / BLOCK_KEYS, KEY_TILE / BLOCK_KEYS, step->reach);
         NO_UNROLL
         for (ptrdiff_t d = 0; d < keys.width; d += HALVES, key += LANES) {
             UNROLL
@@ -88,7 +96,8 @@ INLINE void score_codes(attn_dtype dtype, int rows, const struct tile *tile, str
                 __m512i codes = load_codes(key + i * keys.stride);
                 UNROLL
                 for (int r = 0; r < rows; r++)
-                    add_dots_i16(sums[r][i], codes, *(const __m512i *)(query[r]->numbers + d));
+                    sums[r][i] =
+                        multiply_add(codes, *(const __m512i *)(query[r]->numbers + d), sums[r][i]);
             }
         }
         UNROLL
@@ -124,6 +133,43 @@ static void narrow_weights(const struct tile *tile, struct step *step)
     }
 }
 
+/* Gives each lane one channel of two keys. Of 2 HALVES channels, lane i of vector n has channel
+ * 4 i + n. Of HALVES, the order is load_codes'. */
+INLINE void pair_codes(int vectors, const char *even, const char *odd, __m512i pairs[4])
+{
+    if (vectors == 1) {
+        __m512i a = load_codes(even), b = load_codes(odd);
+        pairs[0] = _mm512_unpacklo_epi16(a, b);
+        pairs[1] = _mm512_unpackhi_epi16(a, b);
+        return;
+    }
+    uvec words = (uvec)_mm512_permutex2var_epi16(
+        _mm512_castsi256_si512(_mm256_loadu_si256((const void *)even)),
+        (__m512i)(lane_numbers() * 0x10001 + (HALVES << 16)),
+        _mm512_castsi256_si512(_mm256_loadu_si256((const void *)odd)));
+    UNROLL
+    for (int n = 0; n < 4; n++)
+        pairs[n] = (__m512i)(words >> 4 * n & 0x000f000f);
+}
+
+/* Puts sums of those pairs into the order of their channels. */
+INLINE void order_channels(int vectors, vec sums[4])
+{
+    if (vectors == 1) {
+        const __m512i order = (__m512i)(lane_numbers() % 4 * 4 + lane_numbers() / 4);
+        sums[0] = _mm512_permutex2var_ps(sums[0], order, sums[0]);
+        sums[1] = _mm512_permutex2var_ps(sums[1], order, sums[1]);
+        return;
+    }
+    vec even[] = {vec_zip_low(sums[0], sums[2]), vec_zip_high(sums[0], sums[2])},
+        odd[] = {vec_zip_low(sums[1], sums[3]), vec_zip_high(sums[1], sums[3])};
+    UNROLL
+    for (ptrdiff_t i = 0; i < 2; i++) {
+        sums[2 * i] = vec_zip_low(even[i], odd[i]);
+        sums[2 * i + 1] = vec_zip_high(even[i], odd[i]);
+    }
+}
+
 /* Adds `vectors` of HALVES channels, from `d` on. */
 INLINE void accumulate_channels(int rows, int vectors, struct tile *tile, struct step *step,
                                 ptrdiff_t first, ptrdiff_t d)
@@ -136,15 +182,10 @@ INLINE void accumulate_channels(int rows, int vectors, struct tile *tile, struct
                                               : (uintptr_t)even;
     NO_UNROLL
     for (int j = 0, count = step->count; j < count; j += 2, even += 2 * stride) {
-        prefetch_line(ahead, TO_L2);
+        prefetch_line(ahead, step->reach);
         ahead += CACHE_LINE;
         __m512i pairs[4];
-        UNROLL
-        for (ptrdiff_t v = 0; v < vectors; v++) {
-            __m512i a = load_codes(even + v * LANES), b = load_codes(even + stride + v * LANES);
-            pairs[2 * v] = _mm512_unpacklo_epi16(a, b);
-            pairs[2 * v + 1] = _mm512_unpackhi_epi16(a, b);
-        }
+        pair_codes(vectors, even, even + stride, pairs);
         UNROLL
         for (int r = 0; r < rows; r++) {
             int32_t two;
@@ -152,19 +193,17 @@ INLINE void accumulate_channels(int rows, int vectors, struct tile *tile, struct
             __m512i weights = _mm512_set1_epi32(two);
             UNROLL
             for (int v = 0; v < 2 * vectors; v++)
-                add_dots_i16(sums[r][v], pairs[v], weights);
+                sums[r][v] = multiply_add(pairs[v], weights, sums[r][v]);
         }
     }
-    const __m512i order = (__m512i)(lane_numbers() % 4 * 4 + lane_numbers() / 4);
     UNROLL
     for (int r = 0; r < rows; r++) {
+        order_channels(vectors, sums[r]);
         vec *output = (vec *)(tile->output + (first + r) * padded(tile->value_dim) + d);
         UNROLL
-        for (int v = 0; v < 2 * vectors; v++) {
-            vec sum = to_floats(sums[r][v], integer_weights(step, first + r));
+        for (int v = 0; v < 2 * vectors; v++)
             output[v] = vec_fma(output[v], vec_splat(step->decay[first + r]),
-                                _mm512_permutex2var_ps(sum, order, sum));
-        }
+                                to_floats(sums[r][v], integer_weights(step, first + r)));
     }
 }
 
