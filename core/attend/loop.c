@@ -125,7 +125,7 @@ static struct walk *open_walk(struct run *run, const struct panel *panel, struct
     walk->masked = walk->missed = false;
 
     struct step *step = &walk->step;
-    step->reach = cpu_probe()->prefetch_to_l1 && !panel->item->interleaved ? TO_L1 : TO_L2;
+    step->reach = cpu_probe()->prefetch_to_l1 ? TO_L1 : TO_L2;
     step->fast = problem->fast;
     step->centred = false;
     step->alibi = problem->slopes.data;

@@ -10,6 +10,8 @@
 enum {
     TASKS_PER_THREAD = 8,
     LEAST_SPLIT_KEYS = 4 * KEY_TILE,
+    LONG_RUN_KEYS = 32 * KEY_TILE,
+    MOST_LONG_RUNS = 4,
     MOST_SHARING_ROWS = MAX_TILE_ROWS, /* with more, a sequence fills its own tiles */
     /* One thread merges all heads of an interleaved item, so there are few parts. */
     INTERLEAVED_TASKS_PER_THREAD = 2,
@@ -133,7 +135,10 @@ static void size_segments(const struct scheduler *scheduler, struct cut *cut)
     int64_t wanted = wanted_items(scheduler, cut->cost_ns);
     int64_t fitting = max64(fitting_rows(scheduler->problem) / cut->tile_rows, 1);
     int64_t tiles = max64(ceil_div(cut->stream_rows, cut->tile_rows), 1);
-    int64_t most = cut->model.kernel ? clamp64(tiles * cut->streams / wanted, 1, fitting) : 1;
+    /* Each item packs its keys anew, which costs more than merging long runs of them. */
+    int64_t runs = clamp64((int64_t)cut->own_keys / LONG_RUN_KEYS, 1, MOST_LONG_RUNS);
+    int64_t most =
+        cut->model.kernel ? clamp64(tiles * cut->streams * runs / wanted, 1, fitting) : 1;
     cut->segments = cut->own_first ? 1 : ceil_div(tiles, most);
     cut->segment_rows =
         (int)clamp64(cut->stream_rows, 1, ceil_div(tiles, cut->segments) * cut->tile_rows);
@@ -355,6 +360,16 @@ attn_status schedule_init_in(struct schedule *schedule, const struct problem *pr
     attn_status status = scheduler.cuts ? cut_all(&scheduler) : ATTN_NO_MEMORY;
     sharing_free(&scheduler.sharing);
     return status;
+}
+
+double schedule_merge_bytes(const struct problem *problem, int threads)
+{
+    int64_t runs = min64(problem->kv_rows / LONG_RUN_KEYS, MOST_LONG_RUNS);
+    if (threads == 1 || runs < 2)
+        return 0;
+    double rows = fmin((double)problem->q_heads * (double)problem->q_tokens * (double)runs,
+                       2.0 * threads * TASKS_PER_THREAD * MAX_PANEL_ROWS);
+    return rows * part_width(problem) * sizeof(float);
 }
 
 void schedule_free(struct schedule *schedule)

@@ -81,6 +81,9 @@ static inline attn_status schedule_init(struct schedule *schedule, const struct 
     return schedule_init_in(schedule, problem, backend, threads, NULL);
 }
 
+/* The most that the merges of long runs of keys take. Those of other splits are small. */
+double schedule_merge_bytes(const struct problem *problem, int threads);
+
 void schedule_free(struct schedule *schedule);
 void schedule_panel(const struct schedule *schedule, int64_t item, struct panel *panel);
 

@@ -1,4 +1,5 @@
 /* What a plan will take, as far as that is known before it runs. */
+#include "core/attend/schedule.h"
 #include "core/problem/run.h"
 #include "core/sparse/sketch_scan.h"
 #include "plan.h"
@@ -20,6 +21,7 @@ attn_demand attn_plan_demand(const attn_plan *plan)
     attn_demand demand = {pairs * pair_flops(problem, exact),
                           384 * (double)(problem->batch * (1 + problem->kv_heads)) + 2 * rows};
 
+    demand.bytes += schedule_merge_bytes(problem, plan->engine->threads);
     double keys_in_use = (double)problem->kv_rows * plan->engine->threads;
     attn_tensor blocks = problem_blocks(problem);
     demand.bytes += (budget || diagnosis ? 2048 * heads : 0) + (exact ? 64 * rows : 0);
