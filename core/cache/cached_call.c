@@ -141,10 +141,11 @@ attn_status cached_call_check_reach(const struct cached_call *call, const struct
 static const struct page *page_of(const struct cached_call *call, int64_t batch, int extension,
                                   int64_t tile)
 {
-    return extension < call->extensions
-               ? page_at(&call->transaction.updates[batch].extensions[extension].pages,
-                         tile * KEY_TILE)
-               : NULL;
+    if (extension >= call->extensions)
+        return NULL;
+    const struct page_list *pages = &call->transaction.updates[batch].extensions[extension].pages;
+    prefetch_page_header(pages, tile * KEY_TILE);
+    return page_at(pages, tile * KEY_TILE);
 }
 
 static uintptr_t identity(const void *call, int64_t batch, int64_t tile)

@@ -35,11 +35,22 @@ static inline struct sketch_layout sketch_layout_of(int head_dim, int value_dim)
     return layout;
 }
 
-/* One row's estimated weights for one tile. */
-struct guess {
-    uint16_t weights[KEY_TILE]; /* bf16: exp(logit - max) */
-    float max;                  /* the row's largest logit so far */
+/* What choosing needs to know of a tile, so that it touches no page. It is one record:
+ *
+ *   weights  [row][KEY_TILE]       bf16, in the kernels' order: exp(estimated logit - max)
+ *   mean     [padded(value_dim)]   bf16, of the values
+ *   maxes    [row]                 f32: the row's largest logit so far */
+struct guess_layout {
+    ptrdiff_t mean, maxes, bytes;
 };
+
+static inline struct guess_layout guess_layout_of(int64_t rows, int value_dim)
+{
+    ptrdiff_t mean = rows * KEY_TILE * (ptrdiff_t)sizeof(uint16_t),
+              maxes = mean + padded(value_dim) * (ptrdiff_t)sizeof(uint16_t);
+    return (struct guess_layout){mean, maxes,
+                                 round_up(maxes + rows * (ptrdiff_t)sizeof(float), CACHE_LINE)};
+}
 
 struct scan_row {
     _Alignas(CACHE_LINE) float query[ATTN_MAX_HEAD_DIM]; /* padded with zeros */
@@ -53,9 +64,11 @@ struct scan_row {
 /* The query rows of one key head, on their way through some of its tiles. */
 struct scan {
     struct sketch_layout layout;
+    struct guess_layout guess_layout;
     struct scan_row *rows;
     int count;
     float scale, softcap;
+    enum reach reach;
 };
 
 struct scanner_row {
@@ -67,14 +80,13 @@ struct scanner_row {
 
 struct sketch_ops {
     /* Estimates each row's weights in a tile, and meanwhile prefetches the sketch at `next`. */
-    void (*guess)(const struct scan *scan, const char *sketch, const char *next,
-                  struct guess guesses[]);
+    void (*guess)(const struct scan *scan, const char *sketch, const char *next, char *guess);
     /* Adds the true weights of the group's keys that each row sees to its sums. */
     void (*weigh)(const struct scan *scan, const struct rows *keys, const struct key_group *group,
                   const uint64_t visible[]);
     /* Gives the keys that some row chooses, and adds the others to the tails, at the tile's mean
-     * value of `width` padded elements. If more than `most` are chosen, all are. */
-    uint64_t (*select_keys)(const uint16_t *mean, int width, const struct guess guesses[],
+     * value. If more than `most` are chosen, all are. */
+    uint64_t (*select_keys)(const struct guess_layout *layout, const char *guess,
                             struct scanner_row rows[], int count, int most);
 };
 

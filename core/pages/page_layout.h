@@ -137,4 +137,13 @@ static inline struct page *page_at(const struct page_list *list, int64_t token)
     return index < list->kept_count ? list->kept[index] : list->fresh[index - list->kept_count];
 }
 
+/* A page's header is a cache miss, and its rows cannot be prefetched until that has come. */
+static inline void prefetch_page_header(const struct page_list *list, int64_t token)
+{
+    enum { PAGES_AHEAD = 4 };
+    int64_t index = token / KEY_TILE + PAGES_AHEAD;
+    if (index < list->kept_count && list->kept[index])
+        __builtin_prefetch(&list->kept[index]->data);
+}
+
 #endif

@@ -1,6 +1,10 @@
-/* A key's weight depends on all other keys, so there are two jobs. The first estimates every logit,
- * and sums their exponentials. The second chooses keys, and gives each of the others its estimated
- * weight and its tile's mean value. A task of either is one chunk of one key head's tiles.
+/* A key's weight depends on all other keys, so each key head goes through stages. The first probes
+ * a sample of its tiles, and ends the work on a head whose weights are too flat to gain. The second
+ * estimates every other logit, and sums their exponentials. The third chooses keys, and gives each
+ * of the others its estimated weight and its tile's mean value.
+ *
+ * Where the heads are enough for the threads, a task takes one through all stages, and its guesses
+ * stay in the CPU's caches. Otherwise heads are cut into chunks of tiles, and each stage is a job.
  *
  * That mean misses each value, so the squared error grows with the sum of the squared weights that
  * were not chosen. A key is chosen if its weight reaches `sparse_min_weight`, or else a small share
@@ -11,6 +15,7 @@
 #include "core/pages/formats/int8.h"
 #include "core/pages/sketch_encode.h"
 #include "core/problem/visibility.h"
+#include "core/runtime/cpu.h"
 
 #include <float.h>
 #include <math.h>
@@ -22,35 +27,55 @@ enum {
     MOST_QUERIES = 16, /* more would choose most keys between them */
     LEAST_CHUNK_TILES = 64,
     MOST_CHUNKS = 32,
+    TASKS_PER_THREAD = 4,
+    SAMPLE_TILES = 32, /* or up to twice as many */
+    LEAST_SAMPLE_STRIDE = 4,
+    LATEST_TILES = 2,               /* that the probe takes */
     MOST_CHOSEN = KEY_TILE * 5 / 8, /* beyond which a whole tile is read as quickly */
-    TILES_AHEAD = 2,
+    BYTES_AHEAD = 4096,             /* of sketches, which covers the latency of memory */
     TILES_PER_CHECK = 32,
 };
 
 static const double SHARE_OF_SQUARES = 0.05;
 
-/* A row's weights in one chunk. */
+/* A row's weights in some tiles. */
 struct mass {
     float max, sum, squares;
 };
 
-struct chunk {
-    int64_t batch, kv_head, number;
-    struct span tiles;
-    struct guess *guesses; /* [tiles][rows] */
-    struct mass *masses;   /* the key head's: [chunks][rows] */
-    uint16_t *means; /* [tiles][padded(value_dim)]: copied, so that choosing touches no page */
+/* Whose masses they are. */
+enum part { ENDS, SAMPLE, FIRST_CHUNK };
+
+/* One key head of one sequence. Its tiles are numbered from its selection's first. */
+struct head {
+    int64_t batch, kv_head;
+    struct key_selection *selection;
+    struct guess_layout guess_layout;
+    char *guesses;         /* [tiles] */
+    struct mass *masses;   /* [FIRST_CHUNK + chunks][rows] */
+    uint64_t *chosen;      /* [tiles]. Until keys are chosen, 0 marks a tile that has a guess. */
+    int64_t sample_stride; /* a power of two */
+    bool flat;
 };
+
+struct chunk {
+    struct head *head;
+    int64_t number;
+    struct span tiles;
+};
+
+enum stage { PROBING, ESTIMATING, CHOOSING, STAGES };
 
 struct sketch_scanner {
     const struct run *run;
     const struct problem *problem;
     struct sketch_layout layout;
     struct key_selection *selections;
-    struct chunk *chunks; /* one allocation holds these four */
-    struct guess *guesses;
+    struct head *heads; /* one allocation holds these three */
+    struct chunk *chunks;
     struct mass *masses;
-    uint16_t *means;
+    char *guesses; /* or NULL, if they lie in the tasks' scratch memory */
+    enum stage stage;
 };
 
 attn_status sketch_check(const struct problem *problem, attn_error *error)
@@ -62,7 +87,8 @@ attn_status sketch_check(const struct problem *problem, attn_error *error)
                      "with \"sketch\": true, and attend through it");
 }
 
-/* The sizes of a sequence's key selection, which are 0 if it is better read in full. */
+/* The sizes of a sequence's key selection, with the most chunks that it may get. They are 0 if it
+ * is better read in full. */
 static struct key_selection selection_for(const struct problem *problem, int64_t batch)
 {
     int64_t queries = problem->sequences[batch].q_len, rows = queries * problem->group;
@@ -90,9 +116,9 @@ static size_t chosen_bytes(const struct problem *problem, const struct key_selec
                             CACHE_LINE);
 }
 
-static size_t mean_bytes(const struct problem *problem)
+static size_t guess_bytes(const struct problem *problem, const struct key_selection *selection)
 {
-    return sizeof(uint16_t) * (size_t)padded(problem->value_dim);
+    return (size_t)(selection->tiles * guess_layout_of(selection->rows, problem->value_dim).bytes);
 }
 
 double sketch_scan_bytes(const struct problem *problem)
@@ -100,34 +126,38 @@ double sketch_scan_bytes(const struct problem *problem)
     double bytes = 0;
     for (int64_t b = 0; b < problem->batch; b++) {
         struct key_selection selection = selection_for(problem, b);
-        bytes +=
-            (double)(sizeof selection + tail_bytes(problem, &selection) +
-                     chosen_bytes(problem, &selection)) +
-            (double)(problem->kv_heads * (selection.tiles + selection.chunks) * selection.rows) *
-                sizeof(struct guess) +
-            (double)(problem->kv_heads * selection.tiles) * (double)mean_bytes(problem);
+        size_t head_bytes =
+            sizeof(struct head) + guess_bytes(problem, &selection) +
+            (size_t)(FIRST_CHUNK + selection.chunks) *
+                (sizeof(struct chunk) + (size_t)selection.rows * sizeof(struct mass));
+        bytes += (double)(sizeof selection + tail_bytes(problem, &selection) +
+                          chosen_bytes(problem, &selection)) +
+                 (double)problem->kv_heads * (double)head_bytes;
     }
     return bytes;
 }
 
 /* ---- Estimating ---- */
 
-/* A scan's rows, and the gains that they are ready for. */
-struct gained_scan {
+/* A scan of one head, and the gains that its rows are ready for. */
+struct head_scan {
     struct scan scan;
     const uint32_t *gains;
+    const struct sketch_scanner *scanner;
+    const struct head *head;
+    struct visibility visibility;
+    int64_t guessed; /* tiles */
 };
 
-static void prepare_rows(const struct problem *problem, struct gained_scan *gained,
-                         const uint32_t *gains)
+static void prepare_rows(struct head_scan *own, const uint32_t *gains)
 {
+    const struct problem *problem = own->scanner->problem;
     int width = problem->head_dim;
     float factors[ATTN_MAX_HEAD_DIM], rotated[ATTN_MAX_HEAD_DIM];
-    gained->gains = gains;
+    own->gains = gains;
     if (gains)
         gains_unpack(factors, gains, problem->source.transforms);
-    for (struct scan_row *row = gained->scan.rows; row < gained->scan.rows + gained->scan.count;
-         row++) {
+    for (struct scan_row *row = own->scan.rows; row < own->scan.rows + own->scan.count; row++) {
         memcpy(row->gained, row->query, sizeof(float) * (size_t)width);
         if (gains)
             gains_apply(row->gained, factors, problem->source.transforms);
@@ -142,12 +172,12 @@ static void prepare_rows(const struct problem *problem, struct gained_scan *gain
     }
 }
 
-static void meet_gains(const struct problem *problem, struct gained_scan *gained,
-                       const uint32_t *gains)
+static void meet_gains(struct head_scan *own, const uint32_t *gains)
 {
-    if (!key_basis_equal((struct key_basis){.gains = gained->gains},
-                         (struct key_basis){.gains = gains}, problem->source.transforms))
-        prepare_rows(problem, gained, gains);
+    if (!key_basis_equal((struct key_basis){.gains = own->gains},
+                         (struct key_basis){.gains = gains},
+                         own->scanner->problem->source.transforms))
+        prepare_rows(own, gains);
 }
 
 static void clear_row(struct scan_row *row, int width)
@@ -160,38 +190,86 @@ static void clear_row(struct scan_row *row, int width)
     row->max = -FLT_MAX;
 }
 
-static struct gained_scan open_scan(const struct sketch_scanner *scanner, const struct chunk *chunk,
-                                    struct visibility *visibility, struct worker *worker)
+static struct head_scan *open_scan(const struct sketch_scanner *scanner, const struct head *head,
+                                   struct worker *worker)
 {
     const struct problem *problem = scanner->problem;
-    int count = (int)scanner->selections[chunk->batch].rows;
+    int count = (int)head->selection->rows;
     int room = (int)round_up(count, 4); /* the kernels take rows four at a time */
-    struct scan scan = {scanner->layout, worker_scratch(worker, (size_t)room * sizeof *scan.rows),
-                        count, (float)problem->scale, (float)problem->softcap};
+    struct head_scan *own = worker_scratch(worker, sizeof *own);
+    struct scan_row *rows = worker_scratch(worker, (size_t)room * sizeof *rows);
+    own->scan = (struct scan){scanner->layout,
+                              head->guess_layout,
+                              rows,
+                              count,
+                              (float)problem->scale,
+                              (float)problem->softcap,
+                              cpu_probe()->prefetch_to_l1 ? TO_L1 : TO_L2};
+    own->scanner = scanner;
+    own->head = head;
+    own->guessed = 0;
     struct row_id ids[MAX_TILE_ROWS];
     int64_t batches[MAX_TILE_ROWS];
     for (int r = 0; r < room; r++)
-        clear_row(&scan.rows[r], problem->head_dim);
+        clear_row(&rows[r], problem->head_dim);
     for (int r = 0; r < count; r++) {
-        ids[r] = (struct row_id){chunk->kv_head * problem->group + r % problem->group,
+        ids[r] = (struct row_id){head->kv_head * problem->group + r % problem->group,
                                  r / problem->group};
-        batches[r] = chunk->batch;
+        batches[r] = head->batch;
         scanner->run->backend->ops->to_f32(
-            scan.rows[r].query, view_row(&problem->q, chunk->batch, ids[r].head, ids[r].index),
+            rows[r].query, view_row(&problem->q, head->batch, ids[r].head, ids[r].index),
             problem->q.dtype, problem->head_dim);
     }
-    visibility_init(visibility, problem, &scanner->run->summary, batches, ids, count);
-    struct gained_scan gained = {.scan = scan};
-    prepare_rows(problem, &gained, NULL);
-    return gained;
+    visibility_init(&own->visibility, problem, &scanner->run->summary, batches, ids, count);
+    prepare_rows(own, NULL);
+    return own;
 }
 
-static const char *sketch_at(const struct sketch_scanner *scanner, const struct chunk *chunk,
-                             int64_t tile)
+static struct mass *masses_of(const struct head *head, int64_t part)
 {
-    const struct key_source *source = &scanner->problem->source;
-    return source->sketch(source->context, chunk->batch, chunk->kv_head,
-                          min64(tile, chunk->tiles.end - 1));
+    return head->masses + part * head->selection->rows;
+}
+
+/* The sums start again from zero, and the maximum stays. */
+static void close_part(struct head_scan *own, int64_t part)
+{
+    struct mass *mass = masses_of(own->head, part);
+    for (struct scan_row *row = own->scan.rows; row < own->scan.rows + own->scan.count;
+         row++, mass++) {
+        *mass = (struct mass){row->max, 0, 0};
+        for (int i = 0; i < MOST_LANES; i++) {
+            mass->sum += row->sums[i];
+            mass->squares += row->squares[i];
+            row->sums[i] = row->squares[i] = 0;
+        }
+    }
+}
+
+static void close_scan(struct head_scan *own, int64_t part, struct worker *worker)
+{
+    close_part(own, part);
+    own->head->selection->tiles_scanned += own->guessed;
+    worker_release(worker, own);
+}
+
+static int64_t first_key(const struct head *head, int64_t tile)
+{
+    return (head->selection->first_tile + tile) * KEY_TILE;
+}
+
+static const char *sketch_at(const struct head_scan *own, int64_t tile)
+{
+    const struct key_source *source = &own->scanner->problem->source;
+    return source->sketch(source->context, own->head->batch, own->head->kv_head,
+                          first_key(own->head, tile) / KEY_TILE);
+}
+
+static struct key_transforms transforms_at(const struct head_scan *own, int64_t tile)
+{
+    struct rows keys, values;
+    problem_fetch(own->scanner->problem, own->head->batch, own->head->kv_head,
+                  (struct span){first_key(own->head, tile), UNLIMITED}, NULL, &keys, &values);
+    return keys.transforms;
 }
 
 static bool is_sound(const struct sketch_layout *layout, const char *sketch)
@@ -201,214 +279,305 @@ static bool is_sound(const struct sketch_layout *layout, const char *sketch)
            (*(const uint16_t *)(sketch + layout->means[VALUES]) & EXPONENT) != EXPONENT;
 }
 
-static void weigh_exactly(const struct sketch_scanner *scanner, const struct chunk *chunk,
-                          struct gained_scan *gained, const struct visibility *visibility,
-                          int64_t first)
+static void weigh_exactly(struct head_scan *own, int64_t first)
 {
     struct rows keys, values;
     uint64_t visible[MAX_TILE_ROWS];
-    problem_fetch(scanner->problem, chunk->batch, chunk->kv_head,
-                  (struct span){first, visibility->any.end}, NULL, &keys, &values);
-    visibility_bits(visibility, first, visible);
+    problem_fetch(own->scanner->problem, own->head->batch, own->head->kv_head,
+                  (struct span){first, own->visibility.any.end}, NULL, &keys, &values);
+    visibility_bits(&own->visibility, first, visible);
     struct key_group group;
     for (uint64_t left = low_bits(keys.count); key_group_next(keys.transforms, &left, &group);) {
-        meet_gains(scanner->problem, gained, group.basis.gains);
-        scanner->run->backend->sketching->weigh(&gained->scan, &keys, &group, visible);
+        meet_gains(own, group.basis.gains);
+        own->scanner->run->backend->sketching->weigh(&own->scan, &keys, &group, visible);
     }
 }
 
-static struct key_transforms transforms_at(const struct sketch_scanner *scanner,
-                                           const struct chunk *chunk, int64_t tile)
+/* False if the tile's sketch is of no use. */
+static bool guess_tile(struct head_scan *own, int64_t tile, int64_t ahead)
 {
-    struct rows keys, values;
-    problem_fetch(scanner->problem, chunk->batch, chunk->kv_head,
-                  (struct span){min64(tile, chunk->tiles.end - 1) * KEY_TILE, UNLIMITED}, NULL,
-                  &keys, &values);
-    return keys.transforms;
-}
-
-static void guess_tile(const struct sketch_scanner *scanner, const struct chunk *chunk,
-                       struct gained_scan *gained, int64_t tile)
-{
-    const struct problem *problem = scanner->problem;
-    const char *sketch = sketch_at(scanner, chunk, tile);
-    int64_t i = tile - chunk->tiles.first;
-    if (problem->source.transforms && problem->source.transforms->gains) {
-        struct key_transforms ahead = transforms_at(scanner, chunk, tile + TILES_AHEAD);
-        __builtin_prefetch(ahead.keys);
-        if (gained->gains)
-            __builtin_prefetch(gains_at(ahead, 0));
-        meet_gains(problem, gained, sketch_gains(transforms_at(scanner, chunk, tile)));
+    const struct transform_layout *transforms = own->scanner->problem->source.transforms;
+    const char *sketch = sketch_at(own, tile);
+    if (!is_sound(&own->scan.layout, sketch))
+        return false;
+    if (transforms && transforms->gains) {
+        struct key_transforms next = transforms_at(own, ahead);
+        __builtin_prefetch(next.keys);
+        if (own->gains)
+            __builtin_prefetch(gains_at(next, 0));
+        meet_gains(own, sketch_gains(transforms_at(own, tile)));
     }
-    scanner->run->backend->sketching->guess(&gained->scan, sketch,
-                                            sketch_at(scanner, chunk, tile + TILES_AHEAD),
-                                            chunk->guesses + i * gained->scan.count);
-    memcpy(chunk->means + i * padded(problem->value_dim), sketch + scanner->layout.means[VALUES],
-           mean_bytes(problem));
-}
-
-static struct mass mass_of(const struct scan_row *row)
-{
-    struct mass mass = {row->max, 0, 0};
-    for (int i = 0; i < MOST_LANES; i++) {
-        mass.sum += row->sums[i];
-        mass.squares += row->squares[i];
-    }
-    return mass;
-}
-
-static uint64_t *chosen_of(const struct sketch_scanner *scanner, const struct chunk *chunk)
-{
-    const struct key_selection *selection = &scanner->selections[chunk->batch];
-    return selection->chosen + chunk->kv_head * selection->tiles + chunk->tiles.first -
-           selection->first_tile;
+    own->scanner->run->backend->sketching->guess(&own->scan, sketch, sketch_at(own, ahead),
+                                                 own->head->guesses +
+                                                     tile * own->head->guess_layout.bytes);
+    own->guessed++;
+    return true;
 }
 
 /* The first keys are often sinks, which would spoil their tile's mean, and the latest keys nearly
  * always matter. Padding may stand before the one and behind the other. So a tile is read in full
  * unless both its neighbours are plainly visible too. A biased tile is left out of the sums, which
  * can only make more keys count. */
-static void estimate_chunk(void *context, int64_t task, struct worker *worker)
+static void scan_tile(struct head_scan *own, int64_t tile, int64_t ahead)
 {
-    const struct sketch_scanner *scanner = context;
-    const struct chunk *chunk = &scanner->chunks[task];
-    struct visibility *visibility = worker_scratch(worker, sizeof *visibility);
-    struct gained_scan gained = open_scan(scanner, chunk, visibility, worker);
-    const struct scan *scan = &gained.scan;
-    uint64_t *chosen = chosen_of(scanner, chunk);
-    int64_t first = chunk->tiles.first, recent = visibility->any.end / KEY_TILE - 1, scanned = 0;
-    unsigned before = first ? visibility_survey(visibility, (first - 1) * KEY_TILE) : SOME_HIDDEN,
-             content = visibility_survey(visibility, first * KEY_TILE);
-    for (int64_t i = 0, tile = first; tile < chunk->tiles.end; i++, tile++) {
-        if (i % TILES_PER_CHECK == TILES_PER_CHECK - 1 && !worker_proceed(worker))
-            return;
-        unsigned after = visibility_survey(visibility, (tile + 1) * KEY_TILE);
-        bool guessed = (before | content | after) == SOME_VISIBLE && tile < recent &&
-                       is_sound(&scanner->layout, sketch_at(scanner, chunk, tile));
-        chosen[i] = guessed ? 0 : ALL_KEYS;
-        scanned += guessed;
-        if (guessed)
-            guess_tile(scanner, chunk, &gained, tile);
-        else if ((content & (SOME_VISIBLE | SOME_BIASED)) == SOME_VISIBLE)
-            weigh_exactly(scanner, chunk, &gained, visibility, tile * KEY_TILE);
-        before = content;
-        content = after;
+    const struct visibility *visibility = &own->visibility;
+    int64_t first = first_key(own->head, tile);
+    unsigned content = visibility_survey(visibility, first);
+    bool guessed = content == SOME_VISIBLE && tile > 0 &&
+                   first + 2 * KEY_TILE <= visibility->any.end &&
+                   visibility_survey(visibility, first - KEY_TILE) == SOME_VISIBLE &&
+                   visibility_survey(visibility, first + KEY_TILE) == SOME_VISIBLE &&
+                   guess_tile(own, tile, ahead);
+    own->head->chosen[tile] = guessed ? 0 : ALL_KEYS;
+    if (!guessed && (content & (SOME_VISIBLE | SOME_BIASED)) == SOME_VISIBLE)
+        weigh_exactly(own, first);
+}
+
+/* The next tile that is in the probe's sample, or the next that is not. */
+static int64_t next_tile(const struct head *head, int64_t tile, bool sampled)
+{
+    if (sampled)
+        return (tile | (head->sample_stride - 1)) + 1;
+    return tile + 1 + !((tile + 1) & (head->sample_stride - 1));
+}
+
+/* Scans one of those two kinds of tiles in a span. False if the request has stopped. */
+static bool scan_tiles(struct head_scan *own, struct span tiles, bool sampled,
+                       struct worker *worker)
+{
+    const struct head *head = own->head;
+    int64_t tile = next_tile(head, tiles.first - 1, sampled), ahead = tile,
+            end = min64(tiles.end, head->selection->tiles - LATEST_TILES);
+    ptrdiff_t bytes = own->scan.layout.bytes;
+    for (ptrdiff_t lead = 0; lead < BYTES_AHEAD && ahead < end; lead += bytes) {
+        uintptr_t sketch = (uintptr_t)sketch_at(own, ahead);
+        for (ptrdiff_t at = 0; at < bytes; at += CACHE_LINE)
+            prefetch_line(sketch + (uintptr_t)at, own->scan.reach);
+        ahead = next_tile(head, ahead, sampled);
     }
-    for (int r = 0; r < scan->count; r++)
-        chunk->masses[chunk->number * scan->count + r] = mass_of(&scan->rows[r]);
-    scanner->selections[chunk->batch].tiles_scanned += scanned;
+    for (int count = 1; tile < end; count++) {
+        if (count % TILES_PER_CHECK == 0 && !worker_proceed(worker))
+            return false;
+        scan_tile(own, tile, ahead < end ? ahead : tile);
+        tile = next_tile(head, tile, sampled);
+        ahead = next_tile(head, ahead, sampled);
+    }
+    return true;
+}
+
+static void estimate(const struct sketch_scanner *scanner, const struct chunk *chunk,
+                     struct worker *worker)
+{
+    if (chunk->head->flat)
+        return;
+    struct head_scan *own = open_scan(scanner, chunk->head, worker);
+    for (int r = 0; r < own->scan.count; r++) /* so that it seldom has to rise */
+        own->scan.rows[r].max = masses_of(chunk->head, SAMPLE)[r].max;
+    if (scan_tiles(own, chunk->tiles, false, worker))
+        close_scan(own, FIRST_CHUNK + chunk->number, worker);
 }
 
 /* ---- Choosing ---- */
 
-/* A row whose sums are not finite gets a floor that is not finite. */
-static struct scanner_row open_row(const struct sketch_scanner *scanner, const struct chunk *chunk,
-                                   int r)
+/* Readies a row to choose by these masses of it, which lie `stride` apart, and empties its tail. If
+ * their sums are not finite, nor is its floor. */
+static struct scanner_row open_row(const struct problem *problem, const struct mass *masses,
+                                   int64_t count, int64_t stride, float *tail)
 {
-    const struct key_selection *selection = &scanner->selections[chunk->batch];
-    int width = scanner->problem->value_dim;
-    float max = -FLT_MAX,
-          *tail = selection_tail(selection, chunk->kv_head, chunk->number, r, width);
+    float max = -FLT_MAX;
     double sum = 0, squares = 0;
-    for (int64_t c = 0; c < selection->chunks; c++)
-        max = fmaxf(max, chunk->masses[c * selection->rows + r].max);
-    for (int64_t c = 0; c < selection->chunks; c++) {
-        const struct mass *mass = &chunk->masses[c * selection->rows + r];
+    for (int64_t i = 0; i < count; i++)
+        max = fmaxf(max, masses[i * stride].max);
+    for (int64_t i = 0; i < count; i++) {
+        const struct mass *mass = &masses[i * stride];
         double factor = expf(mass->max - max);
         sum += mass->sum * factor;
         squares += mass->squares * factor * factor;
     }
-    memset(tail, 0, sizeof(float) * (size_t)tail_width(width));
-    tail[padded(width) + 1] = max;
-    double least =
-        fmin(scanner->problem->sparse_min_weight, SHARE_OF_SQUARES * squares / sum / sum);
+    memset(tail, 0, sizeof(float) * (size_t)tail_width(problem->value_dim));
+    tail[padded(problem->value_dim) + 1] = max;
+    double least = fmin(problem->sparse_min_weight, SHARE_OF_SQUARES * squares / sum / sum);
     return (struct scanner_row){max, (float)(least * sum), tail, NAN, 0};
 }
 
-static void select_in_chunk(void *context, int64_t task, struct worker *worker)
+static float *tail_of(const struct problem *problem, const struct chunk *chunk, int64_t row)
 {
-    const struct sketch_scanner *scanner = context;
-    const struct chunk *chunk = &scanner->chunks[task];
-    struct key_selection *selection = &scanner->selections[chunk->batch];
+    return selection_tail(chunk->head->selection, chunk->head->kv_head, chunk->number, row,
+                          problem->value_dim);
+}
+
+static uint64_t choose_in_tile(const struct sketch_scanner *scanner, const struct head *head,
+                               int64_t tile, struct scanner_row rows[])
+{
+    if (head->chosen[tile])
+        return ALL_KEYS;
+    return scanner->run->backend->sketching->select_keys(
+        &head->guess_layout, head->guesses + tile * head->guess_layout.bytes, rows,
+        (int)head->selection->rows, MOST_CHOSEN);
+}
+
+static void choose(const struct sketch_scanner *scanner, const struct chunk *chunk,
+                   struct worker *worker)
+{
+    const struct head *head = chunk->head;
+    struct key_selection *selection = head->selection;
     struct scanner_row rows[MAX_TILE_ROWS];
-    bool finite = true;
+    bool thinned = !head->flat;
     for (int r = 0; r < selection->rows; r++) {
-        rows[r] = open_row(scanner, chunk, r);
-        finite &= isfinite(rows[r].floor);
+        rows[r] = open_row(scanner->problem, head->masses + r,
+                           FIRST_CHUNK + (head->flat ? 0 : selection->chunks), selection->rows,
+                           tail_of(scanner->problem, chunk, r));
+        thinned &= isfinite(rows[r].floor);
     }
-    uint64_t *chosen = chosen_of(scanner, chunk);
-    int width = padded(scanner->problem->value_dim);
     int64_t skipped = 0;
-    for (int64_t i = 0; i < chunk->tiles.end - chunk->tiles.first; i++) {
-        if (i % TILES_PER_CHECK == TILES_PER_CHECK - 1 && !worker_proceed(worker))
+    for (int64_t tile = chunk->tiles.first; tile < chunk->tiles.end; tile++) {
+        if (tile % TILES_PER_CHECK == TILES_PER_CHECK - 1 && !worker_proceed(worker))
             return;
-        chosen[i] = finite && chosen[i] == 0
-                        ? scanner->run->backend->sketching->select_keys(
-                              chunk->means + i * width, width, chunk->guesses + i * selection->rows,
-                              rows, (int)selection->rows, MOST_CHOSEN)
-                        : ALL_KEYS;
-        skipped += __builtin_popcountll(~chosen[i]);
+        head->chosen[tile] = thinned ? choose_in_tile(scanner, head, tile, rows) : ALL_KEYS;
+        skipped += __builtin_popcountll(~head->chosen[tile]);
     }
     selection->keys_skipped += skipped;
 }
 
+/* ---- Probing ---- */
+
+/* Scans the head's ends, and a sample that is spread between them. The head is flat if every tile
+ * of the sample would be read in full, were all others like them. A wrong verdict costs only time.
+ */
+static void probe(const struct sketch_scanner *scanner, const struct chunk *chunk,
+                  struct worker *worker)
+{
+    if (chunk->number > 0)
+        return;
+    struct head *head = chunk->head;
+    int64_t tiles = head->selection->tiles, stride = head->sample_stride,
+            end = tiles - LATEST_TILES;
+    struct head_scan *own = open_scan(scanner, head, worker);
+    scan_tile(own, 0, 0);
+    for (int64_t tile = end; tile < tiles; tile++)
+        scan_tile(own, tile, tile);
+    close_part(own, ENDS);
+    int64_t guessed = own->guessed, sampled = (end - 1) / stride;
+    if (!scan_tiles(own, (struct span){1, end}, true, worker))
+        return;
+    head->flat = own->guessed > guessed;
+    close_scan(own, SAMPLE, worker);
+
+    struct scanner_row rows[MAX_TILE_ROWS];
+    for (int r = 0; r < head->selection->rows; r++) {
+        struct mass masses[] = {masses_of(head, ENDS)[r], masses_of(head, SAMPLE)[r]};
+        masses[SAMPLE].sum *= (float)(end - 1) / (float)sampled;
+        masses[SAMPLE].squares *= (float)(end - 1) / (float)sampled;
+        rows[r] = open_row(scanner->problem, masses, COUNT(masses), 1,
+                           tail_of(scanner->problem, chunk, r));
+    }
+    for (int64_t tile = stride; head->flat && tile < end; tile += stride)
+        head->flat = choose_in_tile(scanner, head, tile, rows) == ALL_KEYS;
+}
+
 /* ---- The jobs ---- */
+
+static void (*const stages[STAGES])(const struct sketch_scanner *, const struct chunk *,
+                                    struct worker *) = {probe, estimate, choose};
+
+static void run_stage(void *context, int64_t task, struct worker *worker)
+{
+    const struct sketch_scanner *scanner = context;
+    stages[scanner->stage](scanner, &scanner->chunks[task], worker);
+}
+
+static void run_all_stages(void *context, int64_t task, struct worker *worker)
+{
+    const struct sketch_scanner *scanner = context;
+    struct head *head = scanner->chunks[task].head;
+    head->guesses = worker_scratch(worker, guess_bytes(scanner->problem, head->selection));
+    for (enum stage stage = 0; stage < STAGES && scanner->run->control->status == ATTN_OK; stage++)
+        stages[stage](scanner, &scanner->chunks[task], worker);
+}
 
 static void list_chunks(const struct sketch_scanner *scanner)
 {
+    const struct problem *problem = scanner->problem;
+    struct head *head = scanner->heads;
     struct chunk *chunk = scanner->chunks;
-    struct guess *guesses = scanner->guesses;
     struct mass *masses = scanner->masses;
-    uint16_t *means = scanner->means;
-    for (int64_t b = 0; b < scanner->problem->batch; b++) {
-        const struct key_selection *selection = &scanner->selections[b];
-        for (int64_t head = 0; head < scanner->problem->kv_heads; head++) {
-            for (int64_t c = 0; c < selection->chunks; c++) {
-                struct span tiles = {
-                    selection->first_tile + selection->tiles * c / selection->chunks,
-                    selection->first_tile + selection->tiles * (c + 1) / selection->chunks};
-                *chunk++ = (struct chunk){b, head, c, tiles, guesses, masses, means};
-                means += (tiles.end - tiles.first) * padded(scanner->problem->value_dim);
-                guesses += (tiles.end - tiles.first) * selection->rows;
-            }
-            masses += selection->chunks * selection->rows;
+    char *guesses = scanner->guesses;
+    for (int64_t b = 0; b < problem->batch; b++) {
+        struct key_selection *selection = &scanner->selections[b];
+        int64_t tiles = selection->tiles, chunks = selection->chunks;
+        for (int64_t kv_head = 0; tiles && kv_head < problem->kv_heads; kv_head++, head++) {
+            *head = (struct head){b,
+                                  kv_head,
+                                  selection,
+                                  guess_layout_of(selection->rows, problem->value_dim),
+                                  guesses,
+                                  masses,
+                                  selection->chosen + kv_head * tiles,
+                                  .sample_stride = INT64_C(1) << ilogb((double)max64(
+                                                       tiles / SAMPLE_TILES, LEAST_SAMPLE_STRIDE))};
+            for (int64_t c = 0; c < chunks; c++)
+                *chunk++ = (struct chunk){head, c, {tiles * c / chunks, tiles * (c + 1) / chunks}};
+            masses += (FIRST_CHUNK + chunks) * selection->rows;
+            if (guesses)
+                guesses += guess_bytes(problem, selection);
         }
     }
 }
 
-static attn_status run_jobs(struct sketch_scanner *scanner)
+/* What all heads add up to. */
+struct totals {
+    int64_t heads, chunks, masses, row_tiles;
+    size_t guess_bytes;
+    bool in_stages; /* some head needs several tasks, or more than a task's scratch memory */
+};
+
+static attn_status open_selections(const struct sketch_scanner *scanner, struct totals *totals)
 {
     const struct problem *problem = scanner->problem;
-    int64_t chunks = 0, tiles = 0, guesses = 0, masses = 0;
+    int64_t heads = problem->kv_heads, tiles = 0;
+    int64_t tasks =
+        scanner->run->threads > 1 ? (int64_t)scanner->run->threads * TASKS_PER_THREAD : 1;
+    for (int64_t b = 0; b < problem->batch; b++)
+        tiles += heads * selection_for(problem, b).tiles;
     for (int64_t b = 0; b < problem->batch; b++) {
         struct key_selection *selection = &scanner->selections[b];
         *selection = selection_for(problem, b);
         if (!selection->tiles)
             continue;
-        size_t tails = tail_bytes(problem, selection);
+        selection->chunks = min64(selection->chunks, ceil_div(tasks * selection->tiles, tiles));
+        size_t tails = tail_bytes(problem, selection), guesses = guess_bytes(problem, selection);
         if (!(selection->tails =
                   aligned_alloc(CACHE_LINE, tails + chosen_bytes(problem, selection))))
             return ATTN_NO_MEMORY;
         selection->chosen = (uint64_t *)((char *)selection->tails + tails);
-        chunks += problem->kv_heads * selection->chunks;
-        tiles += problem->kv_heads * selection->tiles;
-        guesses += problem->kv_heads * selection->tiles * selection->rows;
-        masses += problem->kv_heads * selection->chunks * selection->rows;
+        totals->heads += heads;
+        totals->chunks += heads * selection->chunks;
+        totals->masses += heads * (FIRST_CHUNK + selection->chunks) * selection->rows;
+        totals->row_tiles += heads * selection->tiles * selection->rows;
+        totals->guess_bytes += (size_t)heads * guesses;
+        totals->in_stages |= selection->chunks > 1 || guesses > TASK_SCRATCH_BYTES / 2;
     }
-    scanner->chunks =
-        malloc((size_t)chunks * sizeof(struct chunk) + (size_t)guesses * sizeof(struct guess) +
-               (size_t)masses * sizeof(struct mass) + (size_t)tiles * mean_bytes(problem) + 1);
-    if (!scanner->chunks)
+    return ATTN_OK;
+}
+
+static attn_status run_jobs(struct sketch_scanner *scanner)
+{
+    struct totals totals = {0};
+    TRY(open_selections(scanner, &totals));
+    scanner->heads = malloc((size_t)totals.heads * sizeof(struct head) +
+                            (size_t)totals.chunks * sizeof(struct chunk) +
+                            (size_t)totals.masses * sizeof(struct mass) + 1);
+    if (!scanner->heads ||
+        (totals.in_stages && !(scanner->guesses = aligned_alloc(CACHE_LINE, totals.guess_bytes))))
         return ATTN_NO_MEMORY;
-    scanner->guesses = (struct guess *)(scanner->chunks + chunks);
-    scanner->masses = (struct mass *)(scanner->guesses + guesses);
-    scanner->means = (uint16_t *)(scanner->masses + masses);
+    scanner->chunks = (struct chunk *)(scanner->heads + totals.heads);
+    scanner->masses = (struct mass *)(scanner->chunks + totals.chunks);
     list_chunks(scanner);
-    struct job estimating = {estimate_chunk, scanner, chunks, (double)guesses * problem->head_dim},
-               choosing = {select_in_chunk, scanner, chunks,
-                           0.25 * (double)guesses * problem->value_dim};
-    TRY(pool_run(scanner->run->pool, &estimating, scanner->run->control));
-    return pool_run(scanner->run->pool, &choosing, scanner->run->control);
+    struct job job = {totals.in_stages ? run_stage : run_all_stages, scanner, totals.chunks,
+                      (double)totals.row_tiles * scanner->problem->head_dim};
+    for (; scanner->stage < (totals.in_stages ? STAGES : 1); scanner->stage++)
+        TRY(pool_run(scanner->run->pool, &job, scanner->run->control));
+    return ATTN_OK;
 }
 
 attn_status sketch_select_keys(struct run *run, struct key_selection **selections)
@@ -424,7 +593,8 @@ attn_status sketch_select_keys(struct run *run, struct key_selection **selection
                                      sketch_layout_of(problem->head_dim, problem->value_dim),
                                      .selections = *selections};
     attn_status status = run_jobs(&scanner);
-    free(scanner.chunks);
+    free(scanner.heads);
+    free(scanner.guesses);
     return status;
 }
 

@@ -1,5 +1,6 @@
 /* sparse=sketch on every backend, against dense attention over the same cache. */
 #include "caches.h"
+#include "core/kernels/sketch.h"
 #include "files.h"
 
 enum { SEQUENCES = 2, KV_HEADS = 2, KV_ROWS = 1100, NEEDLES = 24 };
@@ -83,7 +84,50 @@ START_TEST(every_needle_is_found_and_the_rest_is_estimated)
 }
 END_TEST
 
+/* A head of noise, and one with the same keys but for a sink, which outweighs them all. */
+static struct request flat_and_peaked(int64_t keys, int64_t width)
+{
+    struct random random = seeded_case(0, 0).random;
+    struct request request = request_of(filled(TENSOR(ATTN_BF16, 1, 2, 1, width), 1),
+                                        normal(TENSOR(ATTN_BF16, 1, 2, keys, width), &random),
+                                        normal(TENSOR(ATTN_BF16, 1, 2, keys, width), &random));
+    for (int64_t d = 0; d < width; d++)
+        tensor_set(request.k, (size_t)(keys * width + d), 2);
+    request.options.scale = NAN;
+    request.options.position = 0;
+    request.options.precision = request.options.out_dtype = ATTN_F32;
+    return request;
+}
+
+/* One thread takes a head through all stages, and several cut it into chunks. */
+START_TEST(a_flat_head_is_only_probed_on_any_number_of_threads)
+{
+    enum { ROWS = 256 * KEY_TILE, WIDTH = 64 };
+    struct result results[2];
+    for (int i = 0; i < 2; i++) {
+        attn_engine *engine = engine_new(0, i ? 3 : 1);
+        struct request request = flat_and_peaked(ROWS, WIDTH);
+        request.cache =
+            cache_with(engine, (attn_cache_geometry){1, 2, WIDTH, WIDTH, ATTN_BF16}, "sketch");
+        request.options.sparse = ATTN_SKETCH;
+        results[i] = run_request(engine, &request);
+        attn_cache_destroy(request.cache);
+        attn_engine_destroy(engine);
+
+        const struct metrics *metrics = &results[i].metrics;
+        ck_assert_int_eq(metrics->keys_computed, ROWS + 2 * KEY_TILE); /* the first and last tile */
+        double sketches = metrics->kv_bytes - (double)metrics->keys_computed * 4 * WIDTH,
+               one_head = (double)(sketch_layout_of(WIDTH, WIDTH).bytes * ROWS / KEY_TILE);
+        ck_assert_msg(sketches > one_head && sketches < 1.25 * one_head, "%g heads were scanned",
+                      sketches / one_head);
+    }
+    ck_assert_double_lt(worst_row(results[1].outputs.output, results[0].outputs.output), 1e-5);
+    tensors_release();
+}
+END_TEST
+
 void sketch_tests(TCase *tests)
 {
+    tcase_add_test(tests, a_flat_head_is_only_probed_on_any_number_of_threads);
     tcase_add_loop_test(tests, every_needle_is_found_and_the_rest_is_estimated, 0, backend_count());
 }

@@ -35,7 +35,7 @@ INLINE vec vec_keep(vec x, uvec words, uvec bits)
 }
 INLINE unsigned vec_reaches(vec x, vec floor)
 {
-    return ~vminvq_u32(vcltq_f32(x, floor));
+    return vaddvq_u32(vbicq_u32((uvec){1, 2, 4, 8}, vcltq_f32(x, floor)));
 }
 
 INLINE vec vec_zip_low(vec a, vec b)

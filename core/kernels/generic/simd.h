@@ -6,7 +6,7 @@
  *   vec_max(a, b), vec_min      b or NaN if a is NaN; NaN if b is
  *   vec_sqrt(x)                 (backends with int16 products only)
  *   vec_keep(x, words, bits)    x in lanes where words & bits, else -inf
- *   vec_reaches(x, floor)       nonzero unless x < floor in every lane (fused backends only)
+ *   vec_reaches(x, floor)       a bit for each lane, set unless x < floor there
  *   vec_zip_low(a, b), _high    a0 b0 a1 b1 ... from the low or the high halves
  *   vec_sum4(a, b, c, d)        the sums of their lanes
  *   vec_exp2_split(&t)          t - floor(t); readies t, which may be -inf, for:

@@ -31,6 +31,11 @@ INLINE vec vec_keep(vec x, uvec words, uvec bits)
 {
     return vec_select((words & bits) == 0, vec_splat(-INFINITY), x);
 }
+INLINE unsigned vec_reaches(vec x, vec floor)
+{
+    ivec bits = ~(x < floor) & (ivec){1, 2, 4, 8};
+    return (unsigned)(bits[0] | bits[1] | bits[2] | bits[3]);
+}
 INLINE vec vec_zip_low(vec a, vec b)
 {
     return (vec){a[0], b[0], a[1], b[1]};

@@ -32,14 +32,15 @@ INLINE int pass_pairs(int count)
 /* Adds the products of one run of words, for one vector of the lanes and for the pairs from `low`
  * on. All passes together prefetch the codes at `next`, each as many bytes for each word. */
 INLINE void multiply_codes(int count, const struct scan_row *rows, const uvec *codes, int first,
-                           int end, int part, int low, tile_scores scores[], const char **next)
+                           int end, int part, int low, tile_scores scores[], const char **next,
+                           enum reach reach)
 {
     int pairs = pass_pairs(count);
     uvec sums[BLOCK_ROWS][CODES_PER_BYTE] = {0};
     NO_UNROLL
     for (ptrdiff_t word = first; word < end; word++) {
         uvec packed = codes[word * WORD_VECTORS + part], unpacked[CODES_PER_BYTE];
-        prefetch_line((uintptr_t)*next, TO_L2);
+        prefetch_line((uintptr_t)*next, reach);
         *next += sizeof(uvec) * (size_t)pairs / CODES_PER_BYTE;
         UNROLL
         for (int i = 0; i < pairs; i++)
@@ -95,7 +96,7 @@ INLINE void absorb(struct scan_row *row, tile_scores logits)
     UNROLL
     for (int v = 1; v < TILE_VECTORS; v++)
         peak = vec_max(logits[v], peak);
-    if (any_sign((uvec)(max - peak))) {
+    if (vec_reaches(peak, max)) {
         vec raised = vec_largest(vec_max(peak, max)), decay = vec_decay(max, raised, 1);
         sum *= decay;
         squares *= decay * decay;
@@ -114,9 +115,26 @@ INLINE void absorb(struct scan_row *row, tile_scores logits)
     *(vec *)row->squares = squares;
 }
 
-INLINE void guess_block(int count, const struct scan *scan, struct scan_row *rows,
-                        const char *sketch, const char *next, struct guess guesses[])
+/* A word of a guess holds the weights of two keys that lie a vector apart. */
+INLINE void store_weights(uvec *words, const tile_scores weights)
 {
+    UNROLL
+    for (ptrdiff_t v = 0; v < TILE_VECTORS / 2; v++)
+        words[v] = ((uvec)weights[2 * v] + 0x8000) >> 16 |
+                   (((uvec)weights[2 * v + 1] + 0x8000) & 0xffff0000);
+}
+
+INLINE vec load_weights(const char *guess, ptrdiff_t row, int v)
+{
+    uvec words = ((const uvec *)guess)[(row * TILE_VECTORS + v) / 2];
+    return v % 2 ? (vec)(words & 0xffff0000) : (vec)(words << 16);
+}
+
+INLINE void guess_block(int count, const struct scan *scan, ptrdiff_t first_row, const char *sketch,
+                        const char *next, char *guess)
+{
+    struct scan_row *rows = scan->rows + first_row;
+    enum reach reach = scan->reach;
     const struct sketch_layout *layout = &scan->layout;
     tile_scores scores[BLOCK_ROWS];
     int first = 0;
@@ -125,10 +143,10 @@ INLINE void guess_block(int count, const struct scan *scan, struct scan_row *row
         NO_UNROLL
         for (int part = 0; part < WORD_VECTORS; part++) {
             const uvec *codes = (const uvec *)sketch;
-            multiply_codes(count, rows, codes, first, end, part, 0, scores, &next);
+            multiply_codes(count, rows, codes, first, end, part, 0, scores, &next, reach);
             if (pass_pairs(count) < CODES_PER_BYTE)
                 multiply_codes(count, rows, codes, first, end, part, pass_pairs(count), scores,
-                               &next);
+                               &next, reach);
         }
         first = end;
     } while (first < layout->words);
@@ -137,32 +155,28 @@ INLINE void guess_block(int count, const struct scan *scan, struct scan_row *row
     ptrdiff_t share = ceil_div(layout->bytes - layout->scales, count);
     for (int r = 0; r < count; r++) {
         for (ptrdiff_t at = 0; at < share; at += CACHE_LINE)
-            prefetch_line((uintptr_t)(next + r * share + at), TO_L2);
+            prefetch_line((uintptr_t)(next + r * share + at), reach);
         UNROLL
         for (int v = 0; v < TILE_VECTORS; v++) {
             vec scales = load_bf16_vector(sketch + layout->scales, v) * rows[r].unit;
             scores[r][v] = logits_of(scan, vec_fma(scores[r][v], scales, vec_splat(means[r])));
         }
         absorb(&rows[r], scores[r]);
-        guesses[r].max = rows[r].max;
-        UNROLL
-        for (ptrdiff_t v = 0; v < TILE_VECTORS; v++) {
-            half_vec halves =
-                __builtin_convertvector(((uvec)scores[r][v] + 0x8000) >> 16, half_vec);
-            memcpy(guesses[r].weights + v * LANES, &halves, sizeof halves);
-        }
+        ((float *)(guess + scan->guess_layout.maxes))[first_row + r] = rows[r].max;
+        store_weights((uvec *)guess + (first_row + r) * (TILE_VECTORS / 2), scores[r]);
     }
 }
 
-static void sketch_guess(const struct scan *scan, const char *sketch, const char *next,
-                         struct guess guesses[])
+static void sketch_guess(const struct scan *scan, const char *sketch, const char *next, char *guess)
 {
     for (int r = 0, left; (left = scan->count - r) > 0; r += BLOCK_ROWS)
-        left >= BLOCK_ROWS
-            ? guess_block(BLOCK_ROWS, scan, scan->rows + r, sketch, next, guesses + r)
-        : left == 1 ? guess_block(1, scan, scan->rows + r, sketch, next, guesses + r)
-        : left == 2 ? guess_block(2, scan, scan->rows + r, sketch, next, guesses + r)
-                    : guess_block(3, scan, scan->rows + r, sketch, next, guesses + r);
+        left >= BLOCK_ROWS ? guess_block(BLOCK_ROWS, scan, r, sketch, next, guess)
+        : left == 1        ? guess_block(1, scan, r, sketch, next, guess)
+        : left == 2        ? guess_block(2, scan, r, sketch, next, guess)
+                           : guess_block(3, scan, r, sketch, next, guess);
+    const struct guess_layout *layout = &scan->guess_layout;
+    for (ptrdiff_t at = 0; at < layout->maxes - layout->mean; at += sizeof(vec))
+        memcpy(guess + layout->mean + at, sketch + scan->layout.means[1] + at, sizeof(vec));
 }
 
 static void sketch_weigh(const struct scan *scan, const struct rows *keys,
@@ -198,51 +212,65 @@ static void sketch_weigh(const struct scan *scan, const struct rows *keys,
     }
 }
 
-INLINE uint64_t bits_of(const ivec hits[TILE_VECTORS])
+INLINE uint64_t choose_for_row(struct scanner_row *row, const char *guess, ptrdiff_t r, float max)
 {
-    uint64_t bits = 0;
-    UNROLL
-    for (int half = 0; half < 2; half++) {
-        uvec lanes = {0};
-        UNROLL
-        for (int v = 0; v < TILE_VECTORS / 2; v++)
-            lanes |= (uvec)hits[half * TILE_VECTORS / 2 + v] &
-                     ((uvec){0} + 1) << (lane_numbers() + (uint32_t)v * LANES);
-        UNROLL
-        for (int distance = LANES / 2; distance > 0; distance /= 2)
-            lanes |= (uvec)vec_exchange((vec)lanes, distance);
-        bits |= (uint64_t)lanes[0] << 32 * half;
+    if (row->known_max != max) {
+        row->known_max = max;
+        row->factor = expf(max - row->max);
     }
-    return bits;
+    uint64_t chosen = 0;
+    UNROLL
+    for (int v = 0; v < TILE_VECTORS; v++)
+        chosen |=
+            (uint64_t)vec_reaches(load_weights(guess, r, v) * row->factor, vec_splat(row->floor))
+            << v * LANES;
+    return chosen;
 }
 
-static uint64_t sketch_select(const uint16_t *mean, int width, const struct guess guesses[],
+/* Adds the keys that `others` has set to the tails of `count` rows from `first` on. */
+INLINE void add_to_tails(int count, const struct guess_layout *layout, const char *guess,
+                         const ivec others[], const struct scanner_row rows[], ptrdiff_t first)
+{
+    vec sums[BLOCK_ROWS] = {0}, *tails[BLOCK_ROWS];
+    UNROLL
+    for (int r = 0; r < count; r++) {
+        UNROLL
+        for (int v = 0; v < TILE_VECTORS; v++)
+            sums[r] += (vec)((ivec)load_weights(guess, first + r, v) & others[v]);
+        sums[r] *= rows[first + r].factor;
+        tails[r] = (vec *)rows[first + r].tail;
+    }
+    quad totals = vec_sum4(sums[0], sums[1], sums[2], sums[3]);
+    ptrdiff_t vectors = (layout->maxes - layout->mean) / (ptrdiff_t)sizeof(half_vec);
+    const char *means = guess + layout->mean;
+    for (ptrdiff_t v = 0; v < vectors; v++) {
+        vec mean = load_bf16_vector(means, v);
+        UNROLL
+        for (int r = 0; r < count; r++)
+            tails[r][v] = vec_fma(mean, vec_splat(totals[r]), tails[r][v]);
+    }
+    UNROLL
+    for (int r = 0; r < count; r++)
+        *(float *)(tails[r] + vectors) += totals[r];
+}
+
+static uint64_t sketch_select(const struct guess_layout *layout, const char *guess,
                               struct scanner_row rows[], int count, int most)
 {
-    ivec hits[TILE_VECTORS] = {0};
-    for (int r = 0; r < count; r++) {
-        if (rows[r].known_max != guesses[r].max) {
-            rows[r].known_max = guesses[r].max;
-            rows[r].factor = expf(guesses[r].max - rows[r].max);
-        }
-        UNROLL
-        for (int v = 0; v < TILE_VECTORS; v++)
-            hits[v] |= load_bf16_vector(guesses[r].weights, v) * rows[r].factor >= rows[r].floor;
-    }
-    uint64_t chosen = bits_of(hits);
+    uint64_t chosen = 0;
+    for (int r = 0; r < count; r++)
+        chosen |= choose_for_row(&rows[r], guess, r, ((const float *)(guess + layout->maxes))[r]);
     if (__builtin_popcountll(chosen) > most)
         return UINT64_MAX;
-    int vectors = width / LANES;
-    for (int r = 0; r < count; r++) {
-        vec rest = {0}, *tail = (vec *)rows[r].tail;
-        UNROLL
-        for (int v = 0; v < TILE_VECTORS; v++)
-            rest += (vec)((ivec)load_bf16_vector(guesses[r].weights, v) & ~hits[v]);
-        rest = vec_total(rest) * rows[r].factor;
-        for (int v = 0; v < vectors; v++)
-            tail[v] = vec_fma(load_bf16_vector(mean, v), rest, tail[v]);
-        tail[vectors][0] += rest[0];
-    }
+    ivec others[TILE_VECTORS];
+    UNROLL
+    for (int v = 0; v < TILE_VECTORS; v++)
+        others[v] = (((uvec){0} + (uint32_t)(chosen >> v * LANES)) >> lane_numbers() & 1) == 0;
+    int r = 0;
+    for (; r + BLOCK_ROWS <= count; r += BLOCK_ROWS)
+        add_to_tails(BLOCK_ROWS, layout, guess, others, rows, r);
+    for (; r < count; r++)
+        add_to_tails(1, layout, guess, others, rows, r);
     return chosen;
 }
 
