@@ -114,13 +114,13 @@ class StripedCall:
             first, end, held = (
                 layout.held(server, each) for each in (first, end, written[:, None])
             )
-            indices = np.arange(max(held.max(), 1))
-            visible = None
+            keys, visible = max(int(held.max()), 1), None
             if (real & ((first > 0) | (end < held))).any():
+                indices = np.arange(keys)
                 visible = (first[:, None, :, None] <= indices) & (indices < end[:, None, :, None])
             chunk = rest | self._new_keys(server, given, before, written)
             chunk |= {"q": self._rows(given, "q", rows[None]), "q_lens": real.sum(1)}
-            chunk["mask"] = self._mask(server, given, rows, indices, visible)
+            chunk["mask"] = self._mask(server, given, rows, keys, visible)
             if self._left >= 0:  # the least window around that mask, which keeps off freed pages
                 reach = held - real.sum(1, keepdims=True) + (rows - start) - first
                 chunk["window_left"] = int(reach.max(initial=0, where=real))
@@ -152,10 +152,10 @@ class StripedCall:
         tensors = {name: self._rows(given, name, rows) for name in "kv" if name in given}
         return tensors | {"positions": start, "kv_lens": end - start}
 
-    def _mask(self, server: int, given: Arguments, rows: Any, indices: Any, visible: Any) -> Any:
+    def _mask(self, server: int, given: Arguments, rows: Any, held: int, visible: Any) -> Any:
         if not given.keys() & {"mask", "block_mask", "alibi_slopes"}:
             return visible
-        keys, bias = self._layout.position(server, indices), None
+        keys, bias = self._layout.position(server, np.arange(held)), None
         for name, block in ("mask", 1), ("block_mask", self._block):
             if name in given:
                 mask = _pick(_array(given[name]), rows // block, keys // block)
