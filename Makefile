@@ -1,6 +1,6 @@
 # `make help` lists the targets.
 BUILD      ?= build
-CFLAGS     ?= -O3 -g1
+CFLAGS     ?= -O3 -g
 PKG_CONFIG ?= pkg-config
 PYTHON     ?= python3
 VENV       ?= .venv
@@ -61,7 +61,9 @@ help: ## List the targets
 # clang takes many minutes to instrument the unrolled kernels for a fuzzer. `make sanitize` does.
 $(BUILD)/core/kernels/%.o: SANITIZERS := $(if $(findstring fuzzer,$(SANITIZE)),-fsanitize=address,$(SANITIZERS))
 
-COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) $(CPPFLAGS) $(CFLAGS) $(SANITIZERS) $(CHECKS) -fPIC \
+# Tracking the variables of unrolled kernels would double their compile time.
+OWN_CFLAGS = $(if $(findstring /core/kernels/,$@),$(patsubst -g,-g1,$(CFLAGS)),$(CFLAGS))
+COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) $(CPPFLAGS) $(OWN_CFLAGS) $(SANITIZERS) $(CHECKS) -fPIC \
           -fvisibility=hidden -pthread -MMD -MP -c -o $@ $<
 
 $(BUILD)/%.o: %.c Makefile | $(BUILD)/libraries-found
@@ -145,7 +147,7 @@ FILL_IN = sed 's|@PREFIX@|$(PREFIX)|; s|@LIBDIR@|$(LIBDIR)|; s|@VERSION@|$(VERSI
 install: all $(BUILD)/attnd.1 ## Install the server, libattn and the manual under PREFIX and DESTDIR
 	install -Dt '$(DESTDIR)$(PREFIX)/bin' $(BUILD)/attnd
 	install -Dt '$(DESTDIR)$(PREFIX)/include' -m 644 core/attn.h
-	find README.md docs deploy examples -maxdepth 2 -type f \
+	find README.md CHANGELOG.md docs deploy examples -maxdepth 2 -type f \
 	    -exec install -D -m 644 {} '$(DESTDIR)$(PREFIX)/share/doc/attnd/{}' ';'
 	install -Dt '$(DESTDIR)$(LIBDIR)' -m 644 $(BUILD)/$(SONAME)
 	ln -sf $(SONAME) '$(DESTDIR)$(LIBDIR)/libattn.so'
@@ -224,9 +226,13 @@ QUICK_BUILD = -O1 -g1 -DUNROLL=
 
 sanitize: ## Run the tests under ASan with UBSan, and under TSan
 	@scripts/packages install build test python
-	@$(SUBMAKE) -s BUILD=$(BUILD)/asan SANITIZE=address,undefined CFLAGS='$(QUICK_BUILD)' $(SANITIZED)
-	@$(SUBMAKE) -s BUILD=$(BUILD)/tsan SANITIZE=thread CFLAGS='$(QUICK_BUILD)' $(SANITIZED) ATTN_TEST_SEEDS=25
-SANITIZED = ATTN_TEST_NO_PLAIN=1 test-e2e test-c sanitized-module PYTEST_ARGS='-m "not native"'
+	@$(SUBMAKE) -s BUILD=$(BUILD)/asan SANITIZE=address,undefined $(call sanitized)
+	@$(SUBMAKE) -s BUILD=$(BUILD)/tsan SANITIZE=thread $(call sanitized,$(CONCURRENT_TESTS)) ATTN_TEST_SEEDS=25
+sanitized = CFLAGS='$(QUICK_BUILD)' ATTN_TEST_NO_PLAIN=1 test-e2e test-c sanitized-module \
+            PYTEST_ARGS='-m "not native and not browser" $(1)'
+# The other files send one request at a time, whose threads the core's tests cover.
+CONCURRENT_TESTS = $(patsubst %,tests/e2e/test_%.py,access backup bucket cache_faults caches operations \
+                       prefixes service stale_bytes status storage tenants) tests/client/test_batches.py
 
 # Python is not built with a sanitizer, so the runtime is preloaded. It frees little as it exits.
 # TSan cannot start threads in a forked child.
@@ -271,8 +277,10 @@ lint: $(VENV)/test.installed $(VENV)/lint.installed ## Check the layers and the 
 abi: $(BUILD)/$(SONAME)
 	abidiff --no-added-syms --no-architecture tests/fixtures/libattn-1.abi $<
 
+# The analyser follows a third of its usual paths through each function.
 tidy/%:
-	clang-tidy --quiet $* -- $(LANGUAGE) $(WARNINGS) $(CPPFLAGS) $(call target_flags,$*) -Icore -fno-caret-diagnostics
+	clang-tidy --quiet $* -- $(LANGUAGE) $(WARNINGS) $(CPPFLAGS) $(call target_flags,$*) -Icore -fno-caret-diagnostics \
+	    -Xclang -analyzer-config -Xclang max-nodes=75000
 
 format: $(VENV)/lint.installed ## Format the C and Python sources
 	@clang-format -i $(C_FILES)

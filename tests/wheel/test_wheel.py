@@ -1,5 +1,6 @@
 """The root package builds from a git URL, and its repaired wheel needs no library of the system."""
 
+import os
 import subprocess
 import sys
 
@@ -35,7 +36,8 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path):
 
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     pip, python = tmp_path / "venv/bin/pip", tmp_path / "venv/bin/python"
-    run(pip, "wheel", "--no-deps", f"git+{copy.as_uri()}", cwd=tmp_path)
+    quick = os.environ | {"CPPFLAGS": "-DUNROLL="}  # halves the compile time
+    run(pip, "wheel", "--no-deps", f"git+{copy.as_uri()}", cwd=tmp_path, env=quick)
     run("auditwheel", "repair", *tmp_path.glob("*.whl"), cwd=tmp_path)
     run(pip, "install", *tmp_path.glob("wheelhouse/*.whl"))
     loaded = {line.split()[-1] for line in run(python, "-c", USE, cwd="/").splitlines() if line}
