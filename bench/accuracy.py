@@ -1,15 +1,15 @@
-"""What each mode costs real models in accuracy and speed. Writes docs/accuracy.md.
+"""What each mode costs real models in accuracy. Writes docs/accuracy.md.
 
-Arguments pick the parts to run: modes, speed, sparse, budgets.
+Arguments pick the parts to run: modes, layers, sparse, budgets.
 """
 
 from __future__ import annotations
 
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,16 +22,17 @@ import attnd.hf
 from bench import models, sparsity
 from bench.document import publish, table
 from bench.launch import Server
-from bench.wire import Exchange, in_turns, timed
 
 PAGE = "accuracy.md"
 WINDOWS, NEW_TOKENS = 3, 40
+CONTEXTS = {models.GPT2: 1024, models.subject().name: min(models.subject().context, 2048)}
 ROUGES = ["rouge1", "rouge2", "rougeL"]
 # The cache's dtype and the options. The models' own weights and activations stay f32.
 MODES: dict[str, tuple[str, dict[str, Any]] | None] = {
     "local": None,
     "`accurate`": ("f32", {}),
     "`fast`": ("f32", {"softmax": "fast"}),
+    "int16 products": ("f16", {"precision": "int16"}),
     "bf16": ("bf16", {"precision": "bf16"}),
     "int8 products": ("bf16", {"precision": "int8"}),
     "int8 products, `fast`": ("bf16", {"precision": "int8", "softmax": "fast"}),
@@ -65,26 +66,18 @@ class Run:
     logits: torch.Tensor
     loss: float
     continuation: list[int]
-    seconds: float
 
 
 def run_window(model: Any, cache: Any, ids: torch.Tensor) -> Run:
     logits = model(ids[:, :-1], cache=cache).logits[0]
     loss = torch.nn.functional.cross_entropy(logits, ids[0, 1:]).item()
-    start = time.perf_counter()
-    return Run(
-        logits,
-        loss,
-        decode(model, cache, logits[-1].argmax(), NEW_TOKENS),
-        time.perf_counter() - start,
-    )
+    return Run(logits, loss, decode(model, cache, logits[-1].argmax(), NEW_TOKENS))
 
 
 def modes(client: attnd.Client) -> None:
     rows, scorer = [], RougeScorer(ROUGES)
-    contexts = {models.GPT2: 1024, models.subject().name: min(models.subject().context, 2048)}
-    progress = tqdm(total=len(contexts) * WINDOWS * len(MODES), desc="modes")
-    for name, context in contexts.items():
+    progress = tqdm(total=len(CONTEXTS) * WINDOWS * len(MODES), desc="modes")
+    for name, context in CONTEXTS.items():
         model = models.load(name)
         tokenizer: Any = AutoTokenizer.from_pretrained(name)
         scores: dict[str, list[list[float]]] = {mode: [] for mode in MODES}
@@ -105,13 +98,12 @@ def modes(client: attnd.Client) -> None:
                         agreement,
                         run.loss,
                         run.continuation == local.continuation,
-                        run.seconds,
                     ]
                     + [rouge[kind].fmeasure for kind in ROUGES]
                 )
                 progress.update()
         for mode, values in scores.items():
-            pcc, agreement, loss, same, seconds, *rouges = np.mean(values, 0)
+            pcc, agreement, loss, same, *rouges = np.mean(values, 0)
             change = np.expm1(loss - np.mean(scores["local"], 0)[2])
             rows.append(
                 [
@@ -122,7 +114,6 @@ def modes(client: attnd.Client) -> None:
                     f"{np.exp(loss):.3f} ({change:+.3%})",
                     f"{same * WINDOWS:.0f} of {WINDOWS}",
                     " / ".join(f"{each:.2f}" for each in rouges),
-                    f"{NEW_TOKENS / seconds:.1f}",
                 ]
             )
     header = [
@@ -133,48 +124,30 @@ def modes(client: attnd.Client) -> None:
         "Perplexity",
         "Same tokens",
         "ROUGE-1/2/L",
-        "Tokens/s",
     ]
     publish(PAGE, "modes", table(header, rows))
 
 
-def client_cost_us(client: attnd.Client, convert: Any) -> float:
-    """A small call through the client, less the same bytes on a bare socket."""
-    tensors = {name: convert(torch.randn(1, 4, 1, 64)) for name in "qkv"}
-    body = b"".join(attnd._calls.encode(tensors | {"verify": "none"}))
-    bare = Exchange(int(client.url.rsplit(":")[-1]), "POST", "/v1/attention", body)
-    ms = in_turns(
-        {"client": timed(lambda: client.attention(**tensors, verify="none")), "bare": timed(bare)}
-    )
-    return 1e3 * (ms["client"] - ms["bare"])
-
-
-def speed(client: attnd.Client) -> None:
-    subject, rows = models.subject(), []
-    model = models.load(subject.name)
-    ids = models.real_tokens(subject.name, subject.context - NEW_TOKENS)
-    for mode in tqdm(["local", "`accurate`", "bf16", "int8 cache"], desc="speed"):
-        with cache_for(model, client, mode) as cache:
-            start = time.perf_counter()
-            token = model(ids, cache=cache, logits_to_keep=1).logits.argmax()
-            prefill = time.perf_counter() - start
-            steps = [timed(lambda: decode(model, cache, token, 1))() for _ in range(NEW_TOKENS)]  # noqa: B023
-        rows.append([mode, f"{ids.shape[1] / prefill:.0f}", f"{1e3 / np.median(steps):.1f}"])
-    costs = [
-        client_cost_us(client, convert) for convert in (torch.Tensor.numpy, torch.Tensor.clone)
-    ]
-    title = f"{subject.label} at {subject.context} tokens"
-    text = table([title, "Prefill, tokens/s", "Decoding, tokens/s"], rows)
-    text += f"\n\nThe client's own cost for a small call is {costs[0]:.0f} µs"
-    text += " with NumPy arrays,"
-    text += f" and {costs[1]:.0f} µs with PyTorch tensors."
-    publish(PAGE, "speed", text)
+def layers(client: attnd.Client) -> None:
+    """The error of each kind of products alone: inputs are rounded to bf16, and outputs are f32."""
+    precisions, rows = ["f32", "int16", "bf16", "int8"], []
+    for name, context in CONTEXTS.items():
+        worst = dict.fromkeys(precisions, 0.0)
+        for call in tqdm(models.capture(name, context), desc="layers"):
+            q, k, v = (x.bfloat16() for x in (call.q, call.k, call.v))
+            attend = partial(client.attention, q, k, v, causal=True, verify="none")
+            exact = attend(precision="f64", out_dtype="f64").output
+            for precision in precisions:
+                error = attend(precision=precision, out_dtype="f32").output - exact
+                worst[precision] = max(worst[precision], float(error.norm() / exact.norm()))
+        rows.append([name.split("/")[1], *(f"{error:.1e}" for error in worst.values())])
+    publish(PAGE, "layers", table(["Worst layer's `rel_l2`", *precisions], rows))
 
 
 def main() -> None:
     parts = {
         "modes": modes,
-        "speed": speed,
+        "layers": layers,
         "sparse": sparsity.thresholds,
         "budgets": sparsity.budgets,
     }

@@ -80,7 +80,7 @@ def race(server: Server, problem: Problem) -> dict[str, float]:
 def kernels(server: Server) -> None:
     results = {}
     for name in STANDARD:
-        for label in DTYPES if name.startswith("decode") else ("f32", "bf16"):
+        for label in DTYPES:
             results[f"{name} {label}"] = times = race(server, make_problem(name, DTYPES[label]))
             print(name, label, {key: round(ms, 1) for key, ms in times.items()}, flush=True)
     rows = [
@@ -113,8 +113,10 @@ def limits(_: Server) -> None:
         "int8 and `fast` / bf16": ("bf16", "int8 fast", False),
     }
     rows = [[name, *(cell(name, *column) for column in columns.values())] for name in STANDARD]
+    for row in rows:  # f16's first row runs int16
+        row.append(f"{1 / float(f32):.2f}" if (f32 := cell(row[0], "f16", "f32", False)) else "")
     measured = output.splitlines()[1].removeprefix("limits: ")
-    text = f"The limits are: {measured}.\n\n{table(['Workload', *columns], rows)}"
+    text = f"The limits are: {measured}.\n\n{table(['Workload', *columns, 'int16 / f32'], rows)}"
     publish_for_cpu(PAGE, "limits", text)
 
 

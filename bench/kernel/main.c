@@ -80,8 +80,8 @@ static const struct group {
     unsigned dtypes;
     const struct row *rows;
 } groups[] = {
-    {"standard/bert", BERT, F32 | BF16, softmax},
-    {"standard/phi2", PHI2, F32 | BF16, softmax},
+    {"standard/bert", BERT, F32 | F16 | BF16, softmax},
+    {"standard/phi2", PHI2, F32 | F16 | BF16, softmax},
     {"standard/llama", LLAMA, F32 | F16 | BF16, softmax},
     {"standard/decode-32k", DECODE_32K, F32 | F16 | BF16, softmax},
     {"standard/decode-b16", DECODE_B16, F32 | F16 | BF16, softmax},
