@@ -117,7 +117,7 @@ START_TEST(a_flat_head_is_only_probed_on_any_number_of_threads)
         const struct metrics *metrics = &results[i].metrics;
         ck_assert_int_eq(metrics->keys_computed, ROWS + 2 * KEY_TILE); /* the first and last tile */
         double sketches = metrics->kv_bytes - (double)metrics->keys_computed * 4 * WIDTH,
-               one_head = (double)(sketch_layout_of(WIDTH, WIDTH).bytes * ROWS / KEY_TILE);
+               one_head = (double)sketch_layout_of(WIDTH, WIDTH).bytes * ROWS / KEY_TILE;
         ck_assert_msg(sketches > one_head && sketches < 1.25 * one_head, "%g heads were scanned",
                       sketches / one_head);
     }
