@@ -347,11 +347,12 @@ bench-offload: $(VENV)/accuracy.installed ## Run a real model end to end, with a
 	@$(SUBMAKE) -s all $(MODULE)
 	@PATH="$$PATH:/usr/sbin" $(BEST_BLAS) $(RUN_PYTHON) -m bench.offload $(ARGS)
 
-bench-diagnosis: $(VENV)/peers.installed ## Score diagnosis on reported bugs, and check the peers' kernels
+bench-diagnosis: $(VENV)/peers.installed ## Score diagnosis on re-created faults, mutants and the peers' kernels
 	@scripts/packages install build
 	@$(SUBMAKE) -s $(MODULE)
 	@$(RUN_PYTHON) -m bench.bugs.score $(ARGS)
-	@$(RUN_PYTHON) -m bench.conformance
+	@test -n "$(ARGS)" || for part in held-out correct; do $(RUN_PYTHON) -m bench.mutation.score $$part || exit; done
+	@test -n "$(ARGS)" || $(RUN_PYTHON) -m bench.conformance
 
 bench-peers: $(VENV)/peers.installed $(VENV)/vllm/installed ## Compare with PyTorch, OpenVINO, ONNX Runtime and vLLM
 	@scripts/packages install build peers

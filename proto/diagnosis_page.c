@@ -50,11 +50,14 @@ static void print_verdict(FILE *page, const attn_diagnosis *diagnosis,
     for (int i = 0; i < diagnosis->cause_count; i++) {
         const attn_cause *cause = &diagnosis->causes[i];
         const char *family = family_name(analysis->families[i]);
-        fprintf(page, "<li><b>%s</b>", cause->name);
+        bool confirmed = analysis->confirmed[i];
+        fprintf(page, "<li><b>%s%s</b>", cause->name, confirmed ? "" : "?");
         if (cause->explains)
-            fprintf(page, " explains %.1f%% of the error", 100 * cause->explains);
-        fprintf(page, " (%s, %s). %s<br><b>Fix:</b> %s\n", family ? family : "no family",
-                analysis->confirmed[i] ? "confirmed" : "not confirmed", cause->detail, cause->fix);
+            fprintf(page, " %s %.1f%% of the error", confirmed ? "explains" : "would explain",
+                    100 * cause->explains);
+        fprintf(page, " (%s, %s). %s<br><b>%s:</b> %s\n", family ? family : "no family",
+                confirmed ? "confirmed" : "not confirmed", cause->detail,
+                confirmed ? "Fix" : "If so", cause->fix);
     }
     fputs("</ol>\n", page);
 }

@@ -1,1 +1,1 @@
-"""Real bugs of attention kernels, re-created in NumPy from their reports, to try diagnosis on."""
+"""Model-written re-creations, in NumPy, of public reports of faults in attention kernels."""

@@ -1,4 +1,4 @@
-"""Nine faults that were known, by description alone, before the others were collected."""
+"""Faults that are known by description alone."""
 
 import ml_dtypes
 import numpy as np
@@ -112,6 +112,55 @@ def one_key_far_above(rng: np.random.Generator) -> Arguments:
     return a
 
 
+class StaleSplitMerged(Kernel):
+    """A split that this call did not write is merged, with an earlier output and log-sum-exp."""
+
+    split = 128
+
+    def __init__(self) -> None:
+        rng = np.random.default_rng(0)
+        self.workspace = rng.normal(0, 0.15, (4, 8, 8, 1024)).astype(np.float32)
+        self.workspace[..., 0] += 5
+
+    def attend(self) -> Array:
+        states, width = [self.run(part) for part in self.parts()], self.call.v.shape[-1]
+        slots = self.workspace[self.b % 4, self.h % 8]
+        for slot, state in zip(slots, states, strict=False):
+            if state.total[0]:
+                slot[0] = (state.top + np.log(state.total))[0, 0]
+                slot[1 : width + 1] = self.finish(state)[0]
+        _, zeros, acc = self.start()
+        stale = slots[len(states) : -(-self.call.k.shape[2] // self.split)]
+        states += [State(zeros + slot[0], zeros + 1, acc + slot[1 : width + 1]) for slot in stale]
+        return self.finish(self.merge(states))
+
+
+class MaskOffsetWraps(Kernel):
+    """The offset into a head's mask has 16 bits."""
+
+    def load_mask(self, keys: Array) -> Array:
+        if (mask := self.call.mask) is None:
+            return super().load_mask(keys)
+        mask = mask[self.b % mask.shape[0], self.h % mask.shape[1]]
+        rows = np.arange(self.q_len)[:, None] % mask.shape[0]
+        terms: Array = mask.take((rows * mask.shape[1] + keys) % 2**16)
+        return terms.astype(np.float32)
+
+
+def large_mask(rng: np.random.Generator) -> Arguments:
+    mask = rng.standard_normal((1, 1, 256, 320), np.float32)
+    return normal(256, 320, heads=(1, 1), dtype=np.float32, mask=mask)(rng)
+
+
+class ScalesLackBatch(Kernel):
+    """Keys are stored over their head's largest, and each sequence takes the first's scales."""
+
+    def load(self, x: Array, keys: Array) -> Array:
+        rows = super().load(x, keys)
+        scales = abs(x[:, self.h // self.group].astype(np.float32)).max((1, 2))
+        return rows * (scales[0] / scales[self.b]) if x is self.call.k else rows
+
+
 BUGS = [
     Bug(
         "merge_in_wrong_base",
@@ -142,4 +191,15 @@ BUGS = [
         "unused_values_times_zero", ("garbage",), None, nan_in_unused_values, UnusedValuesTimesZero
     ),
     Bug("unscaled_fp8_weights", ("rounding", "range"), None, one_key_far_above, UnscaledFp8Weights),
+    Bug(
+        "stale_split_merged",
+        ("garbage",),
+        None,
+        normal(1, 512, batch=2, kv_lens=np.array([512, 200])),
+        StaleSplitMerged,
+    ),
+    Bug("mask_offset_wraps", ("indexing", "bias"), None, large_mask, MaskOffsetWraps),
+    Bug(
+        "scales_lack_batch", ("scale", "indexing"), None, normal(16, 128, batch=2), ScalesLackBatch
+    ),
 ]

@@ -49,6 +49,17 @@ class Cause:
     family: str | None
     confirmed: bool
 
+    @property
+    def label(self) -> str:
+        """The name, for where it stands alone."""
+        return self.name if self.confirmed else f"{self.name} (a guess)"
+
+    def __str__(self) -> str:
+        kind = f"{self.name} ({self.family or 'no family'})"
+        if self.confirmed:
+            return f"Confirmed cause: {kind}. {self.detail}\n  Fix: {self.fix}"
+        return f"Not confirmed: {kind}. {self.detail}\n  If so: {self.fix}"
+
 
 @dataclass
 class Diagnosis:
@@ -99,9 +110,9 @@ class Diagnosis:
             f"(noise floor {self.noise_floor:.3g}), {accuracy.nonfinite} values not finite"
         ]
         for cause in self.causes:
-            share = f" explains {cause.explains:.1%} of the error" if cause.explains else ""
-            kind = f"{cause.family or 'no family'}, {'' if cause.confirmed else 'not '}confirmed"
-            lines += [f"Cause: {cause.name}{share} ({kind}). {cause.detail}", f"  Fix: {cause.fix}"]
+            verb = "explains" if cause.confirmed else "would explain"
+            share = f"  It {verb} {cause.explains:.1%} of the error."
+            lines += [str(cause), share] if cause.explains else [str(cause)]
         lines += [] if self.passed else [f"Severity: {self.severity}. {self.where}".rstrip()]
         lines += [f"Stage {name}: {each.verdict}" for name, each in self.stages.items()]
         lines.append(

@@ -63,7 +63,7 @@ class ModelDiagnosis:
         layer = self.layers[name]
         pcc = "undefined" if layer.accuracy.pcc is None else f"{layer.accuracy.pcc:.6f}"
         errors = [f"{each:.2e}" for each in (layer.accuracy.rel_l2, layer.noise_floor)]
-        return [name, pcc, *errors, layer.severity, *([c.name for c in layer.causes[:1]] or [""])]
+        return [name, pcc, *errors, layer.severity, *([c.label for c in layer.causes[:1]] or [""])]
 
     def __str__(self) -> str:
         rows = [_HEADER, *map(self._cells, self.layers)]

@@ -8,6 +8,7 @@
 #include "symptoms.h"
 #include "verdict.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 struct diagnoser {
@@ -88,6 +89,17 @@ static attn_status find_causes(struct diagnoser *diagnoser, const attn_diagnosis
     return ATTN_OK;
 }
 
+/* The detail says so itself, since it is often printed without the flag beside it. */
+static attn_cause cause_of(const struct finding *finding)
+{
+    static const char hedge[] = "A guess: ";
+    attn_cause cause = finding->cause;
+    if (!finding->confirmed)
+        snprintf(cause.detail, sizeof cause.detail, "%s%.*s", hedge,
+                 (int)(sizeof cause.detail - sizeof hedge), finding->cause.detail);
+    return cause;
+}
+
 static void report(const struct explanation *explanation, attn_diagnosis *diagnosis,
                    struct analysis *analysis)
 {
@@ -97,7 +109,7 @@ static void report(const struct explanation *explanation, attn_diagnosis *diagno
     int count = list->count && list->at->confirmed ? explanation->together : list->count;
     diagnosis->cause_count = analysis->cause_count = count;
     for (int i = 0; i < count; i++) {
-        diagnosis->causes[i] = list->at[i].cause;
+        diagnosis->causes[i] = cause_of(&list->at[i]);
         analysis->families[i] = list->at[i].family;
         analysis->confirmed[i] = list->at[i].confirmed;
         if (i < explanation->together &&

@@ -15,6 +15,8 @@ struct signs {
     double largest_value, largest_output;
     double blocks_leave; /* the part of the error that a few gains leave, over what chance would */
     struct span missing; /* keys that have no part in the row, though others have */
+    double alignment;    /* the cosine between the candidate and the right output */
+    bool short_row;      /* it has far fewer keys than the longest could have */
     bool poisoned;       /* its head's memory holds a number that is not finite */
     bool late;           /* it does not see its first keys */
 };
@@ -74,6 +76,7 @@ static bool look_at_row(void *all, struct trial *trial)
             gains.left / (1 - (double)gains.runs / width) / trial->probe->energies.error;
     }
     signs->late = sums.seen.first > 0;
+    signs->short_row = sums.seen.end + 64 <= replay->problem->kv_rows;
     key_sums_free(&sums);
     for (int64_t i = 0; i < replay->count * width; i++) {
         signs->poisoned |= !isfinite(replay->values[i]) || !isfinite(replay->dots[i / width]);
@@ -83,6 +86,9 @@ static bool look_at_row(void *all, struct trial *trial)
         signs->largest_output = fmax(signs->largest_output, fabs(trial->candidate[d]));
         right[d] = replay->output[d];
     }
+    const struct energies *energies = &trial->probe->energies;
+    signs->alignment = (energies->size + energies->signal - energies->error) /
+                       (2 * sqrt(energies->size * energies->signal));
     for (int i = 0; i < SLOPPY_KERNELS; i++) {
         struct flaws flaws = sloppy_kernel(replay->problem, i);
         trial_replay(trial, ATTN_STAGE_SCORES, &flaws);
@@ -321,6 +327,28 @@ static bool see_addition(const struct look *look)
                "The wrong rows hold their right answer in full, with something else added to it.");
 }
 
+/* A sequence that is too short for some splits leaves their memory as an earlier call wrote it. */
+static bool see_stale_splits(const struct look *look)
+{
+    const struct probing *probing = look->symptoms->probing;
+    double alignment = 0;
+    int wrong = 0;
+    for (int i = 0; i < probing->count; i++) {
+        const struct energies *row = &probing->probes[i].energies;
+        if (row->error <= squared(WORST_FACTOR) * row->floor)
+            continue;
+        if (!look->signs[i].short_row)
+            return false;
+        alignment += look->signs[i].alignment;
+        wrong++;
+    }
+    return wrong && !look->symptoms->biased && !look->problem->mask.data && !is_extreme(look) &&
+           alignment > 3 * sqrt((double)wrong / look->problem->value_dim) &&
+           say(look, GARBAGE, CHECK_WRITES,
+               "Only short rows are wrong. They hold a part of their right answer and something "
+               "else, as when a split that this call did not write is merged.");
+}
+
 /* Only what the request has is left to go by. */
 static bool see_options(const struct look *look)
 {
@@ -348,8 +376,9 @@ static bool see_options(const struct look *look)
 attn_status symptoms_classify(const struct symptoms *symptoms, struct finding *finding)
 {
     static bool (*const tests[])(const struct look *) = {
-        see_nonfinite, see_zeros,         see_shuffle,       see_foreign_numbers, see_channels,
-        see_rounding,  see_keys_replaced, see_uneven_blocks, see_addition,        see_options};
+        see_nonfinite, see_zeros,        see_shuffle,       see_foreign_numbers,
+        see_channels,  see_rounding,     see_keys_replaced, see_uneven_blocks,
+        see_addition,  see_stale_splits, see_options};
     const struct probing *probing = symptoms->probing;
     struct look look = {symptoms, probing->run->problem, probing->probes, .finding = finding};
     TRY(probing_visit(probing, probing_set(probing, ANY_PICK), 8, look_at_row, look.signs));

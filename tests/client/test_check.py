@@ -1,6 +1,7 @@
 """The conformance suite, on correct and on faulty kernels."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -8,9 +9,12 @@ import torch
 from command import command
 
 import attnd
-from attnd.conformance import FEATURES, cases
-from bench.bugs import known, tuning
-from bench.bugs.kernel import Kernel
+from attnd.conformance import FEATURES
+from attnd.conformance.suite import cases, essentials
+from bench.bugs import known, score, tuning
+from bench.bugs.kernel import Kernel, rounded
+from bench.mutation import correct, mutants
+from bench.mutation.score import as_function, verdicts
 
 pytestmark = pytest.mark.native
 TAKEN = [name for name in FEATURES if name not in ("block_mask", "block_size", "return_lse")]
@@ -44,7 +48,9 @@ def test_a_pytorch_kernel_is_noticed_and_its_features_come_from_its_signature(ca
     report = attnd.check(kernel, dtypes=[torch.float32], groups=["shapes", "features"])
     assert report
     assert "attnd: case 1 of" in capsys.readouterr().err
-    assert [note[:12] for note in report.skipped] == [f"group size {n}" for n in (2, 3, 4, 8)]
+    assert [note.partition(",")[0] for note in report.skipped] == [
+        f"group size {n}" for n in (2, 3, 4, 7, 8, 16)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -60,8 +66,8 @@ def test_a_pytorch_kernel_is_noticed_and_its_features_come_from_its_signature(ca
 def test_a_faulty_kernel_fails_on_a_small_file(engine, tmp_path, kind, group, family):
     report = engine.check(plain(kind), TAKEN, dtypes=["f16"], groups=[group], folder=tmp_path)
     assert not report.passed
-    failure = max(report.failures, key=lambda each: each.count)
-    assert failure.diagnosis.causes[0].family == family
+    failure = report.failures[0]
+    assert (failure.cause.family, failure.cause.confirmed) == (family, True), report
     assert failure.path.stat().st_size < 40_000
     assert not engine.diagnose_file(failure.path).passed
 
@@ -72,10 +78,93 @@ class LosesKey64(Kernel):
 
 
 def test_a_failure_is_shrunk_to_its_edge_and_its_weights_are_read(client, tmp_path):
-    report = client.check(plain(LosesKey64), dtypes=["f32"], groups=["edges"], folder=tmp_path)
+    settings = {"folder": tmp_path, "html": tmp_path / "page.html"}
+    report = client.check(plain(LosesKey64), dtypes=["f32"], groups=["edges"], **settings)
     assert "batch 1, heads 1/1, 1 queries, 65 keys" in report.failures[0].case
-    assert "key 64 has weight 0," in report.failures[0].weights
-    assert report.failures[0].weights.endswith("Keys out of line: 64.")
+    assert report.failures[0].cause.detail == "In every row, key 64 is dropped."
+    page = settings["html"].read_text()
+    assert "key 64 is dropped" in page
+    assert not re.search(r"src=|href=|url\(|<script", page)
+    too_little = re.findall(r"<rect x=(\d+) [^>]*hsl\(5,", page)
+    columns = int(re.search(r"viewBox='0 0 (\d+)", page)[1])
+    keys = int(re.search(r"keys 0 to (\d+) run right", page)[1]) + 1
+    assert {*too_little} == {str(64 // -(-keys // columns))}
+
+
+@pytest.mark.parametrize(
+    ("name", "cause", "words"),
+    [
+        ("softcap_overflows", "out_of_range", "NaN or infinity once"),
+        ("stale_split_merged", "stale_state", "depends on the call before"),
+        ("mask_offset_wraps", "mask_misread", "offset 0, not 65536"),
+        ("scales_lack_batch", "wrong_scale", "In sequence 1, the logits are multiplied"),
+        ("merge_in_wrong_base", "wrong_merge", "exp(1.44 maximum + 1.44 log sum)"),
+        ("pages_taken_as_adjacent", "keys_misplaced", "key"),
+    ],
+)
+def test_experiments_confirm_a_cause(engine, name, cause, words):
+    (bug,) = (each for each in known.BUGS + tuning.BUGS if each.name == name)
+    report = score.check(engine, bug, seconds=None)
+    assert score.outcome(bug, score.causes_of(report)) == (True, True, True, False), report
+    assert report.failures[0].cause.name == cause, report
+    assert words in report.failures[0].cause.detail
+
+
+def test_rounding_that_no_replay_knows_is_confirmed_and_placed(engine):
+    def kernel(q, k, v):
+        return plain(Kernel)(q, k, np.rint(v * 37) / np.float32(37))
+
+    cause = engine.check(kernel, dtypes=["f32"], groups=["edges"]).failures[0].cause
+    assert (cause.name, cause.confirmed) == ("rounding_noise", True)
+    assert cause.detail.startswith("Too few bits are kept of v.")
+
+
+@pytest.mark.parametrize("name", "qkv")
+def test_a_wrong_stride_is_traced(engine, name):
+    def kernel(q, k, v):
+        tensors = {"q": q, "k": k, "v": v}
+        x = tensors[name]
+        rows = np.arange(x[..., 0].size).reshape(*x.shape[:3], 1)
+        tensors[name] = x.take(rows * (x.shape[3] + 24) + np.arange(x.shape[3]), mode="wrap")
+        return Kernel()(**tensors)
+
+    cause = engine.check(kernel, dtypes=["f32"], groups=["edges"]).failures[0].cause
+    assert (cause.name, cause.confirmed) == ("elements_misplaced", True), cause
+    assert cause.detail.startswith(f"It reads {name}[")
+
+
+def test_rounding_on_large_logits_passes_with_its_cause(engine):
+    class RoundsQueries(Kernel):
+        def product(self, q, k):
+            return rounded(q * self.scale(), np.float16) @ k.T
+
+    report = engine.check(plain(RoundsQueries), dtypes=["f16"], groups=["logits"])
+    assert report
+    assert report.warnings[0].cause.family == "rounding"
+
+
+def test_a_fault_that_no_model_predicts_reads_as_a_guess(engine):
+    def kernel(q, k, v):
+        return plain(Kernel)(q, k, v) ** 3
+
+    report = engine.check(kernel, dtypes=["f32"], groups=["edges"])
+    assert not any(failure.cause.confirmed for failure in report.failures), report
+    for text in repr(report), report.page():
+        assert "A guess: " in text
+        assert "Confirmed" not in text
+
+
+def test_a_sample_of_mutants_is_caught(engine):
+    found = [*verdicts(engine, mutants.mutants(held_out=False)[:24])]
+    assert len(found) >= 8
+    assert [str(mutant) for mutant, verdict in found if verdict == "missed"] == []
+
+
+@pytest.mark.parametrize("kind", correct.KERNELS, ids=lambda kind: kind.__name__)
+def test_correct_kernels_pass_at_the_ends_of_the_ranges(engine, kind):
+    dtype = ["f32", "f16", "bf16"][correct.KERNELS.index(kind) % 3]
+    groups = ["logits", "empty", "poison"]
+    assert engine.check(as_function(kind()), TAKEN, dtypes=[dtype], groups=groups, seconds=None)
 
 
 def test_poison_and_empty_rows_are_tried(engine):
@@ -87,9 +176,9 @@ def test_poison_and_empty_rows_are_tried(engine):
             weights = np.exp(scores - scores.max(-1, keepdims=True))
             return weights / weights.sum(-1, keepdims=True) @ v
 
-    report = engine.check(naive, dtypes=["f32"])
+    report = engine.check(naive, dtypes=["f32"], groups=["poison", "empty"])
     found = {failure.group: failure.diagnosis.causes[0].name for failure in report.failures}
-    assert found == {"poison": "hidden_memory_leaks", "empty": "empty_rows"}
+    assert found == {"poison": "padding_leaks", "empty": "empty_rows"}
 
 
 def test_exceptions_and_wrong_shapes_are_failures(engine):
@@ -113,7 +202,7 @@ def test_a_kernel_does_not_pass_because_time_ran_out(engine):
     with pytest.warns(UserWarning, match="time ran out"):
         report = engine.check(plain(Kernel), ["causal"], seconds=1e-9)
     assert (report.passed, repr(report)[:13]) == (False, "TOO FEW CASES")
-    first = attnd.conformance.essentials(cases(FEATURES, ["f32"], 0))
+    first = essentials(cases(FEATURES, ["f32"], 0))
     assert {name for case in first for name in case.features} == {*FEATURES}
 
 

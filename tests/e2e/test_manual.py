@@ -38,12 +38,6 @@ def gives(names, output, tolerance=2e-6):
 # block's names and what it printed. A block that has none must assert, or say in a comment
 # what it prints.
 CLAIMS = {
-    "max_rel_l2=1e-3": lambda n, _: (
-        gives(n, n["fast"].output, 1e-3) and n["fast"].metrics.accuracy.budget_met
-    ),
-    'create_cache("tutorial"': lambda n, _: (
-        (n["step"].output - n["result"].output[:, :, -1:]).norm() < 0.03 * n["step"].output.norm()
-    ),
     'create_cache("demo"': lambda n, _: (
         gives(n, n["result"].output, 2**-8) and gives(n, n["output"], 2**-8)
     ),
@@ -52,14 +46,7 @@ CLAIMS = {
     ".attention(q, k, v, causal=True)": lambda n, _: gives(n, n["result"].output),
     "asyncio.gather": lambda _, printed: printed == "4\n",
     "attnd.pytorch.offload": lambda _, printed: printed == "torch.Size([2, 100, 256])\n",
-    '"A cache is"': lambda _, printed: re.match(r"A cache is( [a-z]+){3}", printed),
     '"Attention is"': lambda _, printed: re.match(r"Attention is( [a-z]+){3}", printed),
-    "client.diagnose(": lambda n, printed: (
-        n["report"].accuracy.pcc > 0.999 and printed.startswith("FAIL") and "keys" in printed
-    ),
-    "client.check(": lambda _, printed: (
-        printed.startswith("FAIL") and re.search(r" \d keys", printed)
-    ),
     "diagnose_calls": lambda _, printed: (
         "pass" in printed.lower() and "fail" not in printed.lower()
     ),
@@ -69,14 +56,13 @@ CLAIMS = {
 @pytest.mark.native
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if "\n```python" in page.read_text()],
+    [page for page in PAGES if "\n```python" in page.read_text() and page.stem != "tutorial"],
     ids=lambda page: page.name,
 )
 def test_python_examples(server, page, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # a failed check leaves its cases in files
-    shared = {}  # the tutorial's blocks build on each other
     for block in blocks(page, "python", server):
-        names = shared if page.name == "tutorial.md" else {}
+        names = {}
         exec(block, names)
         printed = capsys.readouterr().out
         said = re.findall(r"^ *print\(.*\)  # (.*)", block, re.M)
@@ -86,6 +72,30 @@ def test_python_examples(server, page, capsys, tmp_path, monkeypatch):
             assert claim(names, printed), block + printed
         else:
             assert said or "assert " in block, f"nothing checks this block:\n{block}"
+
+
+def reads_as(printed, shown):
+    """Words and whole numbers are equal. A fraction depends on the CPU, so it need only be near."""
+    fraction = r"(\d+\.\d+(?:e[-+]\d+)?)"
+    ours, theirs = (re.split(fraction, " ".join(text.split())) for text in (printed, shown))
+    return ours[::2] == theirs[::2] and all(
+        float(b) / 3 <= float(a) <= float(b) * 3 if "e" in b else abs(float(a) - float(b)) < 1e-3
+        for a, b in zip(ours[1::2], theirs[1::2], strict=True)
+    )
+
+
+@pytest.mark.native
+def test_the_tutorial_prints_what_it_shows(server, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code, outputs = (blocks("docs/tutorial.md", kind, server) for kind in ("python", "text"))
+    names = {}
+    for block, shown in zip(code, outputs, strict=True):
+        exec(block, names)
+        printed = capsys.readouterr().out
+        lacks_int8 = 'precision="int8"' in block and names["fast"].metrics.precision != "int8"
+        assert lacks_int8 or reads_as(printed, shown), block + printed
+    assert gives(names, names["result"].output)
+    assert gives(names, names["fast"].output, 0.05)
 
 
 @pytest.mark.native

@@ -16,6 +16,7 @@ from typing import Any
 from attnd import Client, layers
 from attnd.cli.commands import DEFAULT_URL, Commands, Exit, connect
 from attnd.cli.terminal import activity_bar, printable
+from attnd.conformance import Failure
 from attnd.engine import nearest
 
 Verdict = tuple[bool, object]  # whether it passed, and what to print
@@ -84,18 +85,20 @@ def _model(client: Client, arguments: argparse.Namespace, options: dict[str, Any
         return _show(layers.diagnose_calls(client, calls, **options), arguments)
 
 
+def _as_json(failure: Failure) -> dict[str, Any]:
+    fields = {name: value for name, value in vars(failure).items() if name != "picture"}
+    return fields | {"diagnosis": failure.diagnosis and layers.as_json(failure.diagnosis)}
+
+
 def _check(client: Client, arguments: argparse.Namespace, options: dict[str, Any]) -> Verdict:
-    names = ("features", "tensors", "device", "seed", "seconds", "allow_rounding", "folder")
+    names = ("features", "tensors", "device", "seed", "seconds", "allow_rounding", "folder", "html")
     settings = {name: getattr(arguments, name) for name in names}
     dtypes = arguments.dtypes and arguments.dtypes.split(",")
     kernel = _function(arguments.kernel)
     with activity_bar(f"Checking {arguments.kernel}"):
         report = client.check(kernel, dtypes=dtypes, **settings)
-    failures = [
-        vars(each) | {"diagnosis": each.diagnosis and layers.as_json(each.diagnosis)}
-        for each in report.failures
-    ]
-    whole = vars(report) | {"passed": report.passed, "failures": failures}
+    lists = {name: [*map(_as_json, getattr(report, name))] for name in ("failures", "warnings")}
+    whole = vars(report) | {"passed": report.passed} | lists
     return report.passed, json.dumps(whole, default=str) if arguments.json else report
 
 
@@ -148,5 +151,6 @@ def add_commands(commands: Commands) -> None:
     check("--seconds", type=float, default=45, help="0 is no limit; default: %(default)s")
     check("--allow-rounding", action="store_true", help="fail only for faults")
     check("--folder", type=Path, help="for the failing cases; default: a temporary one")
+    check("--html", type=Path, metavar="PAGE", help="also save the report as a page")
     for add in model, check:
         add("--device", default="cpu", help="PyTorch's; default: %(default)s")

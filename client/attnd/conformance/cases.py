@@ -1,24 +1,24 @@
-"""The suite's inputs. A case is a few sizes and a seed, so that it can be shrunk."""
+"""One input of the suite. A case is a few sizes and a seed, so that it can be shrunk."""
 
 from __future__ import annotations
 
-import random
-from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+
+from attnd.conformance.inputs import Array, Inputs, rounded
 
 FEATURES = (
     *("causal", "align", "window_left", "window_right", "scale", "softcap", "layout"),
     *("mask", "block_mask", "block_size", "q_lens", "kv_lens", "sinks", "alibi_slopes"),
     *("cu_seqlens_q", "cu_seqlens_k", "block_table", "return_lse"),
 )
-GROUPS = ("edges", "shapes", "logits", "features", "ragged", "empty", "poison", "pages", "mixed")
-_POSITIONAL = {"causal", "window_left", "window_right", "alibi_slopes"}
-_LENGTHS = {"kv_lens", "q_lens", "cu_seqlens_q", "cu_seqlens_k", "block_table"}
-_EDGES = [n + step for n in (16, 32, 64, 128, 256, 512) for step in (-1, 0, 1)]
+POSITIONAL = {"causal", "window_left", "window_right", "alibi_slopes"}
+TRAITS = ("logits", "values", "extreme", "empty", "poisoned")  # what makes a case's numbers hard
+_UNPADDED = {"cu_seqlens_q", "cu_seqlens_k", "block_table"}
+# Logits so far apart that one key takes all the weight, so that no rounding of them matters.
+_FAR = {"huge": 2.0**17, "sunken": -(2.0**17), "lowest": -(2.0**103)}
 
 
 @dataclass(frozen=True)
@@ -34,31 +34,43 @@ class Case:
     width: int = 64
     value_width: int = 0  # 0: as wide as the keys
     page: int = 16
-    logits: str = "moderate"  # or large, high, low or rising
+    variant: int = 0  # picks the options' values, and the mask's dtype and shape
+    logits: str = "moderate"  # or large, high, low, rising, falling, peaked, or one of _FAR
+    values: str = "moderate"  # or offset, large, huge, small or uneven
+    extreme: bool = False  # the options are at the ends of their ranges
     empty: bool = False  # some rows see no key
     poisoned: bool = False  # padding holds NaN
+    primed: bool = False  # other calls come first
     features: frozenset[str] = frozenset()
+    required: frozenset[str] = frozenset()  # the features that the kernel cannot do without
 
     def __str__(self) -> str:
         heads = f"{self.kv_heads * self.group_size}/{self.kv_heads}"
         words = [f"{self.dtype}, batch {self.batch}, heads {heads}", f"{self.queries} queries"]
         words += [f"{self.keys} keys", f"head size {self.width}"]
-        words += [f"{self.logits} logits"] * (self.logits != "moderate")
-        words += ["empty rows"] * self.empty + ["NaN in padding"] * self.poisoned
-        return ", ".join([*words, *sorted(self.features)])
+        words += [f"value size {self.value_width}"] * bool(self.value_width)
+        words += [f"pages of {self.page}"] * ("block_table" in self.features)
+        return ", ".join([*words, *self.traits, *sorted(self.features)])
 
-    def smaller(self) -> Iterator[Case]:
-        """Its neighbours, the boldest first."""
-        for name in sorted(self.features):
-            yield replace(self, features=self.features - {name})
-        for name, plain in ("logits", "moderate"), ("empty", False), ("poisoned", False):
-            if getattr(self, name) != plain:
-                yield replace(self, **{name: plain})  # type: ignore[arg-type]
-        for names in ("batch", "kv_heads", "group_size", "queries keys", "queries", "keys"):
-            sizes = {name: getattr(self, name) for name in names.split()}
-            for cut in dict.fromkeys(min(sizes.values()) >> shift for shift in range(1, 10)):
-                if cut:
-                    yield replace(self, **{name: size - cut for name, size in sizes.items()})
+    @property
+    def traits(self) -> list[str]:
+        present = {
+            f"{self.logits} logits": self.logits != "moderate",
+            f"{self.values} values": self.values != "moderate",
+            "extreme options": self.extreme,
+            "empty rows": self.empty,
+            "NaN in padding": self.poisoned,
+            "after other calls": self.primed,
+        }
+        return [words for words, holds in present.items() if holds]
+
+    @property
+    def is_hard(self) -> bool:
+        return bool(replace(self, primed=False).traits) or self.keys > 2500
+
+    @property
+    def strains_range(self) -> bool:
+        return self.logits in ("high", "low", "falling", *_FAR) or self.values in ("large", "huge")
 
     def is_valid(self) -> bool:
         has = self.features.__contains__
@@ -66,17 +78,17 @@ class Case:
             (has("kv_lens") or not has("block_table"))
             and not (has("cu_seqlens_k") and self.features & {"kv_lens", "block_table"})
             and not (has("cu_seqlens_q") and has("q_lens"))
-            and not (
-                self.features & {"mask", "block_mask"}
-                and self.features & _LENGTHS - {"kv_lens", "q_lens"}
-            )
+            and not (self.features & {"mask", "block_mask"} and self.features & _UNPADDED)
             and (has("block_mask") or not has("block_size"))
             and (
-                has("align")
-                or not self.features & _POSITIONAL
+                self._is_aligned
                 or (self.queries == self.keys and self._ragged_queries == self._ragged_keys)
             )
         )
+
+    @property
+    def _is_aligned(self) -> bool:
+        return "align" in self.features or not self.features & POSITIONAL
 
     @property
     def _ragged_queries(self) -> bool:
@@ -86,174 +98,131 @@ class Case:
     def _ragged_keys(self) -> bool:
         return bool(self.features & {"kv_lens", "cu_seqlens_k"})
 
-    def lengths(self) -> tuple[list[int], list[int]]:
-        """The first sequence is not the longest."""
-        shares = [0.8, 1.0, *(0.6 / n for n in range(1, self.batch))][: self.batch]
+    def _lengths(self) -> tuple[Array, Array]:
+        """The first of several sequences is not the longest."""
+        shares = np.array([0.8, 1.0, *(0.6 / n for n in range(1, self.batch))][: self.batch])
+        shares = np.ones(1) if self.batch == 1 and self.variant % 2 else shares
+        own = np.roll(shares, 1) if self._is_aligned and self.variant % 3 == 2 else shares
         q_lens, kv_lens = (
-            [max(round(most * share), 1) if ragged else most for share in shares]
-            for most, ragged in (
-                (self.queries, self._ragged_queries),
-                (self.keys, self._ragged_keys),
+            np.maximum(np.rint(most * (part if ragged else np.ones(self.batch))), 1)
+            for most, part, ragged in (
+                (self.queries, own, self._ragged_queries),
+                (self.keys, shares, self._ragged_keys),
             )
         )
-        if self.empty and self._ragged_keys and self.batch > 1 and self.is_aligned:
-            kv_lens[-1] = 0
+        if self.empty and self.batch > 1 and self._is_aligned:
+            kv_lens[-1] *= not self._ragged_keys
+            q_lens[0] *= not (self._ragged_queries and self.batch > 2)
         if "align" in self.features and not self.empty:
-            q_lens = [*map(min, q_lens, kv_lens)] if self._ragged_queries else q_lens
-            kv_lens = [min(max(pair), self.keys) for pair in zip(q_lens, kv_lens, strict=True)]
-        return q_lens, kv_lens
+            q_lens = np.minimum(q_lens, kv_lens) if self._ragged_queries else q_lens
+            kv_lens = np.maximum(q_lens, kv_lens).clip(max=self.keys)
+        return q_lens.astype(np.int32), kv_lens.astype(np.int32)
 
-    @property
-    def is_aligned(self) -> bool:
-        return "align" in self.features or not self.features & _POSITIONAL
+    def earlier(self, seed: int = 1) -> list[Inputs]:
+        """Calls that would leave most behind: one with more keys, and one with no padding."""
+        if not self.primed:
+            return []
+        plain = replace(self, seed=self.seed + seed, empty=False, poisoned=False)
+        keys = self.keys + 1024
+        longer = replace(plain, keys=keys, queries=self.queries if self._is_aligned else keys)
+        calls = [plain.inputs(), longer.inputs()]
+        for i, call in enumerate(calls):
+            if "kv_lens" in call.options and self._is_aligned:
+                full = np.full_like(call.kv_lens, (self.keys, keys)[i])
+                calls[i] = replace(call.but(kv_lens=full), kv_lens=full)
+        return calls
 
-    def arguments(self, values: NDArray[Any] | None = None) -> dict[str, Any]:
-        """NumPy arrays and options. `values`, as [keys, width], replaces v in every head."""
+    def inputs(self) -> Inputs:
         rng = np.random.default_rng(self.seed)
-        q, k, v = self._tensors(rng)
-        if values is not None:
-            v[...] = values
-        q_lens, kv_lens = self.lengths()
+        q, k, v = (rounded(x, self.dtype) for x in self._tensors(rng))
+        q_lens, kv_lens = self._lengths()
         for b in range(self.batch * self.poisoned):
             q[b, :, q_lens[b] :] = k[b, :, kv_lens[b] :] = v[b, :, kv_lens[b] :] = np.nan
-        given = {name: value for name, value in self._options(rng).items() if name in self.features}
-        if "block_table" in self.features:
-            k, v, given["block_table"] = self._paged(rng, k, v)
-        tensors = {}
-        for name, tensor, offsets, lengths in (
-            ("q", q, "cu_seqlens_q", q_lens),
-            *((name, t, "cu_seqlens_k", kv_lens) for name, t in (("k", k), ("v", v))),
-        ):
-            if offsets in self.features:
-                given[offsets] = np.cumsum([0, *lengths], dtype=np.int32)
-                tensor = np.concatenate([tensor[b, :, :n] for b, n in enumerate(lengths)], 1)
-            swapped = offsets in self.features or "layout" in self.features
-            tensors[name] = np.ascontiguousarray(tensor.swapaxes(-3, -2) if swapped else tensor)
-        return tensors | given
+        heads, pages = q.shape[1], k.shape[2] // self.page
+        block = (16, 128, 24)[self.variant % 3] if "block_size" in self.features else 64
+        blocks = rng.random((*q.shape[:2], -(-self.queries // block), -(-self.keys // block))) < 0.6
+        blocks[..., 0] = True
+        sinks = np.linspace(-100, 100, heads + 1)[1:] if self.extreme else np.linspace(4, 1, heads)
+        options: dict[str, Any] = {
+            "causal": True,
+            "align": "top_left" if self.variant % 4 == 3 else "bottom_right",
+            "window_left": self._pick([self.keys // 3, 15, 64, 127, 1], [0, 1 << 20]),
+            "window_right": self._pick([5, 0, 17], [0, 1 << 20]),
+            "scale": self._pick([1.7, 0.6], [8, 2**-10]) * self.width**-0.5,
+            "softcap": self._pick([5.0, 3.0], [100.0, 0.25]),
+            "layout": "blhd",
+            "mask": self._mask(rng) if "mask" in self.features else None,
+            "block_mask": blocks,
+            "block_size": block,
+            "q_lens": q_lens,
+            "kv_lens": kv_lens,
+            "sinks": sinks.astype(np.float32),
+            "alibi_slopes": 2 ** -np.linspace(0 if self.extreme else 3, 7, heads, dtype=np.float32),
+            "cu_seqlens_q": np.cumsum([0, *q_lens], dtype=np.int32),
+            "cu_seqlens_k": np.cumsum([0, *kv_lens], dtype=np.int32),
+            "block_table": rng.permutation(self.batch * pages).astype(np.int32).reshape(len(q), -1),
+            "return_lse": True,
+        }
+        given = {name: value for name, value in options.items() if name in self.features}
+        return Inputs(q, k, v, q_lens, kv_lens, given, self.dtype)
 
-    def _tensors(self, rng: np.random.Generator) -> list[NDArray[Any]]:
-        heads = self.kv_heads * self.group_size
+    def _pick(self, usual: list[Any], extreme: list[Any]) -> Any:
+        choices = extreme if self.extreme else usual
+        return choices[self.variant % len(choices)]
+
+    def _tensors(self, rng: np.random.Generator) -> list[Array]:
+        paged = "block_table" in self.features  # then each sequence has a page to spare
+        unit = self.page * (1 if self.variant % 2 else max(128 // self.page, 2))
+        keys = -(-(self.keys + self.page) // unit) * unit if paged else self.keys
         q, k, v = (
             rng.standard_normal((self.batch, *shape), np.float32)
             for shape in (
-                (heads, self.queries, self.width),
-                (self.kv_heads, self.keys, self.width),
-                (self.kv_heads, self.keys, self.value_width or self.width),
+                (self.kv_heads * self.group_size, self.queries, self.width),
+                (self.kv_heads, keys, self.width),
+                (self.kv_heads, keys, self.value_width or self.width),
             )
         )
         root = self.width**0.25
         if self.logits == "large" or "softcap" in self.features:
-            q *= 24 if self.logits == "large" else 4
-        if self.logits in ("high", "low"):  # all near 200, or near -200
-            q[..., 0], k[..., 0] = 14 * root, (14 if self.logits == "high" else -14) * root
-        if self.logits == "rising":  # so that the maximum moves in every tile
-            q[..., 0], k[..., 0] = 4 * root, np.linspace(-5, 5, self.keys) * root
-        return [q, k, v]
-
-    def _options(self, rng: np.random.Generator) -> dict[str, Any]:
-        heads, (q_lens, kv_lens) = self.kv_heads * self.group_size, self.lengths()
-        block = 16 if "block_size" in self.features else 64
-        blocks = (
-            rng.random((self.batch, heads, -(-self.queries // block), -(-self.keys // block))) < 0.6
-        )
-        mask: NDArray[Any] = rng.random((self.batch, heads, self.queries, self.keys)) < 0.7
-        mask[:, -1, :, : self.keys // 2] = False  # as left padding hides whole first tiles
-        mask[..., -1] = blocks[..., 0] = True
-        mask[:, :, ::3] &= not self.empty
-        if self.seed % 2:
-            mask = np.where(mask, rng.standard_normal(mask.shape, np.float32), -np.inf)
-        return {
-            "causal": True,
-            "align": "bottom_right" if self.seed % 4 else "top_left",
-            "window_left": [self.keys // 3, 15, 64, 0][self.seed % 4],
-            "window_right": [5, 0, 17][self.seed % 3],
-            "scale": 1.7 * self.width**-0.5,
-            "softcap": 5.0,
-            "layout": "blhd",
-            "mask": mask,
-            "block_mask": blocks,
-            "block_size": block,
-            "q_lens": np.array(q_lens, np.int32),
-            "kv_lens": np.array(kv_lens, np.int32),
-            "sinks": np.linspace(1, 4, heads, dtype=np.float32),
-            "alibi_slopes": 2 ** -np.linspace(2, 7, heads, dtype=np.float32),
-            "return_lse": True,
+            q *= 24 if self.logits == "large" else 3
+        offsets = {  # a term of each key's logit
+            "high": 200.0,
+            "low": -200.0,
+            "rising": np.linspace(-20, 20, keys),  # so that the maximum moves in every tile
+            "falling": np.linspace(120, -120, keys),
+            "peaked": 8.0 * (np.arange(keys) == 0),
         }
+        if self.logits in offsets:
+            q[..., 0], k[..., 0] = 8 * root, offsets[self.logits] / 8 * root
+        if self.logits == "peaked":  # as a real first token's is, or it would drown the others
+            v[:, :, 0] /= 8
+        if self.logits in _FAR:
+            size = _FAR[self.logits] if self.dtype != "f16" else max(_FAR[self.logits], -(2.0**26))
+            half = 2.0 ** (np.log2(abs(size) * root**2) // 2)
+            rank = rng.permutation(keys)  # as two digits, which every dtype holds exactly
+            q[...] = 0
+            q[..., :2] = np.sign(size) * half * np.array([1, 1 / 32])
+            k[..., 0], k[..., 1] = half * (1 + rank // 32 / 32), half * (rank % 32 / 32)
+        if self.values == "uneven":  # each sequence and head has a size of its own
+            for x in q, k, v:
+                x *= 2 ** rng.uniform(-1.5, 1, (*x.shape[:2], 1, 1)).astype(np.float32)
+        if self.values == "huge" and self.dtype != "f16":
+            v *= 2**20
+        if self.values == "large":  # their mean fits f16, but their sum does not
+            v = v * 2**11 + 2**14
+        return [q, k, {"offset": v + 4, "small": v / 2**8}.get(self.values, v)]
 
-    def _paged(self, rng: np.random.Generator, *tensors: NDArray[Any]) -> list[NDArray[Any]]:
-        count = -(-self.keys // self.page)
-        table = rng.permutation(self.batch * count).astype(np.int32)
-        pools = []
-        for tensor in tensors:
-            padding = [(0, 0), (0, 0), (0, count * self.page - self.keys), (0, 0)]
-            whole = np.pad(tensor, padding, constant_values=np.nan if self.poisoned else 1)
-            pages = whole.reshape(self.batch, self.kv_heads, count, self.page, -1).swapaxes(1, 2)
-            pools.append(pages.reshape(len(table), *pages.shape[2:])[np.argsort(table)])
-        return [*pools, table.reshape(self.batch, count)]
-
-
-def _sketches(rng: random.Random, claimed: Collection[str]) -> Iterator[tuple[Case, set[str]]]:
-    """Each case, and the features that it would like."""
-    for i, keys in enumerate([1, 2, *_EDGES, 1025, 2049]):
-        yield Case("edges", queries=[1, 7, 65][i % 3], keys=keys), set()
-        if keys < 600:
-            yield Case("edges", batch=1, queries=keys, keys=keys), {"causal"}
-    for width in 32, 40, 80, 96, 128, 256:
-        yield Case("shapes", width=width, queries=70, keys=70), set()
-    for group_size, queries in (2, 70), (3, 1), (4, 1), (8, 5):
-        yield Case("shapes", batch=3, group_size=group_size, queries=queries, keys=70), set()
-    yield Case("shapes", value_width=32), set()
-    for logits in "large", "high", "low", "rising":
-        yield Case("logits", logits=logits, queries=200, keys=200), {"causal"}
-        yield Case("logits", logits=logits, queries=1, keys=700), set()
-        yield Case("logits", logits=logits, queries=9, keys=130), {"softcap", "sinks"}
-    for name in claimed:
-        wanted = {name, "block_mask"} if name == "block_size" else {name}
-        for queries, keys in (150, 150), (33, 33), (1, 300), (40, 200):
-            more = {"align"} if name in _POSITIONAL and queries != keys else set()
-            yield Case("features", queries=queries, keys=keys), wanted | more
-            if name != "causal" and keys > 33:
-                yield Case("features", queries=queries, keys=keys), wanted | {"causal", "align"}
-    padded, packed = {"kv_lens", "q_lens"}, {"cu_seqlens_q", "cu_seqlens_k"}
-    for lengths in {"kv_lens"}, padded, packed, {"cu_seqlens_q", "kv_lens", "block_table"}:
-        if not lengths <= {*claimed}:
-            continue
-        for queries, keys in (1, 520), (130, 130), (20, 260):
-            for more in set(), {"causal", "align"}, {"causal", "align", "window_left"}:
-                yield Case("ragged", batch=4, queries=queries, keys=keys), lengths | more
-            if lengths != packed:
-                yield Case("poison", queries=queries, keys=keys, poisoned=True), lengths
-        yield Case("empty", batch=3, empty=True), lengths
-    for wanted in {"mask"}, {"mask", "sinks"}, {"causal", "align"}:
-        for _ in range(2 * (wanted <= {*claimed})):
-            yield Case("empty", queries=90, keys=70, empty=True), wanted
-    for page in (1, 16, 32, 128) * ("block_table" in claimed):
-        for keys in 4 * page - 1, 4 * page, 4 * page + 1, 300:
-            yield Case("pages", queries=1, keys=keys, page=page), {"block_table", "kv_lens"}
-    for _ in range(40 * bool(claimed)):
-        keys = rng.choice(_EDGES[:15]) + rng.choice([0, 0, 37])
-        case = Case("mixed", batch=rng.randint(1, 3), group_size=rng.choice([1, 2]), keys=keys)
-        wanted = {name for name in claimed if rng.random() < 0.5}
-        yield replace(case, queries=rng.choice([1, 3, keys, keys])), wanted
-
-
-def essentials(suite: list[Case]) -> list[Case]:
-    """The first case of each group, of each feature and of each kind of logits."""
-    firsts: dict[str, Case] = {}
-    for case in suite:
-        for trait in (case.group, f"{case.logits} logits", *case.features):
-            if case.keys > 2 and (case.queries > 2 or trait not in _POSITIONAL):
-                firsts.setdefault(trait, case)
-    return [*dict.fromkeys(firsts.values())]
-
-
-def cases(claimed: Collection[str], dtypes: list[str], seed: int) -> list[Case]:
-    """Groups take turns, so that a slow kernel meets each before its time is up."""
-    rng, claimed = random.Random(seed), sorted(claimed)
-    groups: dict[str, list[Case]] = {group: [] for group in GROUPS}
-    for sketch, wanted in _sketches(rng, claimed):
-        case, own = replace(sketch, features=frozenset(wanted & {*claimed})), groups[sketch.group]
-        for dtype in dtypes if case.is_valid() else []:
-            own.append(replace(case, dtype=dtype, seed=4 * rng.getrandbits(20) + len(own) % 4))
-    places = {case: i / len(own) for own in groups.values() for i, case in enumerate(own)}
-    return sorted(places, key=places.__getitem__)
+    def _mask(self, rng: np.random.Generator) -> Array:
+        whole = (self.batch, self.kv_heads * self.group_size, self.queries, self.keys)
+        shared = [(), (1,), (0,), (1, 2), (0, 1)][self.variant // 2 % 5]
+        shape = [1 if axis in shared else size for axis, size in enumerate(whole)]
+        seen = rng.random(shape) < 0.7
+        seen[-1, -1, :, : self.keys // 2] = False  # as left padding hides whole first tiles
+        seen[..., -1] = True
+        seen[-1, :, ::3] &= not self.empty
+        if self.variant % 2 and not self.extreme:
+            return seen
+        lowest = {"f16": -65504.0, "bf16": -(2.0**127) * (2 - 2**-7)}.get(self.dtype, -3.4028234e38)
+        finite = self.extreme and self.variant % 2
+        bias = rng.standard_normal(shape) + (100 if self.extreme and not finite else 0)
+        return rounded(np.where(seen, bias, lowest if finite else -np.inf), self.dtype)

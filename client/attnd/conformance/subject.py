@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from numpy.typing import NDArray
 
 from attnd._tensors import NAMES, dtype_name, torch_of
 from attnd.conformance.cases import Case
+from attnd.conformance.inputs import Array, Inputs
 
 Kernel = Callable[..., Any]
 DTYPES = {code.lower(): NAMES[code] for code in ("F32", "F16", "BF16", "F64")}
@@ -52,16 +55,30 @@ class Subject:
             raise ValueError("it must return the output, or with return_lse the output and the lse")
         return {"candidate": results[0], "lse": results[1] if arguments.get("return_lse") else None}
 
+    def output(self, inputs: Inputs) -> Array:
+        results = self.run(self.convert(inputs.arguments(), inputs.dtype))
+        return inputs.padded(as_floats(results["candidate"]))
+
+    def prime(self, inputs: Inputs) -> None:
+        """A call that is made only for what it may leave behind, so the kernel may refuse it."""
+        with contextlib.suppress(Exception):
+            self.output(inputs)
+
     def refusal(self, case: Case) -> str | None:
-        try:
-            self.run(self.convert(case.arguments(), case.dtype))
-        except Exception as error:
-            return f"{type(error).__name__}: {error}"
-        return None
+        """A kernel need take only one kind of mask."""
+        for variant in range(1 + ("mask" in case.features)):
+            try:
+                self.run(
+                    self.convert(replace(case, variant=variant).inputs().arguments(), case.dtype)
+                )
+                return None
+            except Exception as error:
+                refusal = f"{type(error).__name__}: {error}"
+        return refusal
 
 
 def meet(
-    kernel: Kernel, library: str | None, dtypes: Sequence[object] | None, device: str
+    kernel: Kernel, plain: Case, library: str | None, dtypes: Sequence[object] | None, device: str
 ) -> tuple[Subject, list[str]]:
     """Finds the library and the dtypes in which the kernel takes a plain call."""
     known = {name: code for code, full in DTYPES.items() for name in (code, full)}
@@ -73,7 +90,7 @@ def meet(
     for name in [library] if library else ["numpy", "torch"] if device == "cpu" else ["torch"]:
         subject, taken = Subject(kernel, name, device), []
         for dtype in asked or ["f32", "f16", "bf16"]:
-            refusal = subject.refusal(Case("plain", dtype=dtype, queries=64, keys=64))
+            refusal = subject.refusal(replace(plain, dtype=dtype))
             refusals += [f"{name} {dtype}: {refusal}"] if refusal else []
             taken += [] if refusal else [dtype]
         if taken:

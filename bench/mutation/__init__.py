@@ -1,0 +1,1 @@
+"""Measures the conformance suite on mutants of a correct tiled kernel, and on correct kernels."""
