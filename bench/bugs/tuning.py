@@ -432,6 +432,38 @@ class AccumulatorNotCleared(Kernel):
         return super().finish(state)
 
 
+class PageTailsSkipped(Kernel):
+    """Addresses count whole tiles of 128 per page, and so jump over what is left of each page."""
+
+    def load(self, x: Array, keys: Array) -> Array:
+        table = self.call.block_table
+        if table is not None:
+            size = self.sequence(x, None, 0).shape[1]
+            page, slot = np.divmod(keys, size // 128 * 128 or size)
+            keys = page % table.shape[1] * size + slot
+        return super().load(x, keys)
+
+
+class RecycledPagesInFirstTile(Kernel):
+    """Paged decoding loads the window's first tile whole and adds -inf, which leaves NaN as is."""
+
+    tile = 256
+
+    def scores(self, q: Array, keys: Array) -> Array:
+        s, seen = super().scores(q, keys), self.visible(keys)
+        if self.call.block_table is None or self.q_len > 1 or not seen.any():
+            return s
+        return np.where(seen, s, self.product(q, self.load(self.call.k, keys)) - np.inf)
+
+
+def recycled_pages(rng: np.random.Generator) -> Arguments:
+    """Only k is spoilt, since the control also multiplies hidden values by zero."""
+    inputs = normal(1, 1024, batch=2, heads=(8, 2), d=128, causal=True, window_left=511)
+    a = paged(inputs, [900, 400])(rng)
+    a["k"][a["block_table"][0, : (900 - 512) // 16]] = np.nan
+    return a
+
+
 BUGS = [
     Bug(
         "dot_product_in_f16",
@@ -711,5 +743,19 @@ BUGS = [
         "https://github.com/tenstorrent/tt-metal/pull/47600",
         normal(1, 512, heads=(8, 1), d=128),
         AccumulatorNotCleared,
+    ),
+    Bug(
+        "page_tails_skipped",
+        ("indexing",),
+        "https://github.com/tile-ai/TileOPs/pull/1787",
+        paged(normal(1, 1536, batch=2, heads=(8, 2), d=128, dtype=np.float16), [960, 768], 192),
+        PageTailsSkipped,
+    ),
+    Bug(
+        "recycled_pages_in_first_tile",
+        ("garbage",),
+        "https://github.com/sgl-project/sglang/pull/32480",
+        recycled_pages,
+        RecycledPagesInFirstTile,
     ),
 ]

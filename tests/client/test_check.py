@@ -100,6 +100,8 @@ def test_a_failure_is_shrunk_to_its_edge_and_its_weights_are_read(client, tmp_pa
         ("scales_lack_batch", "wrong_scale", "In sequence 1, the logits are multiplied"),
         ("merge_in_wrong_base", "wrong_merge", "exp(1.44 maximum + 1.44 log sum)"),
         ("pages_taken_as_adjacent", "keys_misplaced", "key"),
+        ("page_tails_skipped", "keys_misplaced", "key"),
+        ("recycled_pages_in_first_tile", "padding_leaks", "NaN in the padding of k"),
     ],
 )
 def test_experiments_confirm_a_cause(engine, name, cause, words):

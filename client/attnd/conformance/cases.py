@@ -164,7 +164,12 @@ class Case:
             "return_lse": True,
         }
         given = {name: value for name, value in options.items() if name in self.features}
-        return Inputs(q, k, v, q_lens, kv_lens, given, self.dtype)
+        inputs = Inputs(q, k, v, q_lens, kv_lens, given, self.dtype)
+        if self.poisoned and {"block_table", "window_left"} <= self.features:
+            # An engine frees the pages behind a window, and another sequence may then write them.
+            for b, first in enumerate(inputs.allowed.any((1, 2)).argmax(-1)):
+                k[b, :, : first - first % self.page] = np.nan
+        return inputs
 
     def _pick(self, usual: list[Any], extreme: list[Any]) -> Any:
         choices = extreme if self.extreme else usual

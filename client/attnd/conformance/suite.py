@@ -17,7 +17,7 @@ SHAPES = {
     "group_size": [2, 3, 4, 7, 8, 16],
     "value_width": [32, 160, 320],
     "width": [16, 32, 40, 72, 80, 96, 128, 192, 256, 576],
-    "page": [1, 16, 32, 48, 128, 256],
+    "page": [1, 16, 32, 48, 128, 192, 256],
 }
 _EDGES = [n + step for n in (16, 32, 64, 128, 256, 512) for step in (-1, 0, 1)]
 # Queries, keys, group size and head size, as in prefill, decoding and drafts.
@@ -105,6 +105,11 @@ def _batches(claimed: set[str]) -> Sketches:
     for page in SHAPES["page"] * ("block_table" in claimed):
         for keys in 4 * page - 1, 4 * page, 4 * page + 1, 300:
             yield Case("pages", queries=1, keys=keys, page=page), _PAGED
+    for queries in (1, 20) * (_PAGED | {"window_left", "align"} <= claimed):
+        yield (
+            Case("poison", queries=queries, keys=520, poisoned=True),
+            _PAGED | _CAUSAL | {"window_left"},
+        )
     for queries, keys in (1, 300), (50, 50):
         yield Case("repeats", queries=queries, keys=keys, primed=True), set()
 
