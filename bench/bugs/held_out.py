@@ -1,12 +1,12 @@
 """Held-out faults: model-written, model-labelled re-creations of public reports.
 
-They measure diagnosis and must not be read while tuning it. Each follows the cause that its report
-states, not the original code. Tile and split sizes that a report leaves open are chosen here.
+They measure diagnosis, and must not be read while tuning it. Each models the mechanism that its
+report states; none is the reported code. Memory that was never written is modelled as fixed noise.
 """
 
 import numpy as np
 
-from bench.bugs.kernel import (
+from .kernel import (
     BF16,
     LOG2E,
     Arguments,
@@ -16,61 +16,102 @@ from bench.bugs.kernel import (
     Kernel,
     State,
     normal,
+    packed,
     paged,
     rounded,
 )
 
 
-def log_sum(state: State) -> Array:
+def changed(inputs: Inputs, name: str, *, times: float = 1.0, plus: float = 0.0) -> Inputs:
+    """The same inputs, with one tensor stretched and shifted."""
+
+    def make(rng: np.random.Generator) -> Arguments:
+        a = inputs(rng)
+        return a | {name: (a[name].astype(np.float32) * times + plus).astype(a[name].dtype)}
+
+    return make
+
+
+def biased(inputs: Inputs, shape: tuple[int, ...]) -> Inputs:
+    """The same inputs, with a normal additive mask."""
+
+    def make(rng: np.random.Generator) -> Arguments:
+        a = inputs(rng)
+        return a | {"mask": rng.standard_normal(shape, np.float32).astype(a["q"].dtype)}
+
+    return make
+
+
+def dominant_first_key(rng: np.random.Generator) -> Arguments:
+    a = normal(64, 256, dtype=np.float16)(rng)
+    a["q"][..., 0] = 16
+    a["k"][..., 0] = 0
+    a["k"][..., 0, 0] = 56
+    return a
+
+
+def nan_past_lengths(rng: np.random.Generator) -> Arguments:
+    lens = np.array([37, 128, 90])
+    a = normal(1, 128, batch=3, dtype=np.float16, kv_lens=lens)(rng)
+    for b, length in enumerate(lens):
+        a["k"][b, :, length:] = a["v"][b, :, length:] = np.nan
+    return a
+
+
+def stale(like: Array) -> Array:
+    return np.random.default_rng(0).standard_normal(like.shape, np.float32)
+
+
+def log_total(state: State) -> Array:
     lse: Array = state.top + np.log(state.total)
     return lse
 
 
-class WindowOneWider(Kernel):
-    """A sliding window reaches one key further into the past than was asked."""
+class ScaleInInputType(Kernel):
+    """Prefill narrows its base-2 scale factor to the input type and scales the query in it."""
 
-    def visible(self, keys: Array) -> Array:
-        seen, left = super().visible(keys), self.call.window_left
-        return seen | (self.positions() - keys == left + 1) if left >= 0 else seen
-
-
-class RowsPastWindowUnwritten(Kernel):
-    """A windowed prefill computes one window's worth of rows, and the rest keep old contents."""
-
-    def attend(self) -> Array:
-        output, left = super().attend(), self.call.window_left
-        if left >= 0:
-            rest = output[left + 1 :]
-            rest[:] = np.random.default_rng([self.b, self.h]).standard_normal(rest.shape)
-        return output
+    def product(self, q: Array, k: Array) -> Array:
+        if self.q_len <= 8:
+            return super().product(q, k)
+        factor = rounded(np.array(self.scale() * LOG2E), self.call.q.dtype)
+        s: Array = rounded(q * factor, self.call.q.dtype) @ k.T / LOG2E
+        return s
 
 
-class RunningOutputOverflows(Kernel):
-    """The undivided f16 output overflows on long rows (here 4096 keys, scaled down from 32k)."""
+class ScaledQueryRounded(Kernel):
+    """The query takes the scale first and is then narrowed to its own type again."""
+
+    def product(self, q: Array, k: Array) -> Array:
+        s: Array = rounded(q * self.scale(), self.call.q.dtype) @ k.T
+        return s
+
+
+class NarrowIntermediates(Kernel):
+    """With bf16 inputs, the products and the running output pass through bf16 buffers."""
+
+    def narrow(self, x: Array) -> Array:
+        return rounded(x, BF16) if self.call.q.dtype == BF16 else x
+
+    def product(self, q: Array, k: Array) -> Array:
+        return self.narrow(q @ k.T) * self.scale()
 
     def step(self, state: State, s: Array, v: Array) -> State:
         state = super().step(state, s, v)
-        half = self.call.q.dtype == np.float16
-        return state._replace(acc=rounded(state.acc, np.float16)) if half else state
+        return state._replace(acc=self.narrow(state.acc))
 
 
-class DecodeCapsHiddenKeys(Kernel):
-    """Decoding hides keys first and caps second, which gives the hidden ones a finite logit."""
+class HalfAccumulatorOverflows(Kernel):
+    """The undivided f16 output outgrows f16 (64k keys scaled to 4096, with larger values)."""
 
-    def scores(self, q: Array, keys: Array) -> Array:
-        s, limit = super().scores(q, keys), self.call.softcap
-        return np.where(self.visible(keys), s, -limit) if limit and self.q_len == 1 else s
-
-
-class PrefillSkipsCap(Kernel):
-    """Prefill at any head size but 128 takes a path that never applies the softcap."""
-
-    def cap(self, s: Array) -> Array:
-        return s if self.q_len > 1 and self.call.q.shape[-1] != 128 else super().cap(s)
+    def step(self, state: State, s: Array, v: Array) -> State:
+        state = super().step(state, s, v)
+        if self.call.q.dtype != np.float16:
+            return state
+        return state._replace(acc=rounded(state.acc, np.float16))
 
 
-class UnscaledProductInHalf(Kernel):
-    """For f16 inputs the dot product is held in f16 until it is scaled, and can overflow there."""
+class ProductOverflowsBeforeScale(Kernel):
+    """An f16 call holds its dot products in f16 before the scale has shrunk them."""
 
     def product(self, q: Array, k: Array) -> Array:
         if self.call.q.dtype != np.float16:
@@ -78,424 +119,427 @@ class UnscaledProductInHalf(Kernel):
         return rounded(q @ k.T, np.float16) * self.scale()
 
 
-class LastPageReadWhole(Kernel):
-    """The unused slots of the last page get a weight of zero, but their values are multiplied."""
+class MaximumOfLatestTile(Kernel):
+    """The reference point follows each tile down as well as up, so a steep drop overflows."""
+
+    def step(self, state: State, s: Array, v: Array) -> State:
+        top = s.max(1, keepdims=True)
+        top = np.where(top == -np.inf, state.top, top)
+        p, keep = self.exp(s, top), self.exp(state.top, top)
+        total = state.total * keep + p.sum(1, keepdims=True)
+        return State(top, total, state.acc * keep + self.weigh(p, v))
+
+
+class HiddenFirstChunk(Kernel):
+    """A mask that hides all of the first 512 keys makes the row subtract -inf from itself."""
+
+    tile = 512
+
+    def exp(self, x: Array, top: Array) -> Array:
+        if self.call.mask is None:
+            return super().exp(x, top)
+        weights: Array = np.exp(x - top)
+        return weights
+
+
+class DecodeDropsScale(Kernel):
+    """The path for a single query falls back on the default scale whatever was asked."""
+
+    def scale(self) -> float:
+        return float(self.call.q.shape[-1] ** -0.5) if self.q_len == 1 else super().scale()
+
+
+class FixedScale(Kernel):
+    """The default scale is built in, so queries that arrive scaled are scaled once more."""
+
+    def scale(self) -> float:
+        return float(self.call.q.shape[-1] ** -0.5)
+
+
+class PagedDecodeDropsWindow(Kernel):
+    """Decoding from pages never learns of the window, and so looks at the whole past."""
+
+    def visible(self, keys: Array) -> Array:
+        seen = super().visible(keys)
+        if self.call.block_table is not None and self.q_len == 1:
+            seen = seen | (keys <= self.positions())
+        return seen
+
+
+class WindowOneTooWide(Kernel):
+    """A window's total size is taken for its reach to the left, which admits one more key."""
+
+    def visible(self, keys: Array) -> Array:
+        seen, left = super().visible(keys), self.call.window_left
+        if left >= 0:
+            seen = seen | (keys == self.positions() - left - 1)
+        return seen
+
+
+class LoopStartsAtQueryOffset(Kernel):
+    """Without a window, the causal loop begins at the first query and leaves out the cache."""
 
     def parts(self) -> list[range]:
         c = self.call
-        if c.block_table is None:
+        if c.causal and c.align == "bottom_right" and c.window_left < 0:
+            return [range(max(self.kv_len - self.q_len, 0), self.kv_len)]
+        return super().parts()
+
+
+class LastTileUnmasked(Kernel):
+    """The zero keys that fill up the last tile count, unless another bound hides them."""
+
+    tile = 128
+
+    def merge(self, states: list[State]) -> State:
+        c, filler = self.call, -self.kv_len % self.tile
+        if filler and not c.causal and c.window_right < 0 and c.mask is None:
+            _, zeros, acc = self.start()
+            states = [*states, State(zeros, zeros + filler, acc)]
+        return super().merge(states)
+
+
+class PagedDropsSoftcap(Kernel):
+    """The paged path is always launched with the softcap off."""
+
+    def cap(self, s: Array) -> Array:
+        return super().cap(s) if self.call.block_table is None else s
+
+
+class BiasBatchStrideCountsHeads(Kernel):
+    """A bias shared by heads is stepped through as if it were not (zeros lie past its end)."""
+
+    def load_mask(self, keys: Array) -> Array:
+        mask = self.call.mask
+        if mask is None or mask.dtype == bool or mask.ndim < 4:
+            return super().load_mask(keys)
+        if mask.shape[0] == 1 or mask.shape[1] > 1:
+            return super().load_mask(keys)
+        plane = self.b * self.heads
+        if plane >= len(mask):
+            return np.zeros((1, len(keys)), np.float32)
+        return mask[plane, 0, : self.q_len][:, keys].astype(np.float32)
+
+
+class MaskRowNotBroadcast(Kernel):
+    """Each query advances a row through a one-row mask (zeros lie past its end)."""
+
+    def load_mask(self, keys: Array) -> Array:
+        mask = self.call.mask
+        if mask is None or mask.ndim < 4 or mask.shape[2] > 1:
+            return super().load_mask(keys)
+        rows = mask.reshape(-1, mask.shape[3])[:, keys]
+        rows = np.where(rows, 0, -np.inf) if rows.dtype == bool else rows
+        rows = np.pad(rows.astype(np.float32), ((0, self.q_len), (0, 0)))
+        first = self.b % mask.shape[0] * mask.shape[1] + self.h % mask.shape[1]
+        return rows[first : first + self.q_len]
+
+
+class PrefixAndSuffix(Kernel):
+    """A correct base that attends to the cached keys and to the new keys apart."""
+
+    def extends(self) -> bool:
+        return self.call.causal and self.call.align == "bottom_right" and self.q_len > 1
+
+    def parts(self) -> list[range]:
+        cached = self.kv_len - self.q_len
+        if self.extends() and cached > 0:
+            return [range(cached), range(cached, self.kv_len)]
+        return super().parts()
+
+
+class MergeInWrongBase(PrefixAndSuffix):
+    """Cached and new keys report base-2 log totals to a merge that reads them as natural."""
+
+    def run(self, part: range) -> State:
+        state = super().run(part)
+        if len(self.parts()) == 1:
+            return state
+        return State(log_total(state) * LOG2E, np.ones_like(state.total), self.finish(state))
+
+
+class EmptyPrefixWeighsInfinity(PrefixAndSuffix):
+    """Batched beside a sequence with a cache, one without merges a log total of +inf."""
+
+    def any_cached(self) -> bool:
+        c, own = self.call, self.b
+        cached = False
+        for self.b in range(len(c.q) if c.cu_seqlens_q is None else len(c.cu_seqlens_q) - 1):
+            queries, keys = self.lengths()
+            cached |= keys > queries
+        self.b = own
+        return cached
+
+    def merge(self, states: list[State]) -> State:
+        if self.extends() and self.kv_len == self.q_len and self.any_cached():
+            _, zeros, acc = self.start()
+            states = [State(zeros + np.inf, zeros + 1, acc), *states]
+        return super().merge(states)
+
+
+class MergeReadsOverwrittenTotal(Kernel):
+    """Channels that spill into the next 128 threads merge with an already updated log total.
+
+    The race is always lost here, and the chunks are scaled to 512 keys.
+    """
+
+    split = 512
+
+    def merge(self, states: list[State]) -> State:
+        thread = np.arange(self.call.v.shape[-1]) // (16 // self.call.v.dtype.itemsize)
+        first = (np.arange(self.q_len)[:, None] * self.heads + self.h) * (thread[-1] + 1)
+        late = (first + thread) // 128 > first // 128
+        lse, out = log_total(states[0]), self.finish(states[0])
+        for state in states[1:]:
+            other = log_total(state)
+            merged = np.logaddexp(lse, other)
+            own = np.where(late, merged, lse)
+            both = np.logaddexp(own, other)
+            out = out * self.exp(own, both) + self.finish(state) * self.exp(other, both)
+            lse = merged
+        return State(lse, np.ones_like(lse), out)
+
+
+class GroupedDecodeDropsBatch(Kernel):
+    """Long unmasked grouped decoding reads the first sequence's cache (8192 scaled to 2048)."""
+
+    def load(self, x: Array, keys: Array) -> Array:
+        c = self.call
+        dense = c.block_table is None and c.cu_seqlens_k is None and c.mask is None
+        if dense and self.q_len == 1 and self.group > 1 and self.kv_len >= 2048:
+            rows: Array = self.sequence(x, None, 0)[self.h // self.group, keys]
+            return rows.astype(np.float32)
+        return super().load(x, keys)
+
+
+class HeadShuffleCollides(Kernel):
+    """Blocks are dealt to heads as if the grouping were square, so some heads get no block."""
+
+    def attend(self) -> Array:
+        served = {x % self.group * self.group + x // self.group for x in range(self.heads)}
+        out = super().attend()
+        return out if self.h in served else stale(out)
+
+
+class SmallHeadUnwritten(Kernel):
+    """Paged decoding loops over whole groups of 64 channels, so a smaller head gets no output."""
+
+    def finish(self, state: State) -> Array:
+        if self.call.block_table is not None and self.q_len == 1 and state.acc.shape[1] < 64:
+            return stale(state.acc)
+        return super().finish(state)
+
+
+class ReadsPastLength(Kernel):
+    """A base whose loads run on to the end of the last page, or of the last tile of a cache."""
+
+    def overreads(self) -> bool:
+        return self.call.kv_lens is not None
+
+    def parts(self) -> list[range]:
+        if not self.overreads():
             return super().parts()
-        page = self.sequence(c.k, None, 0).shape[1]
-        return [range(-(-self.kv_len // page) * page)]
+        c = self.call
+        room = self.sequence(c.k, c.cu_seqlens_k, 0 if c.block_table is not None else self.b)
+        if c.block_table is not None:
+            return [range(self.kv_len + -self.kv_len % room.shape[1])]
+        return [range(min(self.kv_len + -self.kv_len % self.tile, room.shape[1]))]
 
     def load_mask(self, keys: Array) -> Array:
         return super().load_mask(np.minimum(keys, self.kv_len - 1))
 
 
-class MaximumStartsFinite(Kernel):
-    """The running maximum starts at a raw product of -50000, so lower rows underflow to zero."""
-
-    def start(self) -> State:
-        state = super().start()
-        return state._replace(top=np.full_like(state.top, -5e4 * abs(self.scale())))
-
-
-class MergeInWrongBase(Kernel):
-    """Chunks of 1024 keys (scaled down from 8192) give base-2 log-sums, merged as natural ones."""
-
-    split = 1024
-
-    def attend(self) -> Array:
-        parts = [self.run(part) for part in self.parts()]
-        parts[0] = self.merge([parts[0], *self.sink()])
-        states = [State(log_sum(p) * LOG2E, np.ones_like(p.total), self.finish(p)) for p in parts]
-        return self.finish(self.merge(states))
-
-
-class PageTailsSkipped(Kernel):
-    """Addresses count whole tiles of 128 per page, and so jump over what is left of each page."""
-
-    def load(self, x: Array, keys: Array) -> Array:
-        table = self.call.block_table
-        if table is not None:
-            size = self.sequence(x, None, 0).shape[1]
-            page, slot = np.divmod(keys, size // 128 * 128 or size)
-            keys = page % table.shape[1] * size + slot
-        return super().load(x, keys)
-
-
-class PrefillIgnoresPageTable(Kernel):
-    """With more than one query, the pool is read in storage order and not through the table."""
-
-    def load(self, x: Array, keys: Array) -> Array:
-        c = self.call
-        if c.block_table is None or self.q_len == 1:
-            return super().load(x, keys)
-        pool = x.swapaxes(1, 2) if c.layout == "blhd" else x
-        page, slot = np.divmod(keys, pool.shape[2])
-        pages = (self.b * c.block_table.shape[1] + page) % len(pool)
-        rows: Array = pool[pages, self.h // self.group, slot]
-        return rows.astype(np.float32)
-
-
-class CausalInFours(Kernel):
-    """In 16-bit types, four neighbouring queries share the causal limit of the last of them."""
-
-    def visible(self, keys: Array) -> Array:
-        c, seen = self.call, super().visible(keys)
-        if not c.causal or c.q.dtype == np.float32:
-            return seen
-        last = self.positions()[np.minimum(np.arange(self.q_len) | 3, self.q_len - 1)]
-        leaked: Array = (keys > self.positions()) & (keys <= last)
-        return seen | leaked
-
-
-class MaskOfFirstSequence(Kernel):
-    """For up to 8 queries, a mask that the heads share is always read at the first sequence."""
-
-    def load_mask(self, keys: Array) -> Array:
-        mask, b = self.call.mask, self.b
-        if mask is not None and mask.ndim == 4 and mask.shape[1] == 1 and self.q_len <= 8:
-            self.b = 0
-        part = super().load_mask(keys)
-        self.b = b
-        return part
-
-
-class SingleComputedInHalf(Kernel):
-    """A call in f32 runs the f16 variant, with its operands and running output in f16."""
-
-    def narrow(self, x: Array) -> Array:
-        return rounded(x, np.float16) if self.call.q.dtype == np.float32 else x
-
-    def product(self, q: Array, k: Array) -> Array:
-        return super().product(self.narrow(q), self.narrow(k))
-
-    def weigh(self, p: Array, v: Array) -> Array:
-        return super().weigh(self.narrow(p), self.narrow(v))
-
-    def step(self, state: State, s: Array, v: Array) -> State:
-        state = super().step(state, s, v)
-        return state._replace(acc=self.narrow(state.acc))
-
-
-class ScaleOfPaddedHead(Kernel):
-    """Heads of 65 to 127 channels are padded to 128, and the default scale follows the padding."""
-
-    def scale(self) -> float:
-        padded = self.call.scale is None and 64 < self.call.q.shape[-1] < 128
-        return float(128**-0.5) if padded else super().scale()
-
-
-class MergeExponentiatesLogSums(Kernel):
-    """Blocks of 256 keys are merged by exponentiating their log-sums in f64, with no shift."""
-
-    split = 256
-
-    def merge(self, states: list[State]) -> State:
-        if len(states) == 1:
-            return states[0]
-        sums = np.stack([log_sum(state) for state in states]).astype(np.float64)
-        lse = np.log(np.exp(sums).sum(0))
-        acc = (self.exp(sums, lse) * np.stack([self.finish(state) for state in states])).sum(0)
-        return State(lse, np.ones_like(lse), acc)
-
-
-class ScaleCastToInteger(Kernel):
-    """A given scale loses its fraction on the way in, and zero then stands for the default."""
-
-    def scale(self) -> float:
-        return float(int(self.call.scale or 0) or self.call.q.shape[-1] ** -0.5)
-
-
-class DecodeLosesAlibi(Kernel):
-    """ALiBi is built for the length of the queries, so a lone query broadcasts a single zero."""
-
-    def bias(self, keys: Array) -> Array:
-        return self.load_mask(keys) if self.q_len == 1 else super().bias(keys)
-
-
-class CausalIgnoresPrefix(Kernel):
-    """The causal limit of a prefill chunk is not moved past the keys that were already cached."""
-
-    def positions(self) -> Array:
-        if self.call.causal and self.q_len > 1:
-            return np.arange(self.q_len)[:, None]
-        return super().positions()
-
-
-class RecycledPagesInFirstTile(Kernel):
-    """Paged decoding loads the window's first tile whole and adds -inf, which leaves NaN as is."""
-
-    tile = 256
-
-    def scores(self, q: Array, keys: Array) -> Array:
-        s, seen = super().scores(q, keys), self.visible(keys)
-        if self.call.block_table is None or self.q_len > 1 or not seen.any():
-            return s
-        return np.where(seen, s, self.product(q, self.load(self.call.k, keys)) - np.inf)
-
-
-class SkippedRescaleKeepsNewWeights(Kernel):
-    """If the maximum grows at most 8 bits, the old one is kept, yet the tile uses the new one."""
+class PaddingValuesTimesZero(ReadsPastLength):
+    """Values past a cache's length get no weight but are still multiplied, so NaN gets in."""
 
     tile = 128
 
-    def step(self, state: State, s: Array, v: Array) -> State:
-        new = super().step(state, s, v)
-        p, skip = self.exp(s, new.top), (new.top - state.top) * LOG2E <= 8
-        return State(
-            np.where(skip, state.top, new.top),
-            np.where(skip, state.total + p.sum(1, keepdims=True), new.total),
-            np.where(skip, state.acc + self.weigh(p, v), new.acc),
-        )
 
+class LastPageScored(ReadsPastLength):
+    """Paged decoding scores the unused slots of the last page like any others."""
 
-class ProductAndSumInBf16(Kernel):
-    """The buffers for dot products and for the running denominator are bf16."""
+    def overreads(self) -> bool:
+        return self.call.block_table is not None and self.q_len == 1
 
-    def product(self, q: Array, k: Array) -> Array:
-        return rounded(q @ k.T, BF16) * self.scale()
-
-    def step(self, state: State, s: Array, v: Array) -> State:
-        state = super().step(state, s, v)
-        return state._replace(total=rounded(state.total, BF16))
-
-
-class TilePaddingCapped(Kernel):
-    """With a softcap and no mask, the padding of the last tile is capped into the denominator."""
-
-    def step(self, state: State, s: Array, v: Array) -> State:
-        c, missing = self.call, self.tile - len(v)
-        masked = c.mask is not None or c.causal or max(c.window_left, c.window_right) >= 0
-        if c.softcap and not masked:
-            s = np.pad(s, ((0, 0), (0, missing)), constant_values=-c.softcap)
-            v = np.pad(v, ((0, missing), (0, 0)))
-        return super().step(state, s, v)
-
-
-class HeadSizeFixed(Kernel):
-    """The head size is a constant 64, so further channels are neither read nor computed."""
-
-    def load(self, x: Array, keys: Array) -> Array:
-        rows = super().load(x, keys)
-        rows[:, 64:] = 0
-        return rows
-
-
-def outlier_channel(queries: int, keys: int, q: float, k: float, half: bool = False) -> Inputs:
-    """Normal inputs, but for one channel of the first head that is `q` and `k` in every row."""
-
-    def make(rng: np.random.Generator) -> Arguments:
-        a = normal(queries, keys, d=64 if half else 128, dtype=np.float16 if half else BF16)(rng)
-        a["q"][:, 0, :, 5], a["k"][:, 0, :, 5] = q, k
-        return a
-
-    return make
-
-
-def large_value_channel(rng: np.random.Generator) -> Arguments:
-    a = normal(16, 4096, heads=(4, 2), d=128, dtype=np.float16, gain=0.5, causal=True)(rng)
-    a["v"][..., 9] += 120
-    return a
-
-
-def unwritten_tails(rng: np.random.Generator) -> Arguments:
-    a = paged(normal(1, 384, batch=2, dtype=np.float16), [375, 208])(rng)
-    for name in "kv":
-        a[name][a["block_table"][0, -1], :, 375 % 16 :] = np.nan
-    return a
-
-
-def recycled_pages(rng: np.random.Generator) -> Arguments:
-    """Only k is spoilt, since the control also multiplies hidden values by zero."""
-    inputs = normal(1, 1024, batch=2, heads=(8, 2), d=128, causal=True, window_left=511)
-    a = paged(inputs, [900, 400])(rng)
-    a["k"][a["block_table"][0, : (900 - 512) // 16]] = np.nan
-    return a
-
-
-def mask_per_sequence(rng: np.random.Generator) -> Arguments:
-    mask = np.zeros((2, 1, 8, 48), np.float32)
-    mask[0, 0, 4:, :24] = -np.inf
-    return normal(8, 48, batch=2, dtype=np.float32, mask=mask)(rng)
+    def visible(self, keys: Array) -> Array:
+        seen: Array = super().visible(keys) | (keys >= self.kv_len)
+        return seen
 
 
 BUGS = [
     Bug(
-        "window_one_wider",
-        ("visibility",),
-        "https://github.com/sgl-project/sglang/pull/34273",
-        normal(128, 384, heads=(4, 2), causal=True, window_left=127),
-        WindowOneWider,
+        "scale_in_input_type",
+        ("rounding", "scale"),
+        "https://github.com/ml-explore/mlx/pull/3119",
+        normal(128, 256, d=128, gain=8),
+        ScaleInInputType,
     ),
     Bug(
-        "rows_past_window_unwritten",
-        ("garbage",),
-        "https://github.com/nntrainer/nntrainer/pull/3989",
-        normal(623, 623, heads=(2, 1), dtype=np.float32, causal=True, window_left=511),
-        RowsPastWindowUnwritten,
+        "scaled_query_rounded",
+        ("rounding",),
+        "https://github.com/antirez/h3.c/issues/3",
+        normal(32, 32, heads=(8, 2), d=128, gain=8, causal=True),
+        ScaledQueryRounded,
     ),
     Bug(
-        "running_output_overflows",
+        "narrow_intermediates",
+        ("rounding",),
+        "https://github.com/tenstorrent/tt-metal/pull/41683",
+        normal(256, 256, gain=6, causal=True),
+        NarrowIntermediates,
+    ),
+    Bug(
+        "half_accumulator_overflows",
         ("range",),
-        "https://github.com/ggml-org/llama.cpp/pull/13975",
-        large_value_channel,
-        RunningOutputOverflows,
+        "https://github.com/ikawrakow/ik_llama.cpp/pull/1196",
+        changed(normal(4, 4096, d=128, dtype=np.float16, gain=0.1), "v", plus=32),
+        HalfAccumulatorOverflows,
     ),
     Bug(
-        "decode_caps_hidden_keys",
-        ("visibility", "bias"),
-        "https://github.com/flashinfer-ai/flashinfer/pull/350",
-        normal(1, 300, d=128, dtype=np.float16, causal=True, window_left=63, softcap=2.0),
-        DecodeCapsHiddenKeys,
+        "product_overflows_before_scale",
+        ("range",),
+        "https://github.com/flashlight/flashlight/pull/448",
+        changed(normal(64, 128, dtype=np.float16, gain=56), "k", times=56),
+        ProductOverflowsBeforeScale,
     ),
     Bug(
-        "prefill_skips_cap",
-        ("bias",),
-        "https://github.com/kekzl/imp/pull/688",
+        "maximum_of_latest_tile",
+        ("range",),
+        "https://github.com/tile-ai/tilelang/pull/1148",
+        dominant_first_key,
+        MaximumOfLatestTile,
+    ),
+    Bug(
+        "hidden_first_chunk",
+        ("range", "normalisation"),
+        "https://github.com/pytorch/executorch/pull/10466",
         normal(
-            128, 128, heads=(4, 2), d=256, dtype=np.float16, gain=12.0, causal=True, softcap=50.0
+            1,
+            700,
+            dtype=np.float32,
+            mask=np.where(abs(np.arange(700) - 545) <= 30, 0, -np.inf).astype(np.float32)[None],
         ),
-        PrefillSkipsCap,
+        HiddenFirstChunk,
     ),
     Bug(
-        "unscaled_product_in_half",
-        ("range",),
-        "https://github.com/philipturner/metal-flash-attention/issues/8",
-        outlier_channel(128, 128, 280.0, 260.0, half=True),
-        UnscaledProductInHalf,
+        "decode_drops_scale",
+        ("scale",),
+        "https://github.com/openvinotoolkit/openvino/pull/31074",
+        normal(1, 448, dtype=np.float16, gain=0.125, scale=1.0),
+        DecodeDropsScale,
     ),
     Bug(
-        "last_page_read_whole",
-        ("garbage",),
-        "https://github.com/vllm-project/vllm/pull/47305",
-        unwritten_tails,
-        LastPageReadWhole,
+        "fixed_scale",
+        ("scale",),
+        "https://github.com/AI-Hypercomputer/maxtext/issues/3138",
+        normal(128, 128, d=192, gain=192**-0.5, scale=1.0, causal=True),
+        FixedScale,
     ),
     Bug(
-        "maximum_starts_finite",
-        ("range",),
-        "https://github.com/flashinfer-ai/flashinfer/issues/4267",
-        outlier_channel(1, 256, 448.0, -544.0),
-        MaximumStartsFinite,
+        "paged_decode_drops_window",
+        ("visibility",),
+        "https://github.com/EricLBuehler/mistral.rs/issues/2094",
+        paged(normal(1, 1024, batch=2, heads=(8, 2), causal=True, window_left=511), [900, 300]),
+        PagedDecodeDropsWindow,
+    ),
+    Bug(
+        "window_one_too_wide",
+        ("visibility",),
+        "https://github.com/zml/zml/pull/763",
+        normal(256, 256, causal=True, window_left=127),
+        WindowOneTooWide,
+    ),
+    Bug(
+        "loop_starts_at_query_offset",
+        ("visibility",),
+        "https://github.com/openai/gpt-oss/pull/196",
+        normal(64, 192, heads=(8, 2), causal=True),
+        LoopStartsAtQueryOffset,
+    ),
+    Bug(
+        "last_tile_unmasked",
+        ("visibility", "normalisation"),
+        "https://github.com/moonmath-ai/LiteAttention/pull/3",
+        normal(300, 300, d=128),
+        LastTileUnmasked,
+    ),
+    Bug(
+        "paged_drops_softcap",
+        ("bias",),
+        "https://github.com/vllm-project/vllm-metal/pull/666",
+        paged(
+            normal(8, 256, batch=2, heads=(8, 4), gain=10, causal=True, softcap=50.0), [256, 170]
+        ),
+        PagedDropsSoftcap,
+    ),
+    Bug(
+        "bias_batch_stride_counts_heads",
+        ("indexing", "bias"),
+        "https://github.com/microsoft/onnxruntime/pull/24017",
+        biased(normal(48, 96, batch=3, heads=(2, 2), dtype=np.float32), (3, 1, 48, 96)),
+        BiasBatchStrideCountsHeads,
+    ),
+    Bug(
+        "mask_row_not_broadcast",
+        ("indexing", "bias"),
+        "https://github.com/openvinotoolkit/openvino/pull/30698",
+        biased(normal(64, 128, batch=2, dtype=np.float16), (2, 4, 1, 128)),
+        MaskRowNotBroadcast,
     ),
     Bug(
         "merge_in_wrong_base",
         ("normalisation",),
-        "https://github.com/sgl-project/sglang/pull/35045",
-        normal(64, 1280, d=128, causal=True),
+        "https://github.com/vllm-project/vllm/pull/52796",
+        normal(64, 576, d=128, causal=True),
         MergeInWrongBase,
     ),
     Bug(
-        "page_tails_skipped",
-        ("indexing",),
-        "https://github.com/tile-ai/TileOPs/pull/1787",
-        paged(normal(1, 1536, batch=2, heads=(8, 2), d=128, dtype=np.float16), [960, 768], 192),
-        PageTailsSkipped,
+        "empty_prefix_weighs_infinity",
+        ("normalisation", "range"),
+        "https://github.com/vllm-project/vllm/pull/15492",
+        packed(normal(80, 272, causal=True), [32, 48], [224, 48]),
+        EmptyPrefixWeighsInfinity,
     ),
     Bug(
-        "prefill_ignores_page_table",
-        ("indexing",),
-        "https://github.com/golang-design/accel/issues/10",
-        paged(normal(96, 96, heads=(4, 2), dtype=np.float32, causal=True), [96]),
-        PrefillIgnoresPageTable,
-    ),
-    Bug(
-        "causal_in_fours",
-        ("visibility",),
-        "https://github.com/pytorch/pytorch/issues/195910",
-        normal(64, 64, causal=True),
-        CausalInFours,
-    ),
-    Bug(
-        "mask_of_first_sequence",
-        ("indexing", "bias"),
-        "https://github.com/pytorch/pytorch/pull/184180",
-        mask_per_sequence,
-        MaskOfFirstSequence,
-    ),
-    Bug(
-        "single_computed_in_half",
-        ("rounding",),
-        "https://github.com/ggml-org/llama.cpp/issues/28124",
-        normal(8, 4096, heads=(16, 1), d=128, dtype=np.float32),
-        SingleComputedInHalf,
-    ),
-    Bug(
-        "scale_of_padded_head",
-        ("scale",),
-        "https://github.com/intel/ipex-llm/pull/12619",
-        normal(128, 128, d=80, dtype=np.float16),
-        ScaleOfPaddedHead,
-    ),
-    Bug(
-        "merge_exponentiates_log_sums",
-        ("range",),
-        "https://github.com/NVIDIA/TransformerEngine/pull/716",
-        outlier_channel(64, 512, 96.0, 96.0),
-        MergeExponentiatesLogSums,
-    ),
-    Bug(
-        "scale_cast_to_integer",
-        ("scale",),
-        "https://github.com/microsoft/onnxruntime/pull/31956",
-        normal(64, 64, d=32, dtype=np.float32, scale=0.5),
-        ScaleCastToInteger,
-    ),
-    Bug(
-        "decode_loses_alibi",
-        ("bias",),
-        "https://github.com/keras-team/keras-hub/pull/2862",
-        normal(
-            1,
-            96,
-            dtype=np.float32,
-            causal=True,
-            alibi_slopes=4 ** -np.arange(1, 5, dtype=np.float32),
-        ),
-        DecodeLosesAlibi,
-    ),
-    Bug(
-        "causal_ignores_prefix",
-        ("visibility",),
-        "https://github.com/gittensor-ai-lab/sparkinfer/pull/4",
-        normal(64, 256, heads=(4, 2), d=128, causal=True),
-        CausalIgnoresPrefix,
-    ),
-    Bug(
-        "recycled_pages_in_first_tile",
-        ("garbage",),
-        "https://github.com/sgl-project/sglang/pull/32480",
-        recycled_pages,
-        RecycledPagesInFirstTile,
-    ),
-    Bug(
-        "skipped_rescale_keeps_new_weights",
+        "merge_reads_overwritten_total",
         ("normalisation",),
-        "https://github.com/ROCm/rocm-libraries/pull/6498",
-        normal(128, 1024, d=128),
-        SkippedRescaleKeepsNewWeights,
+        "https://github.com/local-inference-lab/vllm/pull/468",
+        normal(32, 1024, d=192),
+        MergeReadsOverwrittenTotal,
     ),
     Bug(
-        "product_and_sum_in_bf16",
-        ("rounding",),
-        "https://github.com/tenstorrent/tt-metal/pull/48753",
-        normal(128, 2048, gain=4.0),
-        ProductAndSumInBf16,
-    ),
-    Bug(
-        "tile_padding_capped",
-        ("normalisation", "visibility"),
-        "https://github.com/ggml-org/llama.cpp/pull/29034",
-        normal(64, 65, dtype=np.float32, softcap=5.0),
-        TilePaddingCapped,
-    ),
-    Bug(
-        "head_size_fixed",
+        "grouped_decode_drops_batch",
         ("indexing",),
-        "https://github.com/triton-lang/triton/issues/621",
-        normal(256, 256, heads=(2, 2), d=128, dtype=np.float16, causal=True),
-        HeadSizeFixed,
+        "https://github.com/ml-explore/mlx/pull/4431",
+        normal(1, 2048, batch=2, heads=(8, 1), dtype=np.float16),
+        GroupedDecodeDropsBatch,
+    ),
+    Bug(
+        "head_shuffle_collides",
+        ("indexing", "garbage"),
+        "https://github.com/HazyResearch/HipKittens/pull/22",
+        normal(64, 64, heads=(8, 4), d=128),
+        HeadShuffleCollides,
+    ),
+    Bug(
+        "small_head_unwritten",
+        ("garbage",),
+        "https://github.com/vllm-project/vllm/pull/34570",
+        paged(normal(1, 128, batch=2, heads=(8, 2), d=32), [128, 75]),
+        SmallHeadUnwritten,
+    ),
+    Bug(
+        "padding_values_times_zero",
+        ("garbage",),
+        "https://github.com/Dao-AILab/flash-attention/issues/1745",
+        nan_past_lengths,
+        PaddingValuesTimesZero,
+    ),
+    Bug(
+        "last_page_scored",
+        ("garbage", "visibility"),
+        "https://github.com/hw-native-sys/simpler/pull/72",
+        paged(normal(1, 128, batch=2, heads=(8, 1), dtype=np.float16), [100, 53]),
+        LastPageScored,
     ),
 ]
