@@ -308,7 +308,7 @@ bench-reading: $(VENV)/accuracy.installed ## Measure the sketch and the quantise
 	@$(SUBMAKE) -s all
 	@$(BEST_BLAS) $(RUN_PYTHON) -m bench.reading $(ARGS)
 
-bench-storage: $(VENV)/accuracy.installed $(VENV)/s3/bin/minio ## Measure prefix reuse, the data folder and the bucket; ARGS=/mnt picks the disk
+bench-storage: $(VENV)/accuracy.installed $(VENV)/s3/bin/minio ## Measure prefix reuse, the data directory and the bucket; ARGS=/mnt picks the disk
 	@scripts/packages install build test
 	@$(SUBMAKE) -s all
 	@PATH="$$PATH:$(abspath $(VENV))/s3/bin" $(BEST_BLAS) $(RUN_PYTHON) -m bench.storage $(ARGS)

@@ -39,7 +39,7 @@ groups:
       - alert: AttndStorageFailing
         expr: increase(attnd_data_failures_total[15m]) > 0
         labels: {severity: warning}
-        annotations: {summary: "The data folder or the bucket has failed, or is damaged. See the log."}
+        annotations: {summary: "The data directory or the bucket has failed, or is damaged. See the log."}
 
       - alert: AttndBudgetMissed
         expr: increase(attnd_budget_misses_total[15m]) > 0

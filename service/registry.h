@@ -26,7 +26,7 @@ struct registry {
     struct storage *storage; /* NULL if caches end with the process */
 };
 
-/* Takes the caches of the data folder, if the settings name one. Call registry_close afterwards,
+/* Takes the caches of the data directory, if the settings name one. Call registry_close afterwards,
  * whatever it returns. */
 attn_status registry_open(struct registry *registry, attn_engine *engine,
                           const struct storage_settings *settings, attn_error *error);

@@ -1,5 +1,5 @@
-/* Keeps an engine's caches in a data folder, and perhaps in a bucket that other servers share. It
- * is the engine's pager. docs/storage.md gives the guarantees. */
+/* Keeps an engine's caches in a data directory, and perhaps in a bucket that other servers share.
+ * It is the engine's pager. docs/storage.md gives the guarantees. */
 #ifndef STORAGE_STORAGE_H
 #define STORAGE_STORAGE_H
 

@@ -184,7 +184,7 @@ class Client:
         return list(json.loads(bytes(reply))["tenants"])
 
     def backup(self, file: str | os.PathLike[str] | BinaryIO) -> int:
-        """Streams a tar of the server's data folder to a path or an open file, and gives its size.
+        """Streams a tar of the data directory to a path or an open file, and gives its size.
 
         A backup that is cut off raises ConnectionResetError, and leaves a path as it was.
         """

@@ -10,7 +10,7 @@
  * So key = centre + G row, where G is the gains, seen through the rotation. G is symmetric, and so
  * query . key = query . centre + (G query) . row. Kernels thus read the rows as they lie.
  *
- * Data folders and exports hold this form, which docs/caches.md defines:
+ * Data directories and exports hold this form, which docs/caches.md defines:
  *
  *   keys      [centres + gains] u64    bit j is set if key j uses that centre, or those gains
  *   centres   [centres][padded(width)] finite bf16

@@ -2,8 +2,8 @@
  *
  * It holds the mean key and the mean value. What is left of each key is divided by any gains
  * of the page and rotated, so that its channels are alike, and kept as a code from 0 to 3 for each
- * channel. The code stands for (code - 1.5) times the key's scale. Data folders hold this form, so
- * it must never change.
+ * channel. The code stands for (code - 1.5) times the key's scale. Data directories hold this form,
+ * so it must never change.
  *
  *   codes   [word][SKETCH_LANES][4]   Byte c of lane l holds channel 4 word + c. Its pairs of bits
  *                                     belong to keys l, l + 16, l + 32 and l + 48.

@@ -25,8 +25,9 @@ struct cache_config {
 attn_status cache_config_read(const char *const fields[], struct cache_config **config,
                               double *sequence_ttl_s, attn_error *error);
 
-/* "layers 2, kv_heads 4,2, ...", which is the same just for equal configs. Exports and data folders
- * hold it, so fields are only ever added, and only where they are in use. NULL if memory ran out.
+/* "layers 2, kv_heads 4,2, ...", which is the same just for equal configs. Exports and data
+ * directories hold it, so fields are only ever added, and only where they are in use. NULL if
+ * memory ran out.
  */
 char *cache_config_to_text(const struct cache_config *config);
 attn_status cache_config_from_text(const char *text, struct cache_config **config,

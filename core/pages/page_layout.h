@@ -3,7 +3,8 @@
  * For each head it holds the keys' rows, then the values', in the order that a kernel reads them.
  * A scaled format follows these with a bf16 scale for each key row, and one for each value row.
  * Then come the keys' transforms and the sketch, if the cache keeps them. With value_from_key, the
- * values' rows and scales are the keys'. Data folders hold whole pages, so this must never change.
+ * values' rows and scales are the keys'. Data directories hold whole pages, so this must never
+ * change.
  */
 #ifndef ATTN_PAGE_LAYOUT_H
 #define ATTN_PAGE_LAYOUT_H

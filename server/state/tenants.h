@@ -37,7 +37,7 @@ static inline bool tenant_is_operator(const struct tenant *tenant)
     return !*tenant->owner->prefix;
 }
 
-/* Starts with the operator, and, not yet listed, whoever has caches in the data folder. */
+/* Starts with the operator, and, not yet listed, whoever has caches in the data directory. */
 attn_status tenants_open(struct tenants *tenants, struct registry *registry,
                          struct admission *admission, attn_error *error);
 void tenants_close(struct tenants *tenants);

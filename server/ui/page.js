@@ -70,8 +70,8 @@ function gauges(status) {
   const own = status.tenants[0];
   const stored =
     status.tenant !== null ? usage("All caches", { bytes: own.bytes, limit: own.cache_limit })
-    : status.disk ? usage("Data folder", status.disk)
-    : gauge("Data folder", "–", "caches end with the process");
+    : status.disk ? usage("Data directory", status.disk)
+    : gauge("Data directory", "–", "caches end with the process");
   const minute = status.intervals.slice(-60 / status.interval_s);
   const sum = (member) => minute.reduce((total, each) => total + each[member], 0);
   const flops = flopRate(sum("flops") / sum("seconds"));

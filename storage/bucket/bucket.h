@@ -1,4 +1,4 @@
-/* A bucket that replicas share. It knows nothing of the data folder. Its objects are:
+/* A bucket that replicas share. It knows nothing of the data directory. Its objects are:
  *
  *   v2/caches/NAME                        a pointer: the cache's config and present incarnation
  *   v2/data/NAME/INCARNATION/heads/ID     a head: a sequence's lengths, and its extents

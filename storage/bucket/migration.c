@@ -67,7 +67,7 @@ static attn_status read_pages(struct bucket_io *io, const char *folder, const st
     return ATTN_OK;
 }
 
-/* Gives a sequence or a block in no tree, and the version by which data folders know it. */
+/* Gives a sequence or a block in no tree, and the version by which data directories know it. */
 static attn_status read_version_1(struct bucket_io *io, const struct remote_cache *remote,
                                   attn_cache *cache, const struct sequence_name *name,
                                   struct cached_sequence **sequence, uint64_t *version)

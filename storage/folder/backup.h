@@ -1,4 +1,4 @@
-/* A tar of the data folder as it was at one moment, with all that was then only in memory.
+/* A tar of the data directory as it was at one moment, with all that was then only in memory.
  *
  * Its first member is BACKUP_MARKER, and its last is the index. While a backup is open, the folder
  * erases nothing, so the files can be read at leisure. */

@@ -166,7 +166,7 @@ attn_status folder_reserve(struct folder *folder, struct control *control, attn_
     io_lock_release(&folder->writer);
     return fits ? ATTN_OK
                 : attn_fail(error, ATTN_CACHE_FULL, NULL,
-                            "the data folder is full: the caches would pass its %" PRId64
+                            "the data directory is full: the caches would pass its %" PRId64
                             " bytes; delete sequences or caches, or raise --data-limit",
                             folder->limit);
 }

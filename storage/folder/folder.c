@@ -27,8 +27,8 @@ static bool note_segment(void *any, uint64_t segment)
 
 static attn_status open_failure(const char *path, attn_error *error)
 {
-    return attn_fail(error, ATTN_INVALID, "data-dir", "the data folder %s cannot be used: %s", path,
-                     strerror(errno));
+    return attn_fail(error, ATTN_INVALID, "data-dir", "the data directory %s cannot be used: %s",
+                     path, strerror(errno));
 }
 
 static int open_directory(int parent, const char *path)
@@ -59,7 +59,7 @@ static attn_status check_backup(const struct folder *folder, const char *path, a
     close(marker);
     if (!whole)
         return attn_fail(error, ATTN_DAMAGED, "data-dir",
-                         "the data folder %s is from a backup that was cut off: its " INDEX_FILE
+                         "the data directory %s is from a backup that was cut off: its " INDEX_FILE
                          " is missing or short",
                          path);
     return unlinkat(folder->root, BACKUP_MARKER, 0) == 0 ? ATTN_OK : open_failure(path, error);
@@ -70,9 +70,10 @@ static attn_status open_files(struct folder *folder, const char *path, attn_erro
     if ((folder->root = open_directory(AT_FDCWD, path)) < 0)
         return open_failure(path, error);
     if (flock(folder->root, LOCK_EX | LOCK_NB) != 0)
-        return errno != EWOULDBLOCK ? open_failure(path, error)
-                                    : attn_fail(error, ATTN_CONFLICT, "data-dir",
-                                                "another attnd is using the data folder %s", path);
+        return errno != EWOULDBLOCK
+                   ? open_failure(path, error)
+                   : attn_fail(error, ATTN_CONFLICT, "data-dir",
+                               "another attnd is using the data directory %s", path);
     TRY(check_backup(folder, path, error));
     bool has_pages = false;
     if ((folder->pages = open_directory(folder->root, "pages")) < 0 ||
@@ -83,7 +84,8 @@ static attn_status open_files(struct folder *folder, const char *path, attn_erro
         openat(folder->root, INDEX_FILE, O_RDWR | O_CLOEXEC | (has_pages ? 0 : O_CREAT), 0600);
     if (file < 0 && errno == ENOENT)
         return attn_fail(error, ATTN_DAMAGED, "data-dir",
-                         "the data folder %s is damaged: it has pages, but no " INDEX_FILE, path);
+                         "the data directory %s is damaged: it has pages, but no " INDEX_FILE,
+                         path);
     if (file < 0 || close(file) != 0 || fsync(folder->root) != 0)
         return open_failure(path, error);
     char index[PATH_MAX + sizeof INDEX_FILE + 4];

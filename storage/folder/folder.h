@@ -1,4 +1,4 @@
-/* The data folder: an index, and the segments that hold pages. It knows nothing of the bucket.
+/* The data directory: an index, and the segments that hold pages. It knows nothing of the bucket.
  *
  * Invariants:
  *  - A segment is synced before the index names it, and pages are erased only after the index has
@@ -24,7 +24,7 @@ struct folder {
     struct cache_manager *manager;
     struct storage_counters *counters;
     struct cache_table caches;
-    int root, pages; /* descriptors of the data folder, and of its segments' folder */
+    int root, pages; /* descriptors of the data directory, and of its segments' folder */
     struct index *index;
     int64_t limit, segment_bytes;
     struct io_lock writer;

@@ -111,9 +111,9 @@ static attn_status explain(int result, attn_error *error)
     case SQLITE_NOMEM: return out_of_memory(error);
     case SQLITE_CORRUPT:
     case SQLITE_NOTADB:
-        return attn_fail(error, ATTN_DAMAGED, NULL, "the data folder's index is damaged");
+        return attn_fail(error, ATTN_DAMAGED, NULL, "the data directory's index is damaged");
     default:
-        return attn_fail(error, ATTN_CACHE_FULL, NULL, "the data folder's index failed: %s",
+        return attn_fail(error, ATTN_CACHE_FULL, NULL, "the data directory's index failed: %s",
                          sqlite3_errstr(result));
     }
 }
@@ -225,7 +225,7 @@ attn_status index_open(const char *path, bool fresh, struct index **opened, attn
     if (application == APPLICATION_ID && version > FOLDER_VERSION)
         return attn_fail(
             error, ATTN_CONFLICT, NULL,
-            "the data folder has version %d, from a newer attnd; this one reads version %d",
+            "the data directory has version %d, from a newer attnd; this one reads version %d",
             (int)version, FOLDER_VERSION);
     bool empty = fresh && tables == 0;
     return explain(empty || (application == APPLICATION_ID && version > 0)

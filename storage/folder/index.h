@@ -1,4 +1,4 @@
-/* The data folder's index, in SQLite: the caches, their manifests, and which segments those use.
+/* The data directory's index, in SQLite: the caches, their manifests, and which segments those use.
  * Any thread may call these. Each change is one transaction, and is on disk when it returns. */
 #ifndef STORAGE_INDEX_H
 #define STORAGE_INDEX_H

@@ -17,7 +17,7 @@ static attn_status read_failure(const struct reader *reader, int number, attn_er
 {
     char cause[128];
     if (number == EMFILE || number == ENFILE || number == ENOMEM)
-        return attn_fail(error, ATTN_BUSY, NULL, "the data folder cannot be read now: %s",
+        return attn_fail(error, ATTN_BUSY, NULL, "the data directory cannot be read now: %s",
                          strerror(number));
     snprintf(cause, sizeof cause, "pages/%s: %s", segment_name(reader->walk.place->segment).text,
              number == EBADMSG ? "a page is short, or fails its checksum" : strerror(number));

@@ -149,6 +149,6 @@ attn_status write_failure(int number, attn_error *error)
 {
     if (number == ENOMEM)
         return out_of_memory(error);
-    return attn_fail(error, ATTN_CACHE_FULL, NULL, "the data folder cannot be written: %s",
+    return attn_fail(error, ATTN_CACHE_FULL, NULL, "the data directory cannot be written: %s",
                      strerror(number));
 }

@@ -80,7 +80,7 @@ def deleted_from_fixtures():
 
 
 def fill(client):
-    """What the fixtures of data folders hold."""
+    """What the fixtures of data directories hold."""
     cache = create(client, "..", ttl_s=1e6, sequence_ttl_s=5e5)
     write(cache, 0, text(0, 140))
     cache.fork(0, 1, 130)

@@ -302,7 +302,7 @@ def test_no_flipped_bit_of_the_index_goes_unnoticed(folder, tmp_path):
                         outcomes.add("damaged")
         except RuntimeError as error:
             refusal = str(error)
-            assert "did not start: attnd: the data folder" in refusal
+            assert "did not start: attnd: the data directory" in refusal
             assert folder_bytes(copy / "pages") == folder_bytes(folder / "pages")
     assert outcomes == {"whole", "damaged"}
 

@@ -1,6 +1,6 @@
 """Quantised sequences that earlier code stored open under the same PUT, and answer as they did.
 
-tests/fixtures/quantised-ee094ba has that release's export of each config, its data folder with
+tests/fixtures/quantised-ee094ba has that release's export of each config, its data directory with
 the same sequences and a published prefix, and its answers. sequence-v3-* are the first adaptive
 exports, with theirs.
 """

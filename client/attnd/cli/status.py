@@ -54,7 +54,7 @@ def _summary(url: str, status: dict[str, Any]) -> list[tuple[str, str]]:
         ("Cache memory", _usage(status["memory"])),
     ]
     if status["tenant"] is None:
-        rows.append(("Data folder", _usage(status["disk"]) if status["disk"] else "none"))
+        rows.append(("Data directory", _usage(status["disk"]) if status["disk"] else "none"))
     rows.append(("Prefix hits", _prefixes(**status["prefixes"])))
     return rows + _recent(status["intervals"][-_RECENT_S // status["interval_s"] :])
 

@@ -106,5 +106,5 @@ def add_commands(commands: Commands) -> None:
     load.add_argument("id", nargs="?", type=sequence_id, help="default: a new one, which it prints")
     load.add_argument("file", help="or - for standard input")
     add_yes(load)
-    backup = commands.add("backup", _backup, "write a tar of the running server's data folder")
+    backup = commands.add("backup", _backup, "write a tar of the running server's data directory")
     backup.add_argument("file", help="or - for standard output")

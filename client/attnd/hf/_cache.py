@@ -43,7 +43,7 @@ class RemoteCache(SteppingCache):
     # ---- From one process to another ----
 
     def detach(self) -> dict[str, Any]:
-        """Like `close`, but the sequences stay, and are saved if the server has a data folder.
+        """Like `close`, but the sequences stay, and are saved if the server has a data directory.
 
         Returns a handle for `attach`, which `json.dumps` accepts.
         """

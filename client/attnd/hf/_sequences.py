@@ -200,7 +200,7 @@ class Sequences:
     def detach(self) -> dict[str, Any]:
         """Leaves the sequences on the server, in place of their origin, and describes them."""
         for cache, sequence in product(self._in_use(), self.ids):
-            with suppress(attnd.Conflict):  # the server has no data folder
+            with suppress(attnd.Conflict):  # the server has no data directory
                 cache.save(sequence)
         for cache, sequence in product(self._in_use(), self.origin):
             with suppress(attnd.NotFound):
