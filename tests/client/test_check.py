@@ -53,6 +53,17 @@ def test_a_pytorch_kernel_is_noticed_and_its_features_come_from_its_signature(ca
     ]
 
 
+@pytest.mark.parametrize("page", [16, None])
+def test_a_kernel_may_refuse_some_page_sizes_but_not_all(engine, page, tmp_path):
+    def kernel(q, k, v, block_table=None, kv_lens=None):
+        if block_table is not None and k.shape[2] != page:
+            raise ValueError("not this page size")
+        return plain(Kernel)(q, k, v, block_table=block_table, kv_lens=kv_lens)
+
+    report = engine.check(kernel, dtypes=["f32"], groups=["pages", "edges"], folder=tmp_path)
+    assert (report.passed, bool(report.failures)) == (bool(page), not page)
+
+
 @pytest.mark.parametrize(
     ("kind", "group", "family"),
     [

@@ -54,14 +54,18 @@ def _without_refused_shapes(subject: Subject, suite: list[Case], report: Report)
     plain = replace(_plain(subject.kernel), dtype=report.dtypes[0])
     for name, sizes in SHAPES.items():
         features = plain.features | ({"block_table", "kv_lens"} if name == "page" else set())
+        refusals = {}
         for size in sizes:
-            meant = {c for c in suite if getattr(c, name) == size and features <= c.features}
             changes: dict[str, Any] = {name: size, "features": features}
+            meant = any(getattr(c, name) == size and features <= c.features for c in suite)
             if meant and (refusal := subject.refusal(replace(plain, **changes))):
-                report.skipped.append(
-                    f"{name.replace('_', ' ')} {size}, for {refusal.splitlines()[0][:100]}"
-                )
-                suite = [case for case in suite if case not in meant]
+                refusals[size] = refusal.splitlines()[0][:100]
+        if name == "page" and len(refusals) == len(sizes):
+            continue  # it claims pages, so it must take some size
+        report.skipped += [
+            f"{name.replace('_', ' ')} {n}, for {why}" for n, why in refusals.items()
+        ]
+        suite = [c for c in suite if not (getattr(c, name) in refusals and features <= c.features)]
     return suite
 
 
