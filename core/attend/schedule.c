@@ -67,12 +67,13 @@ static double cost_ns(const struct problem *problem, int64_t streams, int64_t ro
     return width * (reading + 0.01 * (double)rows * (keys + KEY_TILE));
 }
 
-/* An item's queries and output should stay in the L2 cache, beside the key tile. */
+/* An item's queries and output should stay in the L2 cache, beside the key tile. But where that is
+ * small, reading them from the L3 cache costs less than packing the keys for more items. */
 static int64_t fitting_rows(const struct problem *problem)
 {
     int64_t row_bytes =
         (int64_t)sizeof(float) * (padded(problem->head_dim) + padded(problem->value_dim));
-    return min64(clamp64(cpu_probe()->l2_bytes / 2, 256 << 10, 1 << 20) / row_bytes,
+    return min64(clamp64(cpu_probe()->l2_bytes / 2, 512 << 10, 1 << 20) / row_bytes,
                  MAX_PANEL_ROWS);
 }
 
