@@ -132,12 +132,12 @@ static struct key_source source_of(const struct op *op)
     const struct view *k = &problem->k, *v = &problem->v;
     ptrdiff_t key_bytes = row_bytes(k->dtype, problem->head_dim),
               value_bytes = row_bytes(v->dtype, problem->value_dim);
-    return (struct key_source){
-        .fetch = fetch,
-        .context = op,
-        .dtypes = {k->dtype, v->dtype},
-        .token_major = k->stride[HEAD] == key_bytes && v->stride[HEAD] == value_bytes,
-        .room_bytes = op->rows ? KEY_TILE * (size_t)(key_bytes + value_bytes) : 0};
+    return (struct key_source){.fetch = fetch,
+                               .context = op,
+                               .dtypes = {k->dtype, v->dtype},
+                               .token_major = problem_is_token_major(problem),
+                               .room_bytes =
+                                   op->rows ? KEY_TILE * (size_t)(key_bytes + value_bytes) : 0};
 }
 
 /* ALiBi's slopes fall geometrically. Where the heads are no power of two, those past the largest

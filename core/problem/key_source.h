@@ -23,7 +23,7 @@ struct key_source {
     const char *(*sketch)(const void *context, int64_t batch, int64_t kv_head, int64_t tile);
     size_t room_bytes;
     const struct transform_layout *transforms; /* if its keys may have any */
-    bool token_major; /* each head's row of a token directly follows the last head's */
+    bool token_major;                          /* see problem_is_token_major */
 };
 
 #endif

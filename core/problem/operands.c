@@ -234,6 +234,7 @@ attn_status operands_read(struct problem *problem, const struct request *request
                                               .dtypes = {request->k.dtype, request->v.dtype}};
     }
     TRY(take_sizes(problem, request, &q.shape, &k.shape, &v.shape, error));
+    problem->source.token_major = !geometry && problem_is_token_major(problem);
     if (paged)
         TRY(pages_size(problem, &request->block_table, error));
     TRY(read_lengths(problem, request, error));

@@ -59,6 +59,14 @@ attn_tensor problem_lse(const struct problem *problem);
 /* The type of a block mask that broadcasts nothing. */
 attn_tensor problem_blocks(const struct problem *problem);
 
+/* Whether, in k and in v, each head's row of a token directly follows the last head's. */
+static inline bool problem_is_token_major(const struct problem *problem)
+{
+    const struct view *k = &problem->k, *v = &problem->v;
+    return k->stride[HEAD] == row_bytes(k->dtype, problem->head_dim) &&
+           v->stride[HEAD] == row_bytes(v->dtype, problem->value_dim);
+}
+
 /* Up to KEY_TILE keys and values, from `first`, a multiple of KEY_TILE, up to `end`.
  * `room` has the source's room_bytes. */
 static inline void problem_fetch(const struct problem *problem, int64_t batch, int64_t kv_head,

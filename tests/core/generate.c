@@ -96,16 +96,9 @@ static struct options random_options(struct random *random)
     return options;
 }
 
-struct request random_request(struct random *random)
+static struct request random_operands(struct random *random, struct sizes s, struct options options)
 {
-    return random_long_request(random, 1, 1);
-}
-
-struct request random_long_request(struct random *random, int64_t least_q_rows,
-                                   int64_t least_kv_rows)
-{
-    struct sizes s = random_sizes(random, least_q_rows, least_kv_rows);
-    struct request request = {.options = random_options(random)};
+    struct request request = {.options = options};
     attn_layout layout = request.options.layout;
     attn_dtype dtype = RANDOM_PICK(random, floats);
     int64_t size = request.options.block_size;
@@ -133,4 +126,34 @@ struct request random_long_request(struct random *random, int64_t least_q_rows,
             tensor_set(request.alibi_slopes, h, 0.02 * random_unit(random));
     }
     return request;
+}
+
+struct request random_request(struct random *random)
+{
+    return random_long_request(random, 1, 1);
+}
+
+struct request random_long_request(struct random *random, int64_t least_q_rows,
+                                   int64_t least_kv_rows)
+{
+    struct sizes sizes = random_sizes(random, least_q_rows, least_kv_rows);
+    return random_operands(random, sizes, random_options(random));
+}
+
+struct request random_token_major_step(struct random *random)
+{
+    static const int64_t widths[] = {8, 17, 32, 64};
+    struct sizes s;
+    s.batch = random_between(random, 1, 2);
+    s.kv_heads = random_between(random, 2, 5);
+    s.q_heads = s.kv_heads * random_between(random, 1, 3);
+    s.q_rows = random_between(random, 1, 2);
+    s.kv_rows = random_between(random, 512, 900);
+    s.head_dim = RANDOM_PICK(random, widths);
+    s.value_dim = RANDOM_PICK(random, widths);
+    struct options options = random_options(random);
+    options.layout = ATTN_BLHD;
+    options.align = ATTN_BOTTOM_RIGHT;
+    options.window_left = random_chance(random, 0.2) ? 600 : -1;
+    return random_operands(random, s, options);
 }

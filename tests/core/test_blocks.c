@@ -1,5 +1,5 @@
-/* ggml's quantised blocks, and decode steps whose heads are interleaved. Requests take neither, so
- * these tests plan over the numbers that the blocks stand for, and then put the blocks in. */
+/* ggml's quantised blocks, and decode steps whose heads are interleaved. Requests take no blocks,
+ * so these tests plan over the numbers that the blocks stand for, and then put the blocks in. */
 #include "core/attend/schedule.h"
 #include "files.h"
 #include "tests/plain/plain.h"
@@ -64,7 +64,6 @@ static struct result run_on(attn_engine *engine, const struct request *request,
     struct result result = {0};
     attn_plan *plan = plan_of(engine, request, &result.error);
     ck_assert_msg(plan, "%s", result.error.message);
-    plan->problem.source.token_major = true;
     for (enum side side = KEYS; side <= VALUES; side++) {
         struct view *view = side == KEYS ? &plan->problem.k : &plan->problem.v;
         if (caches[side].bytes.data)
@@ -206,7 +205,6 @@ START_TEST(interleaved_heads_match_naive_attention)
         attn_plan *plan = plan_of(engine, &request, &result.error);
         struct schedule schedule;
         struct backend backend = backend_of(_i);
-        plan->problem.source.token_major = true;
         ck_assert_int_eq(schedule_init(&schedule, &plan->problem, &backend, threads), ATTN_OK);
         ck_assert(schedule.items->interleaved && schedule.item_count >= threads);
         schedule_free(&schedule);

@@ -8,9 +8,10 @@ typedef void property(attn_engine *engine, struct request *request, struct rando
 static void for_random_requests(int backend, property *holds)
 {
     attn_engine *engines[] = {engine_new(backend, 1), engine_new(backend, 5)};
-    for (long i = 0; i < seed_count(); i++) {
+    for (long i = 0; i < seed_count() + seed_count() / 8; i++) {
         struct seeded_case each = seeded_case(backend, i);
-        struct request request = random_request(&each.random);
+        struct request request =
+            (i < seed_count() ? random_request : random_token_major_step)(&each.random);
         holds(engines[i % 3 != 0], &request, &each.random, each.label);
         tensors_release();
     }

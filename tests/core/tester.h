@@ -61,6 +61,7 @@ struct seeded_case seeded_case(int backend, long index);
 
 /* A seeded mix of shapes, dtypes and options. */
 struct request random_request(struct random *random);
+struct request random_token_major_step(struct random *random); /* whose heads are interleaved */
 struct request random_long_request(struct random *random, int64_t least_q_rows,
                                    int64_t least_kv_rows);
 

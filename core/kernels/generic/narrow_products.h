@@ -118,14 +118,15 @@ INLINE void accumulate_keys(attn_dtype dtype, int rows, int vectors, int keys,
     }
 }
 
+/* Adds the keys between `from` and `to`. */
 INLINE void accumulate_block(attn_dtype dtype, int rows, int vectors, struct tile *tile,
-                             struct step *step, ptrdiff_t first, int d,
+                             struct step *step, ptrdiff_t first, int d, int from, int to,
                              struct prefetcher *prefetcher)
 {
     vec sums[BLOCK_ROWS][MOST_COLUMNS] = {0};
-    const float *weights = step->scores + first * KEY_TILE, *end = weights + step->count;
-    const char *value = step->values.data + d * size_of(dtype);
+    const float *weights = step->scores + first * KEY_TILE + from, *end = weights + (to - from);
     ptrdiff_t stride = step->values.stride;
+    const char *value = step->values.data + from * stride + d * size_of(dtype);
     int run = beat_unrolling(vectors * LANES * size_of(dtype));
     NO_UNROLL
     for (; weights + run <= end; weights += run, value += run * stride)
@@ -136,20 +137,29 @@ INLINE void accumulate_block(attn_dtype dtype, int rows, int vectors, struct til
     UNROLL
     for (int r = 0; r < rows; r++) {
         vec *output = (vec *)(tile->output + (first + r) * padded(tile->value_dim) + d);
+        vec decay = vec_splat(from ? 1 : step->decay[first + r]);
         UNROLL
         for (int v = 0; v < vectors; v++)
-            output[v] = vec_fma(output[v], vec_splat(step->decay[first + r]), sums[r][v]);
+            output[v] = vec_fma(output[v], decay, sums[r][v]);
     }
 }
 
+/* Rows that lie far apart share few sets of the L1 cache. If a block reads only a part of each
+ * line, it takes half of the keys, so that the next block finds more of the lines still there. */
 INLINE void accumulate_rows(attn_dtype dtype, int rows, struct tile *tile, struct step *step,
                             ptrdiff_t first, struct prefetcher *prefetcher)
 {
-    int d = 0, columns = block_columns(rows);
-    for (; d + columns * LANES <= tile->value_dim; d += columns * LANES)
-        accumulate_block(dtype, rows, columns, tile, step, first, d, prefetcher);
-    for (; d < tile->value_dim; d += LANES)
-        accumulate_block(dtype, rows, 1, tile, step, first, d, prefetcher);
+    int columns = block_columns(rows);
+    bool halved = columns * LANES * size_of(dtype) < CACHE_LINE &&
+                  step->values.stride > 2 * row_bytes(dtype, tile->value_dim);
+    for (int from = 0, to; from < step->count; from = to) {
+        int d = 0;
+        to = halved ? (int)min64(from + KEY_TILE / 2, step->count) : step->count;
+        for (; d + columns * LANES <= tile->value_dim; d += columns * LANES)
+            accumulate_block(dtype, rows, columns, tile, step, first, d, from, to, prefetcher);
+        for (; d < tile->value_dim; d += LANES)
+            accumulate_block(dtype, rows, 1, tile, step, first, d, from, to, prefetcher);
+    }
 }
 
 INLINE void score_as(attn_dtype dtype, const struct tile *tile, struct step *step,
