@@ -123,6 +123,26 @@ def test_experiments_confirm_a_cause(engine, name, cause, words):
     assert words in report.failures[0].cause.detail
 
 
+def test_a_head_size_is_tried_in_paged_decoding(engine, tmp_path):
+    def kernel(q, k, v, block_table=None, kv_lens=None):
+        output = plain(Kernel)(q, k, v, block_table=block_table, kv_lens=kv_lens)
+        return output * (block_table is None or q.shape[2:] != (1, 32))
+
+    report = engine.check(kernel, dtypes=["f32"], groups=["shapes"], folder=tmp_path)
+    assert "head size 32" in report.failures[0].case
+
+
+def test_nan_that_larger_sizes_cure_by_chance_is_not_confirmed_as_memory(engine, tmp_path):
+    def kernel(q, k, v):
+        output = plain(Kernel)(q, k, v)
+        return output if k.shape[2] > 100 else output * np.nan
+
+    cause = (
+        engine.check(kernel, dtypes=["f32"], groups=["edges"], folder=tmp_path).failures[0].cause
+    )
+    assert not cause.confirmed, cause
+
+
 def test_rounding_that_no_replay_knows_is_confirmed_and_placed(engine):
     def kernel(q, k, v):
         return plain(Kernel)(q, k, np.rint(v * 37) / np.float32(37))

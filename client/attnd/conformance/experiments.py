@@ -61,12 +61,16 @@ class Experiments:
         return self.inputs.but(q=drawn.q, k=drawn.k, v=drawn.v)
 
     def whole_tiles_cure(self) -> bool:
-        """Whether the kernel is right once no tile is partial."""
-        sizes: dict[str, Any] = {
-            name: getattr(self.case, name) for name in ("queries", "keys", "width")
-        }
-        whole = replace(self.case, **{name: n + -n % 128 for name, n in sizes.items()}).inputs()
-        return bool(row_errors(self.run(whole), whole.output).max() <= self.tolerance)
+        """Whether the kernel is right once no tile is partial, and wrong just short of that."""
+
+        def is_right(sizes: dict[str, Any]) -> bool:
+            inputs = replace(self.case, **sizes).inputs()
+            return bool(row_errors(self.run(inputs), inputs.output).max() <= self.tolerance)
+
+        own = {name: getattr(self.case, name) for name in ("queries", "keys", "width")}
+        whole = {name: size + -size % 128 for name, size in own.items()}
+        short = {name: size - 3 * (own[name] % 128 > 0) for name, size in whole.items()}
+        return is_right(whole) and not is_right(short | {"width": own["width"]})
 
     @cached_property
     def output(self) -> Array:

@@ -38,6 +38,9 @@ def _sizes() -> Sketches:
             yield Case("edges", batch=1, queries=keys, keys=keys), {"causal"}
     for width in SHAPES["width"]:
         yield Case("shapes", width=width, queries=70, keys=70), set()
+        # Decoding and the merge of splits are often kernels of their own.
+        yield Case("shapes", batch=1, group_size=2, width=width, queries=1, keys=150), _PAGED
+        yield Case("shapes", batch=1, width=width, queries=12, keys=1100), set()
     for i, size in enumerate(SHAPES["group_size"]):
         yield Case("shapes", batch=3, group_size=size, queries=[70, 1, 5][i % 3], keys=70), set()
     for size, queries, keys in (2, 70, 70), (4, 3, 300), (8, 1, 1100):
