@@ -1,14 +1,14 @@
 """Held-out faults: model-written, model-labelled re-creations of public reports.
 
-They measure diagnosis, and must not be read while tuning it. Each models the mechanism that its
-report states; none is the reported code. Memory that was never written is modelled as fixed noise.
+They measure diagnosis, and must not be read while tuning it. Each re-creates the mechanism that
+its report states, not the code. Memory that a real kernel would find by chance is made up here.
 """
+
+from typing import Any
 
 import numpy as np
 
-from .kernel import (
-    BF16,
-    LOG2E,
+from bench.bugs.kernel import (
     Arguments,
     Array,
     Bug,
@@ -21,525 +21,636 @@ from .kernel import (
     rounded,
 )
 
+F16 = np.float16
 
-def changed(inputs: Inputs, name: str, *, times: float = 1.0, plus: float = 0.0) -> Inputs:
-    """The same inputs, with one tensor stretched and shifted."""
+
+def leftovers(*shape: int) -> Array:
+    """What earlier work left in a buffer."""
+    return np.random.default_rng(7).standard_normal(shape, np.float32)
+
+
+def flat_read(x: Array, index: Array) -> Array:
+    """Elements by their flat index, with zeros past the end of the buffer."""
+    return np.where(index < x.size, x.ravel()[np.minimum(index, x.size - 1)], 0)
+
+
+def additive(mask: Array) -> Array:
+    return (np.where(mask, 0, -np.inf) if mask.dtype == bool else mask).astype(np.float32)
+
+
+def slopes(heads: int) -> Array:
+    """The usual ALiBi slopes, for any number of heads."""
+    base = 1 << (heads.bit_length() - 1)
+    steps = np.concatenate([np.arange(1, base + 1), np.arange(heads - base) + 0.5])
+    return np.asarray(2.0 ** (-8 * steps / base), np.float32)
+
+
+def shifted(inputs: Inputs, where: Any = np.s_[...], **offsets: float) -> Inputs:
+    """The same inputs, with constants added to a part of the named tensors."""
 
     def make(rng: np.random.Generator) -> Arguments:
         a = inputs(rng)
-        return a | {name: (a[name].astype(np.float32) * times + plus).astype(a[name].dtype)}
+        for name, offset in offsets.items():
+            a[name][where] = a[name][where].astype(np.float32) + offset
+        return a
 
     return make
 
 
-def biased(inputs: Inputs, shape: tuple[int, ...]) -> Inputs:
-    """The same inputs, with a normal additive mask."""
-
-    def make(rng: np.random.Generator) -> Arguments:
-        a = inputs(rng)
-        return a | {"mask": rng.standard_normal(shape, np.float32).astype(a["q"].dtype)}
-
-    return make
+def banded(queries: int, keys: int, width: int) -> Array:
+    """An additive mask that shows each query its latest `width` keys."""
+    behind = np.arange(queries)[:, None] + keys - queries - np.arange(keys)
+    return additive((behind >= 0) & (behind < width))
 
 
-def dominant_first_key(rng: np.random.Generator) -> Arguments:
-    a = normal(64, 256, dtype=np.float16)(rng)
-    a["q"][..., 0] = 16
-    a["k"][..., 0] = 0
-    a["k"][..., 0, 0] = 56
+def token_major(rng: np.random.Generator) -> Arguments:
+    a = normal(96, 96, dtype=F16)(rng)
+    return {name: x.swapaxes(1, 2).copy() for name, x in a.items()} | {"layout": "blhd"}
+
+
+def unwritten_page_tails(rng: np.random.Generator) -> Arguments:
+    a = paged(normal(1, 128, batch=3, d=128, dtype=F16), [128, 75, 41])(rng)
+    for table, length in zip(a["block_table"], a["kv_lens"], strict=True):
+        page, slot = np.divmod(np.arange(length, 128), 16)
+        a["v"][table[page], :, slot] = np.nan
     return a
 
 
-def nan_past_lengths(rng: np.random.Generator) -> Arguments:
-    lens = np.array([37, 128, 90])
-    a = normal(1, 128, batch=3, dtype=np.float16, kv_lens=lens)(rng)
-    for b, length in enumerate(lens):
-        a["k"][b, :, length:] = a["v"][b, :, length:] = np.nan
-    return a
+class HalfAccumulator(Kernel):
+    """The weighted sum of values is held in f16 and updated every 16 keys, whatever the dtype."""
 
-
-def stale(like: Array) -> Array:
-    return np.random.default_rng(0).standard_normal(like.shape, np.float32)
-
-
-def log_total(state: State) -> Array:
-    lse: Array = state.top + np.log(state.total)
-    return lse
-
-
-class ScaleInInputType(Kernel):
-    """Prefill narrows its base-2 scale factor to the input type and scales the query in it."""
-
-    def product(self, q: Array, k: Array) -> Array:
-        if self.q_len <= 8:
-            return super().product(q, k)
-        factor = rounded(np.array(self.scale() * LOG2E), self.call.q.dtype)
-        s: Array = rounded(q * factor, self.call.q.dtype) @ k.T / LOG2E
-        return s
-
-
-class ScaledQueryRounded(Kernel):
-    """The query takes the scale first and is then narrowed to its own type again."""
-
-    def product(self, q: Array, k: Array) -> Array:
-        s: Array = rounded(q * self.scale(), self.call.q.dtype) @ k.T
-        return s
-
-
-class NarrowIntermediates(Kernel):
-    """With bf16 inputs, the products and the running output pass through bf16 buffers."""
-
-    def narrow(self, x: Array) -> Array:
-        return rounded(x, BF16) if self.call.q.dtype == BF16 else x
-
-    def product(self, q: Array, k: Array) -> Array:
-        return self.narrow(q @ k.T) * self.scale()
+    tile = 16
 
     def step(self, state: State, s: Array, v: Array) -> State:
-        state = super().step(state, s, v)
-        return state._replace(acc=self.narrow(state.acc))
+        new = super().step(state, s, v)
+        return new._replace(acc=rounded(new.acc, F16))
 
 
-class HalfAccumulatorOverflows(Kernel):
-    """The undivided f16 output outgrows f16 (64k keys scaled to 4096, with larger values)."""
+class SplitsStoredNarrow(Kernel):
+    """In decode, each split's normalised output passes through the input dtype before merging."""
 
-    def step(self, state: State, s: Array, v: Array) -> State:
-        state = super().step(state, s, v)
-        if self.call.q.dtype != np.float16:
+    split = 256
+
+    def run(self, part: range) -> State:
+        state = super().run(part)
+        if self.q_len > 1 or self.kv_len <= self.split:
             return state
-        return state._replace(acc=rounded(state.acc, np.float16))
+        return state._replace(acc=rounded(self.finish(state), self.call.q.dtype) * state.total)
 
 
-class ProductOverflowsBeforeScale(Kernel):
-    """An f16 call holds its dot products in f16 before the scale has shrunk them."""
+class SoftmaxInInputDtype(Kernel):
+    """The logits, and their distances from the row's maximum, are kept in the input dtype."""
 
-    def product(self, q: Array, k: Array) -> Array:
-        if self.call.q.dtype != np.float16:
-            return super().product(q, k)
-        return rounded(q @ k.T, np.float16) * self.scale()
+    tile = 1 << 30
 
-
-class MaximumOfLatestTile(Kernel):
-    """The reference point follows each tile down as well as up, so a steep drop overflows."""
-
-    def step(self, state: State, s: Array, v: Array) -> State:
-        top = s.max(1, keepdims=True)
-        top = np.where(top == -np.inf, state.top, top)
-        p, keep = self.exp(s, top), self.exp(state.top, top)
-        total = state.total * keep + p.sum(1, keepdims=True)
-        return State(top, total, state.acc * keep + self.weigh(p, v))
-
-
-class HiddenFirstChunk(Kernel):
-    """A mask that hides all of the first 512 keys makes the row subtract -inf from itself."""
-
-    tile = 512
+    def scores(self, q: Array, keys: Array) -> Array:
+        return rounded(super().scores(q, keys), self.call.q.dtype)
 
     def exp(self, x: Array, top: Array) -> Array:
-        if self.call.mask is None:
+        distance = x - np.where(top == -np.inf, 0, top)
+        weights: Array = np.exp(rounded(distance, self.call.q.dtype))
+        return weights
+
+
+class HalfProducts(Kernel):
+    """In f16 decode, each channel's product is formed in f16 before it joins an f32 sum."""
+
+    def product(self, q: Array, k: Array) -> Array:
+        if self.q_len > 1 or self.call.q.dtype != F16:
+            return super().product(q, k)
+        s: Array = rounded(rounded(q * self.scale(), F16)[:, None] * k, F16).sum(-1)
+        return s
+
+
+class ScaledAfterHalfDot(Kernel):
+    """In f16 decode, the dot product must fit in f16 before the scale shrinks it."""
+
+    def product(self, q: Array, k: Array) -> Array:
+        if self.q_len > 1 or self.call.q.dtype != F16:
+            return super().product(q, k)
+        return rounded(q @ k.T, F16) * self.scale()
+
+
+class ConstantMaximum(Kernel):
+    """Paged decode shifts the logits by 10 in place of their maximum."""
+
+    def step(self, state: State, s: Array, v: Array) -> State:
+        if self.call.block_table is None or self.q_len > 1:
+            return super().step(state, s, v)
+        p = np.exp(s - 10)
+        total = state.total + p.sum(1, keepdims=True)
+        return State(np.full_like(state.top, 10), total, state.acc + p @ v)
+
+
+class HiddenSplitUnguarded(Kernel):
+    """With split keys, a row that sees nothing of a split subtracts -inf from -inf."""
+
+    split = 128
+
+    def exp(self, x: Array, top: Array) -> Array:
+        if self.kv_len <= self.split:
             return super().exp(x, top)
         weights: Array = np.exp(x - top)
         return weights
 
 
-class DecodeDropsScale(Kernel):
-    """The path for a single query falls back on the default scale whatever was asked."""
+class RootOfScale(Kernel):
+    """Both q and k are multiplied by the scale's square root, which a negative scale lacks."""
+
+    def product(self, q: Array, k: Array) -> Array:
+        root = np.sqrt(np.float32(self.scale()))
+        s: Array = (q * root) @ (k * root).T
+        return s
+
+
+class ScaleFromFusedWidth(Kernel):
+    """Where q, k and v could share a buffer, the default scale takes its width as all of q."""
 
     def scale(self) -> float:
-        return float(self.call.q.shape[-1] ** -0.5) if self.q_len == 1 else super().scale()
+        c = self.call
+        if c.scale is not None or self.q_len != self.kv_len:
+            return super().scale()
+        return float((c.q.shape[-1] * (1 + 2 / self.group)) ** -0.5)
 
 
-class FixedScale(Kernel):
-    """The default scale is built in, so queries that arrive scaled are scaled once more."""
+class ScaleNotForwarded(Kernel):
+    """The caller's scale never arrives, so the default applies."""
 
     def scale(self) -> float:
         return float(self.call.q.shape[-1] ** -0.5)
 
 
-class PagedDecodeDropsWindow(Kernel):
-    """Decoding from pages never learns of the window, and so looks at the whole past."""
+class WindowOneWider(Kernel):
+    """A window's size is taken as its reach, which admits one more key on each bounded side."""
+
+    def visible(self, keys: Array) -> Array:
+        c, ahead = self.call, keys - self.positions()
+        seen: Array = np.broadcast_to(keys < self.kv_len, ahead.shape)
+        if c.causal:
+            seen = seen & (ahead <= 0)
+        if c.window_left >= 0:
+            seen = seen & (ahead >= -c.window_left - 1)
+        if c.window_right >= 0:
+            seen = seen & (ahead <= c.window_right + 1)
+        return seen
+
+
+class PackedLosesCausal(Kernel):
+    """The entry point for packed sequences loses the causal flag."""
+
+    def __call__(self, **arguments: Any) -> Array:
+        if arguments.get("cu_seqlens_q") is not None:
+            arguments["causal"] = False
+        return super().__call__(**arguments)
+
+
+class AlwaysCausal(Kernel):
+    """Square attention without a window is causal even when the caller says otherwise."""
 
     def visible(self, keys: Array) -> Array:
         seen = super().visible(keys)
-        if self.call.block_table is not None and self.q_len == 1:
-            seen = seen | (keys <= self.positions())
+        if self.q_len == self.kv_len and self.call.window_left < 0:
+            seen = seen & (keys <= self.positions())
         return seen
 
 
-class WindowOneTooWide(Kernel):
-    """A window's total size is taken for its reach to the left, which admits one more key."""
-
-    def visible(self, keys: Array) -> Array:
-        seen, left = super().visible(keys), self.call.window_left
-        if left >= 0:
-            seen = seen | (keys == self.positions() - left - 1)
-        return seen
-
-
-class LoopStartsAtQueryOffset(Kernel):
-    """Without a window, the causal loop begins at the first query and leaves out the cache."""
-
-    def parts(self) -> list[range]:
-        c = self.call
-        if c.causal and c.align == "bottom_right" and c.window_left < 0:
-            return [range(max(self.kv_len - self.q_len, 0), self.kv_len)]
-        return super().parts()
-
-
-class LastTileUnmasked(Kernel):
-    """The zero keys that fill up the last tile count, unless another bound hides them."""
-
-    tile = 128
-
-    def merge(self, states: list[State]) -> State:
-        c, filler = self.call, -self.kv_len % self.tile
-        if filler and not c.causal and c.window_right < 0 and c.mask is None:
-            _, zeros, acc = self.start()
-            states = [*states, State(zeros, zeros + filler, acc)]
-        return super().merge(states)
-
-
-class PagedDropsSoftcap(Kernel):
-    """The paged path is always launched with the softcap off."""
-
-    def cap(self, s: Array) -> Array:
-        return super().cap(s) if self.call.block_table is None else s
-
-
-class BiasBatchStrideCountsHeads(Kernel):
-    """A bias shared by heads is stepped through as if it were not (zeros lie past its end)."""
-
-    def load_mask(self, keys: Array) -> Array:
-        mask = self.call.mask
-        if mask is None or mask.dtype == bool or mask.ndim < 4:
-            return super().load_mask(keys)
-        if mask.shape[0] == 1 or mask.shape[1] > 1:
-            return super().load_mask(keys)
-        plane = self.b * self.heads
-        if plane >= len(mask):
-            return np.zeros((1, len(keys)), np.float32)
-        return mask[plane, 0, : self.q_len][:, keys].astype(np.float32)
-
-
-class MaskRowNotBroadcast(Kernel):
-    """Each query advances a row through a one-row mask (zeros lie past its end)."""
-
-    def load_mask(self, keys: Array) -> Array:
-        mask = self.call.mask
-        if mask is None or mask.ndim < 4 or mask.shape[2] > 1:
-            return super().load_mask(keys)
-        rows = mask.reshape(-1, mask.shape[3])[:, keys]
-        rows = np.where(rows, 0, -np.inf) if rows.dtype == bool else rows
-        rows = np.pad(rows.astype(np.float32), ((0, self.q_len), (0, 0)))
-        first = self.b % mask.shape[0] * mask.shape[1] + self.h % mask.shape[1]
-        return rows[first : first + self.q_len]
-
-
-class PrefixAndSuffix(Kernel):
-    """A correct base that attends to the cached keys and to the new keys apart."""
-
-    def extends(self) -> bool:
-        return self.call.causal and self.call.align == "bottom_right" and self.q_len > 1
-
-    def parts(self) -> list[range]:
-        cached = self.kv_len - self.q_len
-        if self.extends() and cached > 0:
-            return [range(cached), range(cached, self.kv_len)]
-        return super().parts()
-
-
-class MergeInWrongBase(PrefixAndSuffix):
-    """Cached and new keys report base-2 log totals to a merge that reads them as natural."""
+class PaddingLanesCounted(Kernel):
+    """Non-causal paged decode counts the zero lanes that fill its last tile of 256 keys."""
 
     def run(self, part: range) -> State:
-        state = super().run(part)
-        if len(self.parts()) == 1:
+        state, lanes = super().run(part), -self.kv_len % 256
+        if self.call.block_table is None or self.call.causal or self.q_len > 1 or not lanes:
             return state
-        return State(log_total(state) * LOG2E, np.ones_like(state.total), self.finish(state))
+        s = np.zeros((1, lanes), np.float32)
+        return self.step(state, s, np.zeros((lanes, self.call.v.shape[-1]), np.float32))
 
 
-class EmptyPrefixWeighsInfinity(PrefixAndSuffix):
-    """Batched beside a sequence with a cache, one without merges a log total of +inf."""
+class SparePageRead(Kernel):
+    """A decoding sequence that ends with a full page also reads the page reserved after it."""
 
-    def any_cached(self) -> bool:
-        c, own = self.call, self.b
-        cached = False
-        for self.b in range(len(c.q) if c.cu_seqlens_q is None else len(c.cu_seqlens_q) - 1):
-            queries, keys = self.lengths()
-            cached |= keys > queries
-        self.b = own
-        return cached
-
-    def merge(self, states: list[State]) -> State:
-        if self.extends() and self.kv_len == self.q_len and self.any_cached():
-            _, zeros, acc = self.start()
-            states = [State(zeros + np.inf, zeros + 1, acc), *states]
-        return super().merge(states)
+    def lengths(self) -> tuple[int, int]:
+        c, (q_len, kv_len) = self.call, super().lengths()
+        if c.block_table is not None and q_len == 1:
+            page = self.sequence(c.k, None, 0).shape[1]
+            if kv_len % page == 0 and 0 < kv_len < page * c.block_table.shape[1]:
+                kv_len += page
+        return q_len, kv_len
 
 
-class MergeReadsOverwrittenTotal(Kernel):
-    """Channels that spill into the next 128 threads merge with an already updated log total.
+class MaskInsideCap(Kernel):
+    """The softcap is applied to the sum of logit and mask, so it bounds the mask too."""
 
-    The race is always lost here, and the chunks are scaled to 512 keys.
-    """
-
-    split = 512
-
-    def merge(self, states: list[State]) -> State:
-        thread = np.arange(self.call.v.shape[-1]) // (16 // self.call.v.dtype.itemsize)
-        first = (np.arange(self.q_len)[:, None] * self.heads + self.h) * (thread[-1] + 1)
-        late = (first + thread) // 128 > first // 128
-        lse, out = log_total(states[0]), self.finish(states[0])
-        for state in states[1:]:
-            other = log_total(state)
-            merged = np.logaddexp(lse, other)
-            own = np.where(late, merged, lse)
-            both = np.logaddexp(own, other)
-            out = out * self.exp(own, both) + self.finish(state) * self.exp(other, both)
-            lse = merged
-        return State(lse, np.ones_like(lse), out)
+    def scores(self, q: Array, keys: Array) -> Array:
+        s = self.cap(self.product(q, self.load(self.call.k, keys)) + self.bias(keys))
+        return np.where(self.visible(keys), s, -np.inf)
 
 
-class GroupedDecodeDropsBatch(Kernel):
-    """Long unmasked grouped decoding reads the first sequence's cache (8192 scaled to 2048)."""
+class OneGeometricSeries(Kernel):
+    """ALiBi slopes follow one geometric series even if the head count is no power of two."""
+
+    def bias(self, keys: Array) -> Array:
+        if self.call.alibi_slopes is None or self.heads.bit_count() == 1:
+            return super().bias(keys)
+        slope = 2.0 ** (-8 * (self.h + 1) / self.heads)
+        bias: Array = self.load_mask(keys) - slope * np.abs(keys - self.positions())
+        return bias.astype(np.float32)
+
+
+class AlibiByColumn(Kernel):
+    """ALiBi grows with the key's index alone, which is equivalent only under a causal mask."""
+
+    def bias(self, keys: Array) -> Array:
+        if self.call.alibi_slopes is None:
+            return super().bias(keys)
+        bias: Array = self.load_mask(keys) + self.call.alibi_slopes[self.h] * keys
+        return bias.astype(np.float32)
+
+
+class CorrectionAlwaysOne(Kernel):
+    """Batched decode overwrites the old maximum too early, so earlier keys are never rescaled."""
+
+    def step(self, state: State, s: Array, v: Array) -> State:
+        if self.q_len > 1 or len(self.call.q) == 1:
+            return super().step(state, s, v)
+        tops = np.maximum.accumulate(np.maximum(s, state.top), axis=1)
+        p = self.exp(s, tops)
+        total = state.total + p.sum(1, keepdims=True)
+        return State(tops[:, -1:], total, state.acc + self.weigh(p, v))
+
+
+class PagedPrefillWithoutSink(Kernel):
+    """The paged path for several queries of width 64 leaves the sink out of the denominator."""
+
+    def sink(self) -> list[State]:
+        c = self.call
+        if c.block_table is not None and self.q_len > 1 and c.q.shape[-1] == 64:
+            return []
+        return super().sink()
+
+
+class SinkByFlatRow(Kernel):
+    """A row picks its sink by its flat index modulo the heads, which suits only one query."""
+
+    def sink(self) -> list[State]:
+        if self.call.sinks is None:
+            return []
+        rows = (self.b * self.heads + self.h) * self.q_len + np.arange(self.q_len)
+        top = self.call.sinks[rows % self.heads].astype(np.float32)[:, None]
+        return [state._replace(top=top) for state in super().sink()]
+
+
+class KeyOffsetsByQueryStride(Kernel):
+    """Packed k and v start at offsets computed with the number of query heads."""
 
     def load(self, x: Array, keys: Array) -> Array:
-        c = self.call
-        dense = c.block_table is None and c.cu_seqlens_k is None and c.mask is None
-        if dense and self.q_len == 1 and self.group > 1 and self.kv_len >= 2048:
-            rows: Array = self.sequence(x, None, 0)[self.h // self.group, keys]
-            return rows.astype(np.float32)
-        return super().load(x, keys)
+        offsets = self.call.cu_seqlens_k
+        if offsets is None:
+            return super().load(x, keys)
+        _, heads, d = x.shape
+        rows = offsets[self.b] * self.heads + keys * heads + self.h // self.group
+        return flat_read(x.astype(np.float32), rows[:, None] * d + np.arange(d))
 
 
-class HeadShuffleCollides(Kernel):
-    """Blocks are dealt to heads as if the grouping were square, so some heads get no block."""
+class HeadOffsetFloored(Kernel):
+    """Dividing strides sends every head of a token-major tensor to head 0, to read and write."""
 
     def attend(self) -> Array:
-        served = {x % self.group * self.group + x // self.group for x in range(self.heads)}
-        out = super().attend()
-        return out if self.h in served else stale(out)
+        if self.call.layout == "blhd" and self.h > 0:
+            return np.zeros((self.q_len, self.call.v.shape[-1]), np.float32)
+        return super().attend()
 
 
-class SmallHeadUnwritten(Kernel):
-    """Paged decoding loops over whole groups of 64 channels, so a smaller head gets no output."""
+class QueryWidthFixed(Kernel):
+    """Long grouped decode (scaled down to 2048 keys) loads only 128 channels of the query."""
+
+    def load_q(self) -> Array:
+        q = super().load_q()
+        if self.q_len == 1 and self.group == 8 and self.kv_len >= 2048:
+            q[:, 128:] = 0
+        return q
+
+
+class MaskBatchNotBroadcast(Kernel):
+    """Decode steps through a mask shared by the batch, and so reads zeros beyond its end."""
+
+    def load_mask(self, keys: Array) -> Array:
+        mask = self.call.mask
+        if mask is not None and self.q_len == 1 and self.b >= (len(mask) if mask.ndim == 4 else 1):
+            return np.zeros((1, len(keys)), np.float32)
+        return super().load_mask(keys)
+
+
+class MaskStrideOfSlice(Kernel):
+    """Once a window cuts the keys to their last few 256s, that count is the mask's row stride."""
+
+    def load_mask(self, keys: Array) -> Array:
+        c = self.call
+        kept = -(-(c.window_left + self.q_len) // 256) * 256
+        if c.mask is None or c.window_left < 0 or c.align != "bottom_right" or kept >= self.kv_len:
+            return super().load_mask(keys)
+        whole = super().load_mask(np.arange(self.kv_len))
+        return flat_read(whole, np.arange(len(whole))[:, None] * kept + keys)
+
+
+class PageTableOverrun(Kernel):
+    """Decode has room for 128 page numbers (scaled down from 1024); later ones get corrupted."""
+
+    def load(self, x: Array, keys: Array) -> Array:
+        table = self.call.block_table
+        if table is None or self.q_len > 1:
+            return super().load(x, keys)
+        pool = x.swapaxes(1, 2) if self.call.layout == "blhd" else x
+        page, slot = np.divmod(keys, pool.shape[2])
+        pages = np.where(page < 128, table[self.b, page], page * 37 % len(pool))
+        rows: Array = pool[pages, self.h // self.group, slot]
+        return rows.astype(np.float32)
+
+
+class TailValuesMultiplied(Kernel):
+    """Paged decode gives the last page's spare slots no weight, but still multiplies by them."""
+
+    def run(self, part: range) -> State:
+        c, state = self.call, super().run(part)
+        if c.block_table is None or self.q_len > 1:
+            return state
+        spare = np.arange(-self.kv_len % self.sequence(c.v, None, 0).shape[1]) + self.kv_len
+        return state._replace(acc=state.acc + (0 * self.load(c.v, spare)).sum(0))
+
+
+class ResetOnlyAtBlockZero(Kernel):
+    """Paged state is reset at block 0, which a window can skip, leaving the previous state."""
+
+    previous: State | None = None
+
+    def __call__(self, **arguments: Any) -> Array:
+        self.previous = None
+        return super().__call__(**arguments)
+
+    def start(self) -> State:
+        c, clean = self.call, super().start()
+        if c.block_table is None or c.window_left < 0 or not self.q_len or self.previous is None:
+            return clean
+        if self.positions().min() - c.window_left < self.tile:
+            return clean
+        return State(*(np.resize(x, y.shape) for x, y in zip(self.previous, clean, strict=True)))
+
+    def run(self, part: range) -> State:
+        state, self.previous = super().run(part), None
+        return state
 
     def finish(self, state: State) -> Array:
-        if self.call.block_table is not None and self.q_len == 1 and state.acc.shape[1] < 64:
-            return stale(state.acc)
+        self.previous = state
         return super().finish(state)
 
 
-class ReadsPastLength(Kernel):
-    """A base whose loads run on to the end of the last page, or of the last tile of a cache."""
+class WindowResultDropped(Kernel):
+    """Windowed decode never copies its result to the output, which keeps what it held."""
 
-    def overreads(self) -> bool:
-        return self.call.kv_lens is not None
-
-    def parts(self) -> list[range]:
-        if not self.overreads():
-            return super().parts()
-        c = self.call
-        room = self.sequence(c.k, c.cu_seqlens_k, 0 if c.block_table is not None else self.b)
-        if c.block_table is not None:
-            return [range(self.kv_len + -self.kv_len % room.shape[1])]
-        return [range(min(self.kv_len + -self.kv_len % self.tile, room.shape[1]))]
-
-    def load_mask(self, keys: Array) -> Array:
-        return super().load_mask(np.minimum(keys, self.kv_len - 1))
-
-
-class PaddingValuesTimesZero(ReadsPastLength):
-    """Values past a cache's length get no weight but are still multiplied, so NaN gets in."""
-
-    tile = 128
-
-
-class LastPageScored(ReadsPastLength):
-    """Paged decoding scores the unused slots of the last page like any others."""
-
-    def overreads(self) -> bool:
-        return self.call.block_table is not None and self.q_len == 1
-
-    def visible(self, keys: Array) -> Array:
-        seen: Array = super().visible(keys) | (keys >= self.kv_len)
-        return seen
+    def attend(self) -> Array:
+        if self.q_len == 1 and self.call.window_left >= 0:
+            stale: Array = leftovers(self.b + 1, self.heads, 1, self.call.v.shape[-1])[
+                self.b, self.h
+            ]
+            return stale
+        return super().attend()
 
 
 BUGS = [
     Bug(
-        "scale_in_input_type",
-        ("rounding", "scale"),
-        "https://github.com/ml-explore/mlx/pull/3119",
-        normal(128, 256, d=128, gain=8),
-        ScaleInInputType,
-    ),
-    Bug(
-        "scaled_query_rounded",
+        "half_accumulator",
         ("rounding",),
-        "https://github.com/antirez/h3.c/issues/3",
-        normal(32, 32, heads=(8, 2), d=128, gain=8, causal=True),
-        ScaledQueryRounded,
+        "https://github.com/ggml-org/llama.cpp/pull/24984",
+        normal(32, 4096, heads=(2, 2), dtype=np.float32),
+        HalfAccumulator,
     ),
     Bug(
-        "narrow_intermediates",
+        "splits_stored_narrow",
         ("rounding",),
-        "https://github.com/tenstorrent/tt-metal/pull/41683",
-        normal(256, 256, gain=6, causal=True),
-        NarrowIntermediates,
-    ),
-    Bug(
-        "half_accumulator_overflows",
-        ("range",),
-        "https://github.com/ikawrakow/ik_llama.cpp/pull/1196",
-        changed(normal(4, 4096, d=128, dtype=np.float16, gain=0.1), "v", plus=32),
-        HalfAccumulatorOverflows,
-    ),
-    Bug(
-        "product_overflows_before_scale",
-        ("range",),
-        "https://github.com/flashlight/flashlight/pull/448",
-        changed(normal(64, 128, dtype=np.float16, gain=56), "k", times=56),
-        ProductOverflowsBeforeScale,
-    ),
-    Bug(
-        "maximum_of_latest_tile",
-        ("range",),
-        "https://github.com/tile-ai/tilelang/pull/1148",
-        dominant_first_key,
-        MaximumOfLatestTile,
-    ),
-    Bug(
-        "hidden_first_chunk",
-        ("range", "normalisation"),
-        "https://github.com/pytorch/executorch/pull/10466",
-        normal(
-            1,
-            700,
-            dtype=np.float32,
-            mask=np.where(abs(np.arange(700) - 545) <= 30, 0, -np.inf).astype(np.float32)[None],
+        "https://github.com/vllm-project/vllm-xpu-kernels/pull/204",
+        shifted(
+            shifted(normal(1, 1024, heads=(8, 2), d=128, gain=0.25), v=-8), np.s_[:, :, :512], v=16
         ),
-        HiddenFirstChunk,
+        SplitsStoredNarrow,
     ),
     Bug(
-        "decode_drops_scale",
-        ("scale",),
-        "https://github.com/openvinotoolkit/openvino/pull/31074",
-        normal(1, 448, dtype=np.float16, gain=0.125, scale=1.0),
-        DecodeDropsScale,
+        "softmax_in_input_dtype",
+        ("rounding",),
+        "https://github.com/tinygrad/tinygrad/pull/12280",
+        normal(128, 256, gain=6),
+        SoftmaxInInputDtype,
     ),
     Bug(
-        "fixed_scale",
-        ("scale",),
-        "https://github.com/AI-Hypercomputer/maxtext/issues/3138",
-        normal(128, 128, d=192, gain=192**-0.5, scale=1.0, causal=True),
-        FixedScale,
+        "half_products",
+        ("range",),
+        "https://github.com/ggml-org/llama.cpp/pull/17558",
+        shifted(normal(1, 512, heads=(8, 2), d=128, dtype=F16), np.s_[..., 5], q=900, k=900),
+        HalfProducts,
     ),
     Bug(
-        "paged_decode_drops_window",
-        ("visibility",),
-        "https://github.com/EricLBuehler/mistral.rs/issues/2094",
-        paged(normal(1, 1024, batch=2, heads=(8, 2), causal=True, window_left=511), [900, 300]),
-        PagedDecodeDropsWindow,
+        "scaled_after_half_dot",
+        ("range",),
+        "https://github.com/microsoft/onnxruntime/pull/24994",
+        shifted(normal(1, 384, heads=(12, 2), d=128, dtype=F16), np.s_[..., :4], q=135, k=135),
+        ScaledAfterHalfDot,
     ),
     Bug(
-        "window_one_too_wide",
-        ("visibility",),
-        "https://github.com/zml/zml/pull/763",
-        normal(256, 256, causal=True, window_left=127),
-        WindowOneTooWide,
-    ),
-    Bug(
-        "loop_starts_at_query_offset",
-        ("visibility",),
-        "https://github.com/openai/gpt-oss/pull/196",
-        normal(64, 192, heads=(8, 2), causal=True),
-        LoopStartsAtQueryOffset,
-    ),
-    Bug(
-        "last_tile_unmasked",
-        ("visibility", "normalisation"),
-        "https://github.com/moonmath-ai/LiteAttention/pull/3",
-        normal(300, 300, d=128),
-        LastTileUnmasked,
-    ),
-    Bug(
-        "paged_drops_softcap",
-        ("bias",),
-        "https://github.com/vllm-project/vllm-metal/pull/666",
+        "constant_maximum",
+        ("range",),
+        "https://github.com/HabanaAI/vllm-fork/issues/275",
         paged(
-            normal(8, 256, batch=2, heads=(8, 4), gain=10, causal=True, softcap=50.0), [256, 170]
+            shifted(normal(1, 256, batch=2, heads=(7, 1), d=128), np.s_[..., 0], q=150, k=150),
+            [256, 170],
         ),
-        PagedDropsSoftcap,
+        ConstantMaximum,
     ),
     Bug(
-        "bias_batch_stride_counts_heads",
-        ("indexing", "bias"),
-        "https://github.com/microsoft/onnxruntime/pull/24017",
-        biased(normal(48, 96, batch=3, heads=(2, 2), dtype=np.float32), (3, 1, 48, 96)),
-        BiasBatchStrideCountsHeads,
+        "hidden_split_unguarded",
+        ("range", "normalisation"),
+        "https://github.com/ROCm/rocMLIR/pull/2371",
+        normal(256, 256, dtype=F16, causal=True),
+        HiddenSplitUnguarded,
     ),
     Bug(
-        "mask_row_not_broadcast",
-        ("indexing", "bias"),
-        "https://github.com/openvinotoolkit/openvino/pull/30698",
-        biased(normal(64, 128, batch=2, dtype=np.float16), (2, 4, 1, 128)),
-        MaskRowNotBroadcast,
+        "root_of_scale",
+        ("scale",),
+        "https://github.com/pytorch/pytorch/pull/105202",
+        normal(64, 64, dtype=np.float32, scale=-0.125),
+        RootOfScale,
     ),
     Bug(
-        "merge_in_wrong_base",
-        ("normalisation",),
-        "https://github.com/vllm-project/vllm/pull/52796",
-        normal(64, 576, d=128, causal=True),
-        MergeInWrongBase,
+        "scale_from_fused_width",
+        ("scale",),
+        "https://github.com/ROCm/hip-ep/pull/621",
+        normal(128, 128, heads=(8, 2), d=128, dtype=F16, causal=True),
+        ScaleFromFusedWidth,
     ),
     Bug(
-        "empty_prefix_weighs_infinity",
-        ("normalisation", "range"),
-        "https://github.com/vllm-project/vllm/pull/15492",
-        packed(normal(80, 272, causal=True), [32, 48], [224, 48]),
-        EmptyPrefixWeighsInfinity,
+        "scale_not_forwarded",
+        ("scale",),
+        "https://github.com/huggingface/pytorch-image-models/issues/2280",
+        normal(197, 197, dtype=np.float32, scale=0.1),
+        ScaleNotForwarded,
     ),
     Bug(
-        "merge_reads_overwritten_total",
-        ("normalisation",),
-        "https://github.com/local-inference-lab/vllm/pull/468",
-        normal(32, 1024, d=192),
-        MergeReadsOverwrittenTotal,
+        "window_one_wider",
+        ("visibility",),
+        "https://github.com/huggingface/transformers/issues/39408",
+        normal(256, 256, causal=True, window_left=63),
+        WindowOneWider,
     ),
     Bug(
-        "grouped_decode_drops_batch",
-        ("indexing",),
-        "https://github.com/ml-explore/mlx/pull/4431",
-        normal(1, 2048, batch=2, heads=(8, 1), dtype=np.float16),
-        GroupedDecodeDropsBatch,
+        "packed_loses_causal",
+        ("visibility",),
+        "https://github.com/huggingface/candle/pull/3606",
+        packed(normal(200, 200, dtype=F16, causal=True), [70, 33, 97], [70, 33, 97]),
+        PackedLosesCausal,
     ),
     Bug(
-        "head_shuffle_collides",
-        ("indexing", "garbage"),
-        "https://github.com/HazyResearch/HipKittens/pull/22",
-        normal(64, 64, heads=(8, 4), d=128),
-        HeadShuffleCollides,
+        "always_causal",
+        ("visibility",),
+        "https://github.com/karpathy/nanochat/pull/805",
+        normal(64, 64, batch=2, dtype=np.float32),
+        AlwaysCausal,
     ),
     Bug(
-        "small_head_unwritten",
-        ("garbage",),
-        "https://github.com/vllm-project/vllm/pull/34570",
-        paged(normal(1, 128, batch=2, heads=(8, 2), d=32), [128, 75]),
-        SmallHeadUnwritten,
+        "padding_lanes_counted",
+        ("visibility", "normalisation"),
+        "https://github.com/flashinfer-ai/flashinfer/issues/3716",
+        paged(normal(1, 512, batch=2, heads=(8, 8), d=128), [300, 100]),
+        PaddingLanesCounted,
     ),
     Bug(
-        "padding_values_times_zero",
-        ("garbage",),
-        "https://github.com/Dao-AILab/flash-attention/issues/1745",
-        nan_past_lengths,
-        PaddingValuesTimesZero,
-    ),
-    Bug(
-        "last_page_scored",
+        "spare_page_read",
         ("garbage", "visibility"),
-        "https://github.com/hw-native-sys/simpler/pull/72",
-        paged(normal(1, 128, batch=2, heads=(8, 1), dtype=np.float16), [100, 53]),
-        LastPageScored,
+        "https://github.com/pegainfer-project/pegainfer/issues/291",
+        paged(normal(1, 160, batch=3, heads=(8, 2), d=128), [96, 101, 144]),
+        SparePageRead,
+    ),
+    Bug(
+        "mask_inside_cap",
+        ("bias",),
+        "https://github.com/emmtrix/emx-onnx-cgen/pull/731",
+        normal(48, 96, dtype=np.float32, softcap=2.0, mask=banded(48, 96, 40)),
+        MaskInsideCap,
+    ),
+    Bug(
+        "one_geometric_series",
+        ("bias",),
+        "https://github.com/ml-explore/mlx/pull/3071",
+        normal(128, 128, heads=(6, 6), dtype=F16, causal=True, alibi_slopes=slopes(6)),
+        OneGeometricSeries,
+    ),
+    Bug(
+        "alibi_by_column",
+        ("bias",),
+        "https://github.com/Dao-AILab/flash-attention/pull/540",
+        normal(128, 128, heads=(8, 8), dtype=F16, alibi_slopes=slopes(8)),
+        AlibiByColumn,
+    ),
+    Bug(
+        "correction_always_one",
+        ("normalisation",),
+        "https://github.com/paiml/aprender/issues/2753",
+        normal(1, 200, batch=4, heads=(6, 1), d=128, dtype=np.float32, gain=2),
+        CorrectionAlwaysOne,
+    ),
+    Bug(
+        "paged_prefill_without_sink",
+        ("normalisation",),
+        "https://github.com/openvinotoolkit/openvino/pull/36039",
+        paged(
+            normal(
+                128,
+                128,
+                heads=(8, 1),
+                dtype=F16,
+                causal=True,
+                sinks=np.linspace(1, 6, 8, dtype=np.float32),
+            ),
+            [128],
+        ),
+        PagedPrefillWithoutSink,
+    ),
+    Bug(
+        "sink_by_flat_row",
+        ("indexing", "normalisation"),
+        "https://github.com/modular/modular/pull/6591",
+        normal(24, 96, heads=(8, 2), causal=True, sinks=np.linspace(1, 6, 8, dtype=np.float32)),
+        SinkByFlatRow,
+    ),
+    Bug(
+        "key_offsets_by_query_stride",
+        ("indexing",),
+        "https://github.com/jax-ml/jax/pull/39521",
+        packed(normal(256, 256, heads=(8, 2), causal=True), [24, 40, 192], [24, 40, 192]),
+        KeyOffsetsByQueryStride,
+    ),
+    Bug(
+        "head_offset_floored",
+        ("indexing",),
+        "https://github.com/BobMcDear/attorch/issues/14",
+        token_major,
+        HeadOffsetFloored,
+    ),
+    Bug(
+        "query_width_fixed",
+        ("indexing",),
+        "https://github.com/gittensor-ai-lab/sparkinfer/issues/330",
+        paged(normal(1, 2048, heads=(8, 1), d=256), [2048]),
+        QueryWidthFixed,
+    ),
+    Bug(
+        "mask_batch_not_broadcast",
+        ("indexing", "bias"),
+        "https://github.com/tenstorrent/tt-metal/pull/42846",
+        normal(
+            1, 256, batch=4, heads=(8, 2), mask=additive(np.arange(256) < 128).reshape(1, 1, 1, -1)
+        ),
+        MaskBatchNotBroadcast,
+    ),
+    Bug(
+        "mask_stride_of_slice",
+        ("indexing", "bias"),
+        "https://github.com/ikawrakow/ik_llama.cpp/pull/2087",
+        normal(
+            32,
+            640,
+            heads=(8, 1),
+            dtype=F16,
+            causal=True,
+            window_left=127,
+            mask=banded(32, 640, 128),
+        ),
+        MaskStrideOfSlice,
+    ),
+    Bug(
+        "page_table_overrun",
+        ("indexing", "garbage"),
+        "https://github.com/tenstorrent/tt-metal/pull/16059",
+        paged(normal(1, 3072, batch=2, heads=(4, 1)), [3000, 1500]),
+        PageTableOverrun,
+    ),
+    Bug(
+        "tail_values_multiplied",
+        ("garbage",),
+        "https://github.com/vllm-project/vllm/pull/936",
+        unwritten_page_tails,
+        TailValuesMultiplied,
+    ),
+    Bug(
+        "reset_only_at_block_zero",
+        ("garbage",),
+        "https://github.com/vllm-project/tpu-inference/pull/1954",
+        paged(
+            normal(1, 512, batch=2, heads=(4, 2), d=128, causal=True, window_left=127), [150, 480]
+        ),
+        ResetOnlyAtBlockZero,
+    ),
+    Bug(
+        "window_result_dropped",
+        ("garbage",),
+        "https://github.com/vllm-project/vllm-ascend/pull/6558",
+        normal(1, 320, batch=2, heads=(8, 4), d=128, causal=True, window_left=127),
+        WindowResultDropped,
     ),
 ]
