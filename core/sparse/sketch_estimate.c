@@ -8,7 +8,7 @@
 #include <float.h>
 #include <string.h>
 
-enum { BYTES_AHEAD = 4096 }; /* of sketches, which covers the latency of memory */
+enum { BYTES_AHEAD = 12 << 10 }; /* of sketches, which covers a miss of the TLB too */
 
 /* A scan of one head, and the gains that its rows are ready for. */
 struct head_scan {
