@@ -12,7 +12,7 @@ import attnd
 from attnd.conformance import FEATURES
 from attnd.conformance.suite import cases, essentials
 from bench.bugs import known, score, tuning
-from bench.bugs.kernel import Kernel, rounded
+from bench.bugs.kernel import Kernel, State, rounded
 from bench.mutation import correct, mutants
 from bench.mutation.score import as_function, verdicts
 
@@ -130,6 +130,30 @@ def test_a_head_size_is_tried_in_paged_decoding(engine, tmp_path):
 
     report = engine.check(kernel, dtypes=["f32"], groups=["shapes"], folder=tmp_path)
     assert "head size 32" in report.failures[0].case
+
+
+def test_extreme_logits_are_tried_in_paged_decoding(engine, tmp_path):
+    class NoMaximumInPagedDecoding(Kernel):
+        def step(self, state, s, v):
+            if self.call.block_table is None or self.q_len > 1:
+                return super().step(state, s, v)
+            p = np.exp(s)
+            return State(np.zeros_like(state.top), state.total + p.sum(), state.acc + p @ v)
+
+    settings = {"dtypes": ["f32"], "groups": ["logits"], "folder": tmp_path}
+    report = engine.check(plain(NoMaximumInPagedDecoding), ["block_table"], **settings)
+    assert report.failures[0].cause.family == "range", report
+
+
+def test_a_negative_scale_is_tried(engine, tmp_path):
+    def kernel(q, k, v, scale=None):
+        return plain(Kernel)(q, k, v, scale=scale and abs(scale))
+
+    report = engine.check(kernel, dtypes=["f32"], groups=["features"], folder=tmp_path)
+    assert (report.failures[0].cause.name, report.failures[0].cause.confirmed) == (
+        "negative_scale",
+        True,
+    )
 
 
 def test_nan_that_larger_sizes_cure_by_chance_is_not_confirmed_as_memory(engine, tmp_path):

@@ -36,7 +36,7 @@ class Case:
     page: int = 16
     variant: int = 0  # picks the options' values, and the mask's dtype and shape
     logits: str = "moderate"  # or large, high, low, rising, falling, peaked, or one of _FAR
-    values: str = "moderate"  # or offset, large, huge, small or uneven
+    values: str = "moderate"  # or offset, opposed, large, huge, small or uneven
     extreme: bool = False  # the options are at the ends of their ranges
     empty: bool = False  # some rows see no key
     poisoned: bool = False  # padding holds NaN
@@ -148,7 +148,7 @@ class Case:
             "align": "top_left" if self.variant % 4 == 3 else "bottom_right",
             "window_left": self._pick([self.keys // 3, 15, 64, 127, 1], [0, 1 << 20]),
             "window_right": self._pick([5, 0, 17], [0, 1 << 20]),
-            "scale": self._pick([1.7, 0.6], [8, 2**-10]) * self.width**-0.5,
+            "scale": self._pick([1.7, 0.6], [8, 2**-10, -1]) * self.width**-0.5,
             "softcap": self._pick([5.0, 3.0], [100.0, 0.25]),
             "layout": "blhd",
             "mask": self._mask(rng) if "mask" in self.features else None,
@@ -213,6 +213,8 @@ class Case:
                 x *= 2 ** rng.uniform(-1.5, 1, (*x.shape[:2], 1, 1)).astype(np.float32)
         if self.values == "huge" and self.dtype != "f16":
             v *= 2**20
+        if self.values == "opposed":  # the halves of a row cancel, so their rounding shows
+            v += np.where(np.arange(keys) < self.keys // 2, 8, -8)[:, None]
         if self.values == "large":  # their mean fits f16, but their sum does not
             v = v * 2**11 + 2**14
         return [q, k, {"offset": v + 4, "small": v / 2**8}.get(self.values, v)]

@@ -32,6 +32,7 @@ Diagnose = Callable[[Inputs], Diagnosis]
 _OF_ANY_OUTPUT: list[Fit] = [
     memory.stale_state,
     memory.padding_leaks,
+    logits.negative_scale,
     limits.empty_rows,
     limits.out_of_range,
     limits.hidden_tile,

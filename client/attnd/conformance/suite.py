@@ -27,6 +27,7 @@ _SERVING = [
 ]
 _CAUSAL = {"causal", "align"}
 _PAGED = {"block_table", "kv_lens"}
+_EXTREMES = "scale", "softcap", "sinks", "alibi_slopes", "window_left"
 
 Sketches = Iterator[tuple[Case, set[str]]]  # each case, and the features that it would like
 
@@ -128,8 +129,28 @@ def _numbers() -> Sketches:
     for wanted in set(), {"scale"}:  # a scale that is no power of two is rounded
         yield Case("logits", batch=1, keys=256, width=128, logits="large"), wanted
     yield Case("logits", batch=3, values="uneven"), set()
+    yield Case("features", extreme=True, variant=2), {"scale"}
     for values in "large", "huge", "small":
         yield Case("logits", batch=1, queries=4, keys=600, values=values), set()
+
+
+def _paths(claimed: set[str]) -> Sketches:
+    """Decoding, pages and packing often have their own kernels, so each meets the hard inputs."""
+    step = Case("logits", group_size=2, queries=1, keys=600)
+    packed = replace(step, queries=20, keys=70), {"cu_seqlens_q", "cu_seqlens_k"}
+    for case, wanted in (step, set()), (step, _PAGED), packed:
+        if not wanted <= claimed:
+            continue
+        for logits in "rising", "large", "high", "low", "huge", "sunken":
+            yield replace(case, logits=logits), wanted
+        for values in "large", "opposed":
+            yield replace(case, values=values), wanted
+        for name in sorted(claimed & {*_EXTREMES}):
+            yield replace(case, group="features"), wanted | {name, "align"}
+            yield replace(case, group="features", extreme=True), wanted | {name, "align"}
+    for size, width in (8, 256), (16, 128), (4, 80):
+        wide = replace(step, group="long", batch=1, kv_heads=1, group_size=size, width=width)
+        yield replace(wide, keys=4200), _PAGED
 
 
 def _mixed(rng: random.Random, claimed: list[str]) -> Sketches:
@@ -176,7 +197,13 @@ def cases(
     """Groups take turns, so that a slow kernel meets each before its time is up."""
     rng, claimed, always = random.Random(seed), sorted(claimed), frozenset(required)
     groups: dict[str, list[Case]] = {group: [] for group in GROUPS}
-    sketches = *_sizes(), *_features(claimed), *_batches({*claimed}), *_numbers()
+    sketches = (
+        *_sizes(),
+        *_features(claimed),
+        *_batches({*claimed}),
+        *_numbers(),
+        *_paths({*claimed}),
+    )
     distinct = dict.fromkeys(
         _fitted(replace(case, features=always | (wanted & {*claimed}), required=always), rng)
         for case, wanted in (*sketches, *_mixed(rng, claimed))

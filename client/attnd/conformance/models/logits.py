@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from attnd.conformance.experiments import Experiments
+from attnd.conformance.experiments import Experiments, row_errors
 from attnd.conformance.inputs import Array, Inputs, share
 from attnd.conformance.models.model import (
     TILES,
@@ -52,6 +52,17 @@ def _scales(lab: Experiments) -> Iterator[tuple[str, Array]]:
             f"Each tile of {tile} keys has a scale of its own: {listed} times the right one.",
             (factors[keys // tile]),
         )
+
+
+def negative_scale(lab: Experiments) -> Models:
+    inputs = lab.inputs
+    if inputs.scale > 0:
+        return
+    mirrored = inputs.but(q=-inputs.q, scale=-inputs.scale)
+    if row_errors(lab.run(mirrored), inputs.output).max() <= lab.tolerance:
+        detail = "A negative scale is wrong, though the same logits from a positive one are right."
+        fix = "Scale the scores before taking their maximum, and take no root of the scale."
+        yield Model("negative_scale", "scale", detail, fix)
 
 
 def wrong_scale(lab: Experiments) -> Models:

@@ -150,6 +150,13 @@ def _visibility(lab: Experiments, dropped: Array, extra: Array, predict: Predict
         yield Model("keys_misplaced", "indexing", detail, _OFFSETS, predict)
     if "mask" in inputs.options:
         yield from _mask_misread(lab)
+    if (
+        0 < lab.flat_weights[row].sum() < lab.flat.weights[row].sum() * 0.9
+        and "sinks" not in inputs.options
+    ):
+        detail += " The denominator still counts them, as when values are read from another place."
+        yield Model("keys_misplaced", "indexing", detail, _OFFSETS, predict, sure=False)
+        return
     fix = "Check the bounds of the loop over keys, and the test that hides a key."
     yield Model("wrong_keys", "visibility", detail, fix, predict)
 
