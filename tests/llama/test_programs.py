@@ -28,8 +28,9 @@ NOISY = pytest.mark.xfail(reason="any change of rounding moves it by about 1% on
 )
 def test_perplexity_is_within_a_thousandth_of_ggmls(gpt2, kind):
     flags = "-ctk", kind, "-ctv", kind
-    ours, log = models.perplexity(gpt2, 512, 4, *flags, env={"ATTND_GGML": "1"})
-    stock, _ = models.perplexity(gpt2, 512, 4, *flags, env={"ATTND_GGML": "0"})
+    chunks = 32 if kind.startswith("q") else 4  # rounding to few bits is noise, which averages out
+    ours, log = models.perplexity(gpt2, 512, chunks, *flags, env={"ATTND_GGML": "1"})
+    stock, _ = models.perplexity(gpt2, 512, chunks, *flags, env={"ATTND_GGML": "0"})
     print(f"{kind}: {ours} against ggml's {stock}, a difference of {ours / stock - 1:+.3%}")
     assert log.count("attnd: ") == log.count("runs on attnd") == 1
     assert ours == pytest.approx(stock, rel=1e-3)
