@@ -53,16 +53,11 @@ def first_token(folder: Path) -> list[list[str]]:
 
     with serve(folder) as server:
         prefill = seconds(server)
-        time.sleep(3)  # for the writing to end
-        hit = statistics.median(seconds(server) for _ in range(5))
     forget_files(folder)
     with serve(folder) as server:
         cold = seconds(server)
-    what = f"First token of {subject.label} at {subject.context} tokens, after a prefix hit"
-    return [
-        [label, f"{time_s:.2f} s", f"{prefill / time_s:.0f} times sooner than a prefill"]
-        for label, time_s in ((what, hit), ("The same after a restart", cold))
-    ]
+    what = f"First token of {subject.label} at {subject.context} tokens, from a prefix on disk"
+    return [[what, f"{cold:.2f} s", f"{prefill / cold:.0f} times sooner than a prefill"]]
 
 
 def decode_step(folder: Path) -> list[list[str]]:
@@ -88,7 +83,7 @@ def decode_step(folder: Path) -> list[list[str]]:
         [
             "A decode step at 4k tokens",
             f"{with_folder:.3f} ms",
-            f"{with_folder / without:.2f} times one without a folder",
+            f"{with_folder / without:.2f} times one without a data directory",
         ],
         [
             "The same on a sequence that is saved in a bucket",
