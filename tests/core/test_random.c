@@ -117,6 +117,29 @@ START_TEST(hidden_garbage_changes_no_bit)
 }
 END_TEST
 
+/* Garbage makes the loop read a dense copy of values whose own rows lie far apart. */
+START_TEST(hidden_garbage_changes_no_bit_among_many_heads)
+{
+    enum { TOKENS = 100, KV_HEADS = 4, WIDTH = 64 };
+    attn_engine *engine = engine_new(_i, 1);
+    for (int64_t group = 1; group <= 4; group++) {
+        struct seeded_case each = seeded_case(_i, group);
+        struct request request = {
+            options_default(),
+            normal(TENSOR(ATTN_F32, 1, 1, KV_HEADS * group, WIDTH), &each.random),
+            normal(TENSOR(ATTN_F16, 1, TOKENS, KV_HEADS, WIDTH), &each.random),
+            normal(TENSOR(ATTN_F16, 1, TOKENS, KV_HEADS, WIDTH), &each.random),
+            .mask = TENSOR(ATTN_BOOL, TOKENS)};
+        request.options.layout = ATTN_BLHD;
+        for (size_t key = 0; key < TOKENS; key++)
+            tensor_set(request.mask, key, key % 5 != 0);
+        hidden_has_no_effect(engine, &request, &each.random, each.label);
+        tensors_release();
+    }
+    attn_engine_destroy(engine);
+}
+END_TEST
+
 START_TEST(visible_nan_reaches_just_the_rows_that_see_it)
 {
     for_random_requests(_i, nan_reaches_who_sees_it);
@@ -133,6 +156,7 @@ void random_tests(TCase *tests)
 {
     tcase_add_loop_test(tests, every_row_matches_naive_attention, 0, backend_count());
     tcase_add_loop_test(tests, hidden_garbage_changes_no_bit, 0, backend_count());
+    tcase_add_loop_test(tests, hidden_garbage_changes_no_bit_among_many_heads, 0, backend_count());
     tcase_add_loop_test(tests, visible_nan_reaches_just_the_rows_that_see_it, 0, backend_count());
     tcase_add_test(tests, the_returned_block_mask_hides_nothing_more);
 }

@@ -118,12 +118,19 @@ INLINE void accumulate_keys(attn_dtype dtype, int rows, int vectors, int keys,
     }
 }
 
-/* Adds the keys between `from` and `to`. */
+/* Adds the keys between `from` and `to`. Until a tile's last key the sums wait in `partial`, so
+ * their bits do not depend on where it is cut. */
 INLINE void accumulate_block(attn_dtype dtype, int rows, int vectors, struct tile *tile,
                              struct step *step, ptrdiff_t first, int d, int from, int to,
-                             struct prefetcher *prefetcher)
+                             vec partial[][BLOCK_ROWS], struct prefetcher *prefetcher)
 {
     vec sums[BLOCK_ROWS][MOST_COLUMNS] = {0};
+    UNROLL
+    for (int r = 0; r < rows; r++) {
+        UNROLL
+        for (int v = 0; v < vectors; v++)
+            sums[r][v] = from ? partial[d / LANES + v][r] : vec_splat(0);
+    }
     const float *weights = step->scores + first * KEY_TILE + from, *end = weights + (to - from);
     ptrdiff_t stride = step->values.stride;
     const char *value = step->values.data + from * stride + d * size_of(dtype);
@@ -137,10 +144,12 @@ INLINE void accumulate_block(attn_dtype dtype, int rows, int vectors, struct til
     UNROLL
     for (int r = 0; r < rows; r++) {
         vec *output = (vec *)(tile->output + (first + r) * padded(tile->value_dim) + d);
-        vec decay = vec_splat(from ? 1 : step->decay[first + r]);
         UNROLL
         for (int v = 0; v < vectors; v++)
-            output[v] = vec_fma(output[v], decay, sums[r][v]);
+            if (to < step->count)
+                partial[d / LANES + v][r] = sums[r][v];
+            else
+                output[v] = vec_fma(output[v], vec_splat(step->decay[first + r]), sums[r][v]);
     }
 }
 
@@ -152,13 +161,15 @@ INLINE void accumulate_rows(attn_dtype dtype, int rows, struct tile *tile, struc
     int columns = block_columns(rows);
     bool halved = columns * LANES * size_of(dtype) < CACHE_LINE &&
                   step->values.stride > 2 * row_bytes(dtype, tile->value_dim);
+    vec partial[ATTN_MAX_HEAD_DIM / LANES][BLOCK_ROWS];
     for (int from = 0, to; from < step->count; from = to) {
         int d = 0;
         to = halved ? (int)min64(from + KEY_TILE / 2, step->count) : step->count;
         for (; d + columns * LANES <= tile->value_dim; d += columns * LANES)
-            accumulate_block(dtype, rows, columns, tile, step, first, d, from, to, prefetcher);
+            accumulate_block(dtype, rows, columns, tile, step, first, d, from, to, partial,
+                             prefetcher);
         for (; d < tile->value_dim; d += LANES)
-            accumulate_block(dtype, rows, 1, tile, step, first, d, from, to, prefetcher);
+            accumulate_block(dtype, rows, 1, tile, step, first, d, from, to, partial, prefetcher);
     }
 }
 
