@@ -193,7 +193,7 @@ def whole_models(effort: Effort, with_ik: bool, picture: Path) -> str:
         for rates in measure_model(subject, kind, names, effort)
     ]
     plot(results, names, picture)
-    return f"![Tokens a second against depth]({picture.name})\n\n{models_table(results, names)}"
+    return models_table(results, names)
 
 
 def xattention(effort: Effort) -> str:
