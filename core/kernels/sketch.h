@@ -37,7 +37,7 @@ static inline struct sketch_layout sketch_layout_of(int head_dim, int value_dim)
 
 /* What choosing needs to know of a tile, so that it touches no page. It is one record:
  *
- *   weights  [row][KEY_TILE]       bf16, in the kernels' order: exp(estimated logit - max)
+ *   weights  [row][KEY_TILE]       f16: exp(estimated logit - max), times a constant
  *   mean     [padded(value_dim)]   bf16, of the values
  *   maxes    [row]                 f32: the row's largest logit so far */
 struct guess_layout {
@@ -75,7 +75,7 @@ struct scanner_row {
     float max;   /* the row's largest logit in all tiles */
     float floor; /* a key is chosen if its weight reaches this */
     float *tail; /* [padded(value_dim) + 1]: the other keys' output, and the sum of their weights */
-    float known_max, factor; /* the kernel's own: factor is exp(known_max - max) */
+    float known_max, factor; /* the kernel's own: factor undoes a guess's unit */
 };
 
 struct sketch_ops {

@@ -181,8 +181,8 @@ static bool guess_tile(struct head_scan *own, int64_t tile, int64_t ahead)
 /* The first keys are often sinks, which would spoil their tile's mean, and the latest keys nearly
  * always matter. Padding may stand before the one and behind the other. So a tile is read in full
  * unless both its neighbours are plainly visible too. A biased tile is left out of the sums, which
- * can only make more keys count. */
-static void scan_tile(struct head_scan *own, int64_t tile, int64_t ahead)
+ * can only make more keys count. Returns whether the tile is in the sums. */
+static bool scan_tile(struct head_scan *own, int64_t tile, int64_t ahead)
 {
     const struct visibility *visibility = &own->visibility;
     int64_t first = first_key(own->head, tile);
@@ -193,8 +193,10 @@ static void scan_tile(struct head_scan *own, int64_t tile, int64_t ahead)
                    visibility_survey(visibility, first + KEY_TILE) == SOME_VISIBLE &&
                    guess_tile(own, tile, ahead);
     own->head->chosen[tile] = guessed ? 0 : ALL_KEYS;
-    if (!guessed && (content & (SOME_VISIBLE | SOME_BIASED)) == SOME_VISIBLE)
+    bool counted = (content & (SOME_VISIBLE | SOME_BIASED)) == SOME_VISIBLE;
+    if (counted && !guessed)
         weigh_exactly(own, first);
+    return counted;
 }
 
 /* The next tile that is in the probe's sample, or the next that is not. */
@@ -233,14 +235,14 @@ bool estimate_probe(const struct run *run, const struct head *head, struct worke
 {
     int64_t tiles = head->selection->tiles;
     struct head_scan *own = open_scan(run, head, worker);
-    scan_tile(own, 0, 0);
+    bool met_sinks = scan_tile(own, 0, 0);
     for (int64_t tile = tiles - LATEST_TILES; tile < tiles; tile++)
         scan_tile(own, tile, tile);
     close_part(own, ENDS);
     int64_t before = own->guessed;
     bool guessed = scan_tiles(own, (struct span){1, tiles}, true, worker) && own->guessed > before;
     close_scan(own, SAMPLE, worker);
-    return guessed;
+    return met_sinks && guessed;
 }
 
 void estimate_chunk(const struct run *run, const struct head *head, int64_t chunk,

@@ -33,7 +33,8 @@ static inline struct mass *masses_of(const struct head *head, int64_t part)
 }
 
 /* Estimates the ends, which are the first tile and the LATEST_TILES, and then the sample, which is
- * every multiple of the stride between them. True if some tile of the sample has a guess. */
+ * every multiple of the stride between them. True if they can speak for the head: some tile
+ * of the sample has a guess, and no padding has moved the sinks out of the first tile. */
 bool estimate_probe(const struct run *run, const struct head *head, struct worker *worker);
 
 /* Estimates the tiles of a span that the probe has left. */

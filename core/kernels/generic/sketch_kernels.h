@@ -14,6 +14,7 @@ enum {
     WORD_VECTORS = SKETCH_LANES / LANES,
     BLOCK_ROWS = 4,
     RUN_WORDS = 32,
+    GUESS_SCALE = 1 << 15, /* moves weights of up to 1 to the top of f16's range */
 };
 
 typedef vec tile_scores[TILE_VECTORS];
@@ -115,19 +116,17 @@ INLINE void absorb(struct scan_row *row, tile_scores logits)
     *(vec *)row->squares = squares;
 }
 
-/* A word of a guess holds the weights of two keys that lie a vector apart. */
-INLINE void store_weights(uvec *words, const tile_scores weights)
+INLINE void store_weights(char *guess, ptrdiff_t row, const tile_scores weights)
 {
     UNROLL
-    for (ptrdiff_t v = 0; v < TILE_VECTORS / 2; v++)
-        words[v] = ((uvec)weights[2 * v] + 0x8000) >> 16 |
-                   (((uvec)weights[2 * v + 1] + 0x8000) & 0xffff0000);
+    for (ptrdiff_t v = 0; v < TILE_VECTORS; v++)
+        vec_store_f16((uint16_t *)guess + row * KEY_TILE + v * LANES,
+                      weights[v] * (float)GUESS_SCALE);
 }
 
-INLINE vec load_weights(const char *guess, ptrdiff_t row, int v)
+INLINE vec load_weights(const char *guess, ptrdiff_t row, ptrdiff_t v)
 {
-    uvec words = ((const uvec *)guess)[(row * TILE_VECTORS + v) / 2];
-    return v % 2 ? (vec)(words & 0xffff0000) : (vec)(words << 16);
+    return vec_load_f16((const uint16_t *)guess + row * KEY_TILE + v * LANES);
 }
 
 INLINE void guess_block(int count, const struct scan *scan, ptrdiff_t first_row, const char *sketch,
@@ -163,7 +162,7 @@ INLINE void guess_block(int count, const struct scan *scan, ptrdiff_t first_row,
         }
         absorb(&rows[r], scores[r]);
         ((float *)(guess + scan->guess_layout.maxes))[first_row + r] = rows[r].max;
-        store_weights((uvec *)guess + (first_row + r) * (TILE_VECTORS / 2), scores[r]);
+        store_weights(guess, first_row + r, scores[r]);
     }
 }
 
@@ -216,7 +215,7 @@ INLINE uint64_t choose_for_row(struct scanner_row *row, const char *guess, ptrdi
 {
     if (row->known_max != max) {
         row->known_max = max;
-        row->factor = expf(max - row->max);
+        row->factor = expf(max - row->max) / GUESS_SCALE;
     }
     uint64_t chosen = 0;
     UNROLL
