@@ -121,12 +121,18 @@ attn_status backup_open(struct folder *folder, struct backup **opened, struct co
     return status;
 }
 
+static void release_files(struct backup *backup)
+{
+    if (backup->holds_files)
+        folder_end_backup(backup->folder);
+    backup->holds_files = false;
+}
+
 void backup_close(struct backup *backup)
 {
     if (!backup)
         return;
-    if (backup->holds_files)
-        folder_end_backup(backup->folder);
+    release_files(backup);
     close(backup->index);
     close(backup->file);
     free(backup->segments);
@@ -254,5 +260,7 @@ ssize_t backup_read(struct backup *backup, char *buffer, size_t size)
         backup->member++;
         backup->offset = 0;
     }
+    if (backup->member == member_count(backup))
+        release_files(backup); /* a client that has the last byte may ask for the next backup */
     return got;
 }

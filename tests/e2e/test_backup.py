@@ -128,6 +128,12 @@ def test_what_is_deleted_during_a_backup_is_in_it_and_is_erased_afterwards(tmp_p
         assert holds(client.cache("kept"), 0, tokens)
 
 
+def test_a_backup_may_begin_as_soon_as_the_last_has_arrived(tmp_path):
+    with serving(tmp_path / "data") as (server, client):
+        write(create(client), 0, text(0, 100))
+        assert len({len(backup(server)) for _ in range(50)}) == 1
+
+
 def test_a_backup_that_was_cut_off_is_refused(tmp_path):
     with serving(tmp_path / "data") as (server, client):
         write(create(client), 0, text(0, 100))
