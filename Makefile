@@ -139,6 +139,7 @@ SUBMAKE = $(MAKE) --no-print-directory $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shel
 
 run: ## Install what is missing, build, and serve; ARGS='--port 9000' passes flags
 	@scripts/packages install build
+	@test -x $(BUILD)/attnd || echo 'Building attnd, which takes a few minutes.'
 	@$(SUBMAKE) -s all
 	@$(BUILD)/attnd $(ARGS)
 

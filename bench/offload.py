@@ -123,9 +123,8 @@ class Bench:
 
     @cached_property
     def plain(self) -> tuple[float, torch.Tensor, Any]:
-        """transformers' own prefill of the longest context."""
-        self.first_token(PLAIN, PAGE)
-        return self.first_token(PLAIN, self.longest)
+        """transformers' own prefill of the longest context: the faster of two runs."""
+        return min((self.first_token(PLAIN, self.longest) for _ in range(2)), key=lambda r: r[0])
 
     def prefill(self) -> str:
         rows = defaultdict(list)
@@ -229,12 +228,11 @@ class Bench:
 
     def local(self) -> list[list[str]]:
         """Each is the faster of two runs."""
-        plain = [self.plain]
+        theirs, expected, _ = self.plain
         ours = [self.first_token(SOCKET, self.longest, prefill="local") for _ in range(2)]
-        plain.append(self.first_token(PLAIN, self.longest))
-        mine, theirs = (min(run[0] for run in runs) for runs in (ours, plain))
+        mine = min(run[0] for run in ours)
         label = f'First token at {self.longest}, with `prefill="local"`'
-        ratio, pcc = f"{mine / theirs:.2f} times as long", models.pcc(ours[0][1], plain[0][1])
+        ratio, pcc = f"{mine / theirs:.2f} times as long", models.pcc(ours[0][1], expected)
         return [[label, f"{mine:.2f} s", f"{theirs:.2f} s", ratio, f"{pcc:.5f}"]]
 
     def turn(self) -> list[list[str]]:

@@ -91,7 +91,7 @@ class LosesKey64(Kernel):
 def test_a_failure_is_shrunk_to_its_edge_and_its_weights_are_read(client, tmp_path):
     settings = {"folder": tmp_path, "html": tmp_path / "page.html"}
     report = client.check(plain(LosesKey64), dtypes=["f32"], groups=["edges"], **settings)
-    assert "batch 1, heads 1/1, 1 queries, 65 keys" in report.failures[0].case
+    assert "batch 1, heads 1/1, 1 query, 65 keys" in report.failures[0].case
     assert report.failures[0].cause.detail == "In every row, key 64 is dropped."
     page = settings["html"].read_text()
     assert "key 64 is dropped" in page

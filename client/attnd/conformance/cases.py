@@ -46,8 +46,10 @@ class Case:
 
     def __str__(self) -> str:
         heads = f"{self.kv_heads * self.group_size}/{self.kv_heads}"
-        words = [f"{self.dtype}, batch {self.batch}, heads {heads}", f"{self.queries} queries"]
-        words += [f"{self.keys} keys", f"head size {self.width}"]
+        queries = "1 query" if self.queries == 1 else f"{self.queries} queries"
+        keys = "1 key" if self.keys == 1 else f"{self.keys} keys"
+        words = [f"{self.dtype}, batch {self.batch}, heads {heads}", queries, keys]
+        words += [f"head size {self.width}"]
         words += [f"value size {self.value_width}"] * bool(self.value_width)
         words += [f"pages of {self.page}"] * ("block_table" in self.features)
         return ", ".join([*words, *self.traits, *sorted(self.features)])
