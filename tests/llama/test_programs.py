@@ -20,12 +20,7 @@ def gpt2():
     return models.converted("openai-community/gpt2")
 
 
-NOISY = pytest.mark.xfail(reason="any change of rounding moves it by about 1% on so short a text")
-
-
-@pytest.mark.parametrize(
-    "kind", [pytest.param(kind, marks=[NOISY] * (kind == "q4_0")) for kind in CACHE_TYPES]
-)
+@pytest.mark.parametrize("kind", CACHE_TYPES)
 def test_perplexity_is_within_a_thousandth_of_ggmls(gpt2, kind):
     flags = "-ctk", kind, "-ctv", kind
     chunks = 32 if kind.startswith("q") else 4  # rounding to few bits is noise, which averages out
